@@ -1,0 +1,27 @@
+"""How well a language model predicts text, and how much context it can really use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from evalkit.errors import EvalkitError
+
+if TYPE_CHECKING:
+    from evalkit.measures.plan import plan
+    from evalkit.extend.self_extend import self_extend
+    from evalkit.measures.score import score
+
+__version__ = "0.1.0"
+__all__ = ["EvalkitError", "plan", "score", "self_extend"]
+
+# Imported on first use: torch and transformers take seconds, and a stored record needs neither.
+_HOMES = {
+    "plan": "evalkit.measures.plan",
+    "score": "evalkit.measures.score",
+    "self_extend": "evalkit.extend.self_extend",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'evalkit' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

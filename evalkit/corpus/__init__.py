@@ -1,0 +1,1 @@
+"""Names and paths to documents. No torch."""

@@ -1,0 +1,1 @@
+"""Names to a config, a tokenizer and weights."""

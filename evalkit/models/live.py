@@ -1,0 +1,27 @@
+"""A model that the caller has already built."""
+
+import torch
+import xxhash
+from torch import nn
+
+from evalkit.models.weights import Loaded, Storage, from_module
+
+
+class LiveModel:
+    def __init__(self, model: nn.Module) -> None:
+        self.structure: nn.Module = getattr(model, "_orig_mod", model)  # Unwraps torch.compile.
+        self._weights = from_module(self.structure)
+
+    def storage(self, fetch: bool) -> Storage:
+        largest = max(self.structure.parameters(), key=torch.numel)
+        return Storage(largest.element_size(), on_disk=largest.is_meta, loaded_on=largest.device)
+
+    def load(self, native: bool) -> Loaded:
+        return Loaded(self.structure, self._weights)
+
+    def fingerprint(self) -> str:
+        """Tells one live model's record from another's. It is no cache key: code can differ too."""
+        hasher = xxhash.xxh3_64()
+        for fetch in self._weights.values():
+            hasher.update(fetch().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        return hasher.hexdigest()

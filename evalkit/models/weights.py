@@ -1,0 +1,63 @@
+"""A model's structure, and a way to get each of its weights as it is stored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from evalkit.errors import EvalkitError
+
+Fetch = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a model's weights are held before evalkit touches them."""
+
+    bytes_each: int
+    on_disk: bool  # Each can be read from its file and let go again.
+    loaded_on: torch.device | None = None  # Where a live model's already are.
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`structure` is never run or changed, and its own parameters may be empty."""
+
+    structure: nn.Module
+    weights: dict[str, Fetch]
+
+
+def from_file(path: Path, key: str) -> Fetch:
+    """The tensor is a view of a fresh mapping of the file, so its pages leave memory when it does."""
+    written = path.stat().st_mtime_ns
+
+    def fetch() -> Tensor:
+        if path.stat().st_mtime_ns != written:
+            raise EvalkitError(f"{path.name} changed while it was being scored. Score a copy of it.")
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(key)
+
+    return fetch
+
+
+def from_module(model: nn.Module) -> dict[str, Fetch]:
+    """A live model's parameters and buffers, also those that accelerate has offloaded."""
+    weights: dict[str, Fetch] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        offloaded = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
+        for name, tensor in chain(module._parameters.items(), module._buffers.items()):
+            if tensor is None:
+                continue
+            full_name = f"{prefix}.{name}" if prefix else name
+            if not tensor.is_meta:
+                weights[full_name] = tensor.detach
+            elif offloaded is not None:
+                weights[full_name] = partial(offloaded.__getitem__, name)
+            else:
+                raise EvalkitError(f"{full_name} has no values: it is on the meta device. Load the weights first.")
+    return weights

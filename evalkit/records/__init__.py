@@ -1,0 +1,1 @@
+"""The record schema, its store and its statistics. No torch."""

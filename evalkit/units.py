@@ -1,0 +1,44 @@
+"""Lengths and sizes as people write them."""
+
+import re
+
+from evalkit.errors import EvalkitError
+
+MIB = 2**20
+GIB = 2**30
+LONGEST_CONTEXT = 2**24
+
+_NUMBER = r"([0-9]{1,15}(?:\.[0-9]{1,9})?)"
+
+
+def parse_length(value: str | int) -> int:
+    """A number of tokens: `2048` or `2k`."""
+    match = re.fullmatch(rf"{_NUMBER}(k?)", str(value).strip().lower())
+    tokens = float(match[1]) * (1024 if match[2] else 1) if match else 0.0
+    if not tokens.is_integer() or not 1 <= tokens <= LONGEST_CONTEXT:
+        raise EvalkitError(
+            f"{value!r} is not a length. Give a whole number of tokens up to {LONGEST_CONTEXT}, "
+            "such as 2048 or 2k."
+        )
+    return int(tokens)
+
+
+def parse_size(value: str | int) -> int:
+    """A number of bytes: `16GiB` (binary) or `1.5GB` (decimal). A Python integer counts bytes."""
+    if isinstance(value, int) and value > 0:
+        return value
+    match = re.fullmatch(rf"{_NUMBER} ?([kmgt])(ib|b)?", str(value).strip().lower())
+    if not match or float(match[1]) == 0:
+        raise EvalkitError(f"{value!r} is not a size. Give a number and a unit, such as 16GiB or 1.5GB.")
+    base = 1000 if match[3] == "b" else 1024
+    return int(float(match[1]) * base ** ("kmgt".index(match[2]) + 1))
+
+
+def format_size(size: float) -> str:
+    return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
