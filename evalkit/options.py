@@ -81,7 +81,9 @@ class ModelOptions(BaseModel):
         flag = "--" + name.replace("_", "-")
         if faults[0]["type"] == "extra_forbidden":
             close = get_close_matches(name, cls.model_fields, n=1)
-            raise EvalkitError(f"There is no option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+            raise EvalkitError(
+                f"There is no option {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
+            )
         if faults[0]["type"] == "missing":
             raise EvalkitError(f"{flag} is needed. {cls.model_fields[name].description}")
         for fault in faults:
@@ -99,7 +101,9 @@ class MeasureOptions(ModelOptions):
     bos: Annotated[Literal["auto", "yes", "no"], BeforeValidator(_bos)] = option(
         "auto", "auto, yes or no: start each window with a beginning-of-sequence token.", "WHEN"
     )
-    data: NameOrPath | tuple[str, ...] = option("wikitext-103", "wikitext-103, python-docs, pg19 or a file.", "DATA")
+    data: NameOrPath | tuple[str, ...] = option(
+        "wikitext-103", "wikitext-103, python-docs, pg19 or a file.", "DATA"
+    )
     split: str | None = option(None, "The data set's split. Default: validation.", "SPLIT")
     limit: PositiveInt | None = option(None, "Use the first N documents only.", "N")
     out: Path | None = option(Path("results"), "The folder of records.", "DIR")
@@ -111,7 +115,9 @@ class ScoreOptions(MeasureOptions):
     ctx: Contexts | None = option(
         None, "Context lengths, as in 512,1k,2k. Default: the trained length, at most 2048.", "N[,N...]"
     )
-    stride: Length | None = option(None, "Tokens from one window to the next. Default: half the context.", "N")
+    stride: Length | None = option(
+        None, "Tokens from one window to the next. Default: half the context.", "N"
+    )
     protocol: Literal["sliding"] = option("sliding", "sliding.", "NAME")
 
 

@@ -12,7 +12,9 @@ _TABLES = {".csv", ".tsv", ".json", ".parquet", ".arrow", ".xlsx"}
 def read_file(path: Path) -> Iterator[str]:
     suffix = path.suffix.lower()
     if suffix in _TABLES:
-        raise EvalkitError(f"{path.name} is a table. Save its texts as JSON Lines (.jsonl) with a text field.")
+        raise EvalkitError(
+            f"{path.name} is a table. Save its texts as JSON Lines (.jsonl) with a text field."
+        )
     try:
         with path.open(encoding="utf-8-sig") as file:
             if suffix in (".jsonl", ".ndjson"):

@@ -53,7 +53,9 @@ def _pg19(split: str) -> Iterator[str]:
     try:
         path = hub.fetch(PG19_REPO, PG19_FILES[split], PG19_REVISION, "dataset")
     except hub.HubError as error:
-        raise EvalkitError(f"PG-19 cannot be had: {error}. Connect to the Hub, or give --data a book.") from error
+        raise EvalkitError(
+            f"PG-19 cannot be had: {error}. Connect to the Hub, or give --data a book."
+        ) from error
     return read_column(path, "text")
 
 

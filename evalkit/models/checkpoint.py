@@ -81,7 +81,9 @@ class Checkpoint:
 
     def storage(self, fetch: bool) -> Storage:
         """How the weights are stored: by the files if they are here or `fetch` is set, else by the config."""
-        converted = any(isinstance(step, WeightConverter) for step in get_model_conversion_mapping(self.structure))
+        converted = any(
+            isinstance(step, WeightConverter) for step in get_model_conversion_mapping(self.structure)
+        )
         if fetch or (not self._location.commit and self._find_files()):
             on_disk = self._files[0].suffix == ".safetensors" and not converted
             return Storage(self._load_dtype(on_disk).itemsize, on_disk)
@@ -111,7 +113,9 @@ class Checkpoint:
     def _require_complete(self, report: dict[str, Any]) -> None:
         faults = {
             "lacks": sorted(report["missing_keys"]),
-            "has another shape than its config gives for": sorted(key for key, *_ in report["mismatched_keys"]),
+            "has another shape than its config gives for": sorted(
+                key for key, *_ in report["mismatched_keys"]
+            ),
         }
         for fault, tensors in faults.items():
             if tensors:
@@ -174,7 +178,10 @@ def _offloaded(model: nn.Module) -> dict[str, Fetch]:
     """accelerate's index of where each weight lies in the checkpoint's files."""
     maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
     index = next(found for found in maps if found is not None).dataset.index
-    return {name: from_file(Path(entry["safetensors_file"]), entry["weight_name"]) for name, entry in index.items()}
+    return {
+        name: from_file(Path(entry["safetensors_file"]), entry["weight_name"])
+        for name, entry in index.items()
+    }
 
 
 def _fill_in_tied(structure: nn.Module, weights: dict[str, Fetch]) -> None:

@@ -4,13 +4,21 @@ from typing import Any
 
 from torch import nn
 
-_LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
+from evalkit.records.schema import ModelFacts
+
+_LENGTH_FIELDS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_target_positions",
+)
 
 
 def text_config(model: nn.Module) -> Any:
     """The language model's config, which multimodal models nest."""
-    config: Any = model.config
-    return config.get_text_config(decoder=True)
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
 
 
 def trained_length(model: nn.Module) -> int | None:
@@ -44,7 +52,7 @@ def rope_type(model: nn.Module) -> str | None:
     return min(types - {"default"}, default="default")
 
 
-def length_with_own_frequencies(model: nn.Module, length: int) -> int:
+def frequency_class(model: nn.Module, length: int) -> int:
     """Inputs that give the same value here get the same RoPE frequencies, and may share a pass."""
     config = text_config(model)
     for settings in rope_settings(config):
@@ -63,3 +71,26 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
 
 def parameter_count(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
+
+
+def read_facts(model: nn.Module, uses_bos: bool) -> ModelFacts:
+    rope, trained = rope_type(model), trained_length(model)
+    return ModelFacts(
+        architecture=type(model).__name__,
+        parameters=parameter_count(model),
+        trained_ctx=trained,
+        max_ctx=trained if rope is None and _has_position_table(model, trained) else None,
+        rope=rope,
+        uses_bos=uses_bos,
+    )
+
+
+def _has_position_table(model: nn.Module, length: int | None) -> bool:
+    """A learned or precomputed table with a row for each position. Some keep a few spare rows."""
+    if length is None:
+        return False
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)] + list(
+        model.buffers()
+    )
+    sized_by_config = hasattr(text_config(model), "max_seq_len")  # MPT builds its ALiBi table on each call.
+    return sized_by_config or any(0 <= size - length <= 4 for table in tables for size in table.shape)

@@ -94,7 +94,9 @@ class Tokenizer:
                 verbose=False,
             )
             for row, ids in enumerate(found["input_ids"]):
-                spans = found["offset_mapping"][row] if with_spans else self._guess_spans(ids, texts[start + row])
+                spans = (
+                    found["offset_mapping"][row] if with_spans else self._guess_spans(ids, texts[start + row])
+                )
                 pieces.append(_Piece(np.array(ids, np.int32), np.array(spans, np.int64).reshape(-1, 2)))
         return pieces
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from evalkit.options import Dtype
+from evalkit.usercode import names_function
 
 FORMAT = 1
 # Raise this when a fix changes results: stored records then stop answering new requests.
@@ -20,7 +21,8 @@ class Part(BaseModel):
 
 
 def digest(*parts: Any) -> str:
-    plain = [part.model_dump() if isinstance(part, BaseModel) else part for part in parts]
+    # Unset fields are left out, so that a new option leaves the keys of existing records alone.
+    plain = [part.model_dump(exclude_none=True) if isinstance(part, BaseModel) else part for part in parts]
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -64,6 +66,10 @@ class Extension(Part):
     group: int | None = None
     window: int | None = None
     factor: float | None = None
+
+    @property
+    def is_custom(self) -> bool:
+        return names_function(self.method)
 
     def __str__(self) -> str:
         """As `--extend` takes it."""

@@ -59,7 +59,9 @@ def read_record(path: Path) -> Record:
     except OSError as error:
         raise EvalkitError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise EvalkitError(f"{path.name} is damaged or is not a record. Delete it or measure again.") from error
+        raise EvalkitError(
+            f"{path.name} is damaged or is not a record. Delete it or measure again."
+        ) from error
     raise EvalkitError(f"{path.name} has record format {version}, newer than {FORMAT}. Upgrade evalkit.")
 
 
@@ -76,7 +78,7 @@ class Store:
         ignore = self.folder / ".local" / ".gitignore"
         if not ignore.exists():
             write_atomically(ignore, "*\n")
-        return ignore.with_name(name)
+        return ignore.parent / name
 
     def save(self, record: BaseRecord) -> None:
         fields = record.model_dump(mode="json")

@@ -1,0 +1,40 @@
+"""Settings for the whole process, which are the CLI's to make and never the library's."""
+
+import ctypes
+import logging
+import os
+import platform
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+class _Stderr(logging.Handler):
+    """Looks stderr up for each note, because a progress bar redirects it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr)
+
+
+def prepare(quiet: bool) -> None:
+    logger = logging.getLogger("evalkit")
+    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.setLevel(logging.WARNING if quiet else logging.INFO)
+    logging.getLogger("accelerate").setLevel(logging.ERROR)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Up to 300 MB at their defaults.
+        os.environ.setdefault(cache, "96")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large freed blocks back to the system, and every layer then faults their pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_ARENA_MAX, 1)

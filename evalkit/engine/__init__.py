@@ -1,0 +1,1 @@
+"""Token ids to losses or continuations: precision, the head, the budget, batches and ranks."""

@@ -1,0 +1,126 @@
+"""A model made ready to run within a budget: planned, loaded, probed and built."""
+
+import gc
+import logging
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from evalkit.engine import devices
+from evalkit.engine.footprint import Footprint, Shape
+from evalkit.engine.head import Finish, Head
+from evalkit.engine.model import Body, Shortcuts, build_head, head_name
+from evalkit.engine.planner import fitting_plans
+from evalkit.engine.probe import probe
+from evalkit.errors import EvalkitError
+from evalkit.extend.custom import apply_custom
+from evalkit.kernels.interface import takes_custom_attention
+from evalkit.models.weights import Loaded, Storage
+from evalkit.records.schema import Settings
+from evalkit.units import format_size
+
+log = logging.getLogger(__name__)
+
+
+class Source(Protocol):
+    @property
+    def structure(self) -> nn.Module: ...
+    def storage(self, fetch: bool) -> Storage: ...
+    def load(self, native: bool) -> Loaded: ...
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    ctx: int  # As asked for.
+    longest: int  # The most tokens that one sequence will really have.
+    devices: tuple[torch.device, ...]
+    budget: int | None
+    caches: int = 0
+
+
+def expected_footprint(source: Source, request: Request, baseline: int) -> Footprint:
+    """Before any weight is read, and so supposing that the probe will allow every shortcut."""
+    structure = source.structure
+    taps = head_name(structure) is not None
+    hoped = Shortcuts(taps, Finish(), attention=takes_custom_attention(structure), fuses=True, pads=True)
+    extended = request.settings.extension.method == "self-extend"
+    return Footprint(
+        Shape.of(structure),
+        source.storage(fetch=False),
+        hoped,
+        baseline,
+        request.longest,
+        extended,
+        request.caches,
+    )
+
+
+class Engine:
+    body: Body
+    head: Head
+
+    def __init__(self, source: Source, request: Request, tokens: int) -> None:
+        """`tokens` is the size of the tokenizer's vocabulary."""
+        self.request = request
+        settings, device = request.settings, request.devices[0]
+        self._budget = min(request.budget or 2**62, *map(devices.usable_bytes, request.devices))
+        self.footprint = expected_footprint(source, request, devices.used_bytes(device))
+        self._plan()  # A budget that cannot work is refused before the weights download.
+        self._loaded, storage = (
+            source.load(native=settings.dtype == "bf16-native"),
+            source.storage(fetch=True),
+        )
+        if settings.extension.is_custom:
+            self._loaded = apply_custom(self._loaded, settings, request.ctx, device)
+            storage = Storage(4, on_disk=False)
+        shortcuts, vocabulary = probe(self._loaded, device, tokens, settings.extension, settings.trained_ctx)
+        shape = replace(self.footprint.shape, vocabulary=vocabulary)
+        self.footprint = replace(self.footprint, shape=shape, storage=storage, shortcuts=shortcuts)
+        self._plan()
+        self._build()
+
+    @property
+    def predicted_peak(self) -> int:
+        return self.footprint.peak(self.plan)
+
+    def step_down(self) -> bool:
+        """Rebuild on the next plan that needs clearly less memory, if there is one."""
+        ceiling = 0.9 * self.predicted_peak
+        smallest = min(self._plans, key=self.footprint.peak)
+        if self.footprint.peak(smallest) >= self.predicted_peak:
+            return False
+        self._plans = [plan for plan in self._plans if self.footprint.peak(plan) <= ceiling] or [smallest]
+        self._build()
+        return True
+
+    def _plan(self) -> None:
+        self._plans = fitting_plans(
+            self.footprint, self.request.settings.dtype, self.request.devices, self._budget
+        )
+
+    def _build(self) -> None:
+        self.plan, settings = self._plans[0], self.request.settings
+        if self.__dict__.pop("head", None) or self.__dict__.get("body"):
+            self.__dict__.pop("body", None)
+            gc.collect()
+            torch.cuda.empty_cache()
+        log.info("Plan: %s, with a peak of about %s.", self.plan.step, format_size(self.predicted_peak))
+        try:
+            self.body = Body(
+                self._loaded, self.plan, self.footprint.shortcuts, settings.extension, settings.trained_ctx
+            )
+            self.head = build_head(self._loaded, self.body, self.footprint.shape.vocabulary)
+            return
+        except torch.OutOfMemoryError:
+            pass  # Handled below, where the failed attempt's tensors are no longer held.
+        self.recover()
+
+    def recover(self) -> None:
+        log.warning("The device ran out of memory. Stepping down.")
+        if not self.step_down():
+            raise EvalkitError(
+                "The device ran out of memory on the smallest plan. Free some of it, or use --device cpu."
+            )

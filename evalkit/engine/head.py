@@ -1,0 +1,131 @@
+"""Hidden states to losses, a tile of logits at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from evalkit.engine.linear import Keep, Weight, held
+from evalkit.engine.plan import Plan
+from evalkit.kernels import operators
+from evalkit.models.weights import Fetch
+
+_LOG2_E = float(np.float32(math.log2(math.e)))
+Tile = tuple[
+    slice, slice, Tensor
+]  # Rows, vocabulary columns, and their logits in F32, which are the caller's.
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What a model does to its logits after the head: `cap * tanh(scale * logits / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+class Head(ABC):
+    vocabulary: int
+
+    @abstractmethod
+    def tiles(self, hidden: Tensor) -> Iterator[Tile]:
+        """Every logit of [rows, width] hidden states once. A row's logits may all be shifted by one amount."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """All at once: for a few rows only."""
+        logits = torch.empty(len(hidden), self.vocabulary, device=hidden.device, dtype=torch.float32)
+        for rows, columns, tile in self.tiles(hidden):
+            logits[rows, columns] = tile
+        return logits
+
+    def losses(self, hidden: Tensor, targets: Tensor) -> NDArray[np.float32]:
+        """Each row's loss, by a running log-sum-exp in base 2, where `exp2` is faster than `exp`."""
+        targets = targets[:, None]
+        shift = torch.full(targets.shape, 1e30, device=hidden.device, dtype=torch.float32)
+        total, chosen = torch.zeros_like(shift), torch.zeros_like(shift)
+        for rows, columns, logits in self.tiles(hidden):
+            place = targets[rows] - columns.start
+            # Tiles come in column order, so the last one that starts at or before a target holds it.
+            found = logits.gather(1, place.clamp(0, logits.shape[1] - 1))
+            torch.where(place >= 0, found, chosen[rows], out=chosen[rows])
+            lower = torch.minimum(shift[rows], logits.amax(1, keepdim=True).mul_(-_LOG2_E))
+            added = torch.add(lower, logits, alpha=_LOG2_E, out=logits).exp2_().sum(1, keepdim=True)
+            total[rows].mul_((lower - shift[rows]).exp2_()).add_(added)
+            shift[rows] = lower
+        total, shift, chosen = torch.stack([total, shift, chosen])[..., 0].cpu().double()
+        return ((total.log2() - shift - chosen * _LOG2_E) * math.log(2)).float().numpy()
+
+
+def _slices(length: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+class TiledHead(Head):
+    """A linear head, cut along the vocabulary.
+
+    In mixed BF16 its rows are centred first. Some models' logits share a large offset, which softmax ignores
+    but which would leave 16 bits no digits for their differences.
+    """
+
+    def __init__(self, fetch: Fetch, bias: Tensor | None, finish: Finish, plan: Plan) -> None:
+        self.vocabulary = len(fetch())
+        self._plan, self._finish = plan, finish
+        self._bias = None if bias is None else bias.to(plan.device, plan.stream_dtype, copy=True)
+        columns = _slices(self.vocabulary, plan.head_columns)
+        self._mean: Tensor | None = None
+        if plan.dtype == "bf16":
+            sums = (fetch()[part].to(plan.device).sum(0, dtype=torch.float32) for part in columns)
+            self._mean = torch.stack(list(sums)).sum(0) / self.vocabulary
+        keep = Keep.NOTHING if plan.streamed_head else Keep.STORED if plan.widen_on_use else Keep.READY
+        self._tiles = [
+            (part, Weight(partial(self._rows, fetch, part), plan.product_dtype, plan.device, keep, pack=True))
+            for part in columns
+        ]
+
+    def _rows(self, fetch: Fetch, part: slice) -> Tensor:
+        rows = fetch()[part].to(self._plan.device)
+        return rows if self._mean is None else rows.float() - self._mean
+
+    def tiles(self, hidden: Tensor) -> Iterator[Tile]:
+        # A cap does notice the offset, so it is put back, in F32.
+        offset = (hidden @ self._mean)[:, None] if self._mean is not None and self._finish.cap else None
+        hidden = hidden.to(self._plan.product_dtype)
+        for columns, weight in self._tiles:
+            bias = None if self._bias is None else self._bias[columns]
+            with held([weight]):
+                for rows in _slices(len(hidden), self._plan.head_rows):
+                    if self._mean is None:
+                        logits = operators.linear(hidden[rows], weight.get(), bias)
+                    else:
+                        logits = operators.linear(hidden[rows], weight.get()).float()
+                        logits = logits if bias is None else logits.add_(bias)
+                        logits = logits if offset is None else logits.add_(offset[rows])
+                    yield rows, columns, self._finish.apply_(logits).float()
+
+
+class OwnHead(Head):
+    """The model's own head and whatever follows it, on a few rows at a time."""
+
+    def __init__(self, to_logits: Callable[[Tensor], Tensor], vocabulary: int, plan: Plan) -> None:
+        self.vocabulary = vocabulary
+        self._to_logits = to_logits
+        self._rows = own_head_rows(plan, vocabulary)
+
+    def tiles(self, hidden: Tensor) -> Iterator[Tile]:
+        for rows in _slices(len(hidden), self._rows):
+            yield rows, slice(0, self.vocabulary), self._to_logits(hidden[rows]).to(torch.float32, copy=True)
+
+
+def own_head_rows(plan: Plan, vocabulary: int) -> int:
+    return max(64, plan.head_rows * plan.head_columns // vocabulary)

@@ -1,0 +1,155 @@
+"""The model as the engine sees it: tokens to hidden states, and a head from those to logits."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evalkit.engine.head import Finish, Head, OwnHead, TiledHead
+from evalkit.engine.plan import Plan
+from evalkit.engine.shadow import ShadowBuilder, placeholder
+from evalkit.extend import scaling, self_extend
+from evalkit.extend.choice import SCALINGS
+from evalkit.extend.rotation import Rotation
+from evalkit.kernels import interface
+from evalkit.models import limits
+from evalkit.models.weights import Loaded
+from evalkit.records.schema import Extension
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """What may differ from the model's own forward. The defaults change nothing; `probe` earns the rest."""
+
+    taps_head: bool = False  # The forward can be stopped at the head.
+    finish: Finish | None = None  # Set if the head is linear and only this follows it.
+    attention: bool = False
+    keeps_attention: bool = False  # Whichever the model was set to, because a user chose it.
+    fuses: bool = False
+    skips_unscored: bool = False
+    pads: bool = False  # Neither later tokens nor other rows of a batch change a position.
+    rotations: dict[str, Rotation] = field(default_factory=dict)
+
+
+class _AtHeadError(Exception):
+    """Stops a forward pass at the head."""
+
+
+class Tap(nn.Module):
+    """Stands where the head was. It catches the hidden states, or feeds `logits` to what follows the head."""
+
+    def __init__(self, head: Any, plan: Plan) -> None:
+        super().__init__()
+        self.reached = False
+        self.caught: Tensor | None = None
+        self.logits: Tensor | None = None
+        self.weight = placeholder(head.weight.shape, plan.stream_dtype, plan.device)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.logits is not None:
+            return self.logits
+        self.caught, self.reached = hidden, True
+        raise _AtHeadError
+
+
+def head_name(model: Any) -> str | None:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if not isinstance(getattr(head, "weight", None), Tensor):
+        return None
+    return next((name for name, module in model.named_modules() if module is head), None)
+
+
+class Body:
+    """Token ids to what the head takes; where the head cannot be tapped, to the logits themselves."""
+
+    def __init__(
+        self, loaded: Loaded, plan: Plan, shortcuts: Shortcuts, extension: Extension, trained: int | None
+    ) -> None:
+        self.plan, self.shortcuts = plan, shortcuts
+        name = head_name(loaded.structure) if shortcuts.taps_head else None
+        head = loaded.structure.get_submodule(name) if name else None
+        self.tap = Tap(head, plan) if head else None
+        builder = ShadowBuilder(loaded, plan, {id(head): self.tap} if self.tap else {}, shortcuts.fuses)
+        self.module: Any = builder.build()
+        self._tail = builder.tail
+        self._choose_attention()
+        self._extend(extension, trained)
+        accepted = inspect.signature(self.module.forward).parameters
+        self._without_cache = {"use_cache": False} if "use_cache" in accepted else {}
+
+    def _choose_attention(self) -> None:
+        for config in interface.configs_of(self.module):
+            if hasattr(config, "rescale_every") and not getattr(
+                self.module.base_model, "layers_are_rescaled", False
+            ):
+                config.rescale_every = 0  # RWKV would divide its weights in place, to suit FP16.
+            config._experts_implementation_internal = "eager"
+        if self.shortcuts.attention:
+            interface.use_attention(self.module, interface.IMPLEMENTATION)
+        elif interface.takes_custom_attention(self.module) and not self.shortcuts.keeps_attention:
+            interface.use_attention(
+                self.module, "eager"
+            )  # The only stock form that has every model's features.
+
+    def _extend(self, extension: Extension, trained: int | None) -> None:
+        rotary = limits.rotary_modules(self.module).values()
+        if extension.method in SCALINGS:
+            assert trained is not None
+            scaling.scale_rope(self.module, extension, trained)
+        else:
+            scaling.refresh_rope(self.module)
+        if extension.method == "self-extend":
+            assert trained is not None
+            self_extend.install(self.module, self.shortcuts.rotations, extension, trained)
+        # Dynamic RoPE remembers the longest input so far; each pass starts from these instead.
+        self._fresh_rotary = [(module, _state(module.__dict__)) for module in rotary]
+
+    def hidden(self, ids: Tensor, first: int = 0, **inputs: Any) -> Tensor:
+        """[batch, positions from `first` on, width]. `inputs` go to the model's forward."""
+        for module, state in self._fresh_rotary:
+            module.__dict__.clear()
+            module.__dict__.update(_state(state))
+        self._tail.length = ids.shape[1] - first if self.shortcuts.skips_unscored else None
+        try:
+            return self._forward(ids, **inputs)[:, first:]
+        except _AtHeadError:
+            assert self.tap is not None and self.tap.caught is not None
+            hidden, self.tap.caught = self.tap.caught, None
+            return hidden[:, first:]
+
+    def after_head(self, logits: Tensor) -> Tensor:
+        """[rows, vocabulary] logits, as the model's forward returns them when its head gives these."""
+        assert self.tap is not None
+        self.tap.logits, self._tail.length = logits[None], None
+        try:
+            return self._forward(torch.ones(1, 1, dtype=torch.long))[0]
+        finally:
+            self.tap.logits = None
+
+    def _forward(self, ids: Tensor, **inputs: Any) -> Tensor:
+        output = self.module(ids.to(self.plan.device), **(self._without_cache | inputs))
+        if isinstance(output, Tensor):
+            return output
+        return output[0] if isinstance(output, tuple | list) else output["logits"]
+
+
+def _state(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: copy.copy(value) if isinstance(value, dict) else value for name, value in attributes.items()
+    }
+
+
+def build_head(loaded: Loaded, body: Body, vocabulary: int) -> Head:
+    plan, finish, name = body.plan, body.shortcuts.finish, head_name(loaded.structure)
+    if body.tap is None or name is None:
+        return OwnHead(lambda logits: logits, vocabulary, plan)
+    if finish is None:
+        own: Callable[[Tensor], Tensor] = ShadowBuilder(loaded, plan, {}, fuse=False).build(name)
+        return OwnHead(lambda hidden: body.after_head(own(hidden[None])[0]), vocabulary, plan)
+    has_bias = getattr(loaded.structure.get_submodule(name), "bias", None) is not None
+    bias = loaded.weights[f"{name}.bias"]() if has_bias else None
+    return TiledHead(loaded.weights[f"{name}.weight"], bias, finish, plan)

@@ -1,0 +1,86 @@
+"""Chooses the fastest plan that fits a budget. It gives up speed in steps, and never context or precision."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+
+from evalkit.engine.footprint import Footprint
+from evalkit.engine.plan import Plan
+from evalkit.errors import EvalkitError
+from evalkit.options import Dtype
+from evalkit.units import MIB, format_size
+
+# The prediction may be this far under the truth, and the budget still holds.
+_MARGIN = 1.08
+
+
+def fitting_plans(
+    footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...], budget: int
+) -> list[Plan]:
+    """Every plan that fits, fastest first."""
+    peaks = {plan: footprint.peak(plan) * _MARGIN for plan in _ladder(footprint, dtype, devices)}
+    fitting = [plan for plan, peak in peaks.items() if peak <= budget]
+    if not fitting:
+        # With room for the next process to start a little larger than this one.
+        enough = int(min(peaks.values()) // (16 * MIB) + 2) * 16
+        raise EvalkitError(
+            f"{format_size(budget)} of memory cannot hold this model at {footprint.longest:,} tokens. "
+            f"The smallest budget that works is --memory {enough}MiB."
+        )
+    return fitting
+
+
+def _ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]) -> Iterator[Plan]:
+    if devices[0].type == "cpu":  # Sizes that stay near the processor's caches.
+        plan = Plan(
+            dtype, devices[0], batch_tokens=2048, head_rows=2048, head_columns=1024, slice_tokens=2048
+        )
+    else:
+        plan = Plan(
+            dtype, devices[0], batch_tokens=32768, head_rows=4096, head_columns=16384, slice_tokens=32768
+        )
+    if len(devices) > 1:
+        plan = replace(plan, layer_devices=_spread(footprint, devices))
+    yield plan
+    while plan.batch_tokens > max(footprint.longest, 512):
+        yield (plan := replace(plan, batch_tokens=plan.batch_tokens // 2, step="smaller batches"))
+    while plan.head_columns > 1024:
+        yield (plan := replace(plan, head_columns=plan.head_columns // 2, step="smaller head tiles"))
+    yield (plan := replace(plan, head_rows=1024, step="smaller head tiles"))
+    while plan.slice_tokens > 512:
+        yield (
+            plan := replace(plan, slice_tokens=plan.slice_tokens // 2, step="feed-forward layers in slices")
+        )
+    if dtype == "f32" and footprint.storage.bytes_each == 2:
+        plan = replace(plan, widen_on_use=True, step="16-bit weights, widened a layer at a time")
+        yield replace(plan, slice_tokens=2048)
+        yield plan
+    yield from _streaming(replace(plan, streamed_head=True), len(footprint.shape.layers))
+
+
+def _streaming(plan: Plan, layers: int) -> list[Plan]:
+    """In the order of the weights that are read for each token: more windows at once make up for more layers."""
+    # Reading a weight costs about as much as multiplying this many tokens by it, times ten.
+    enough = 4096 if plan.device.type == "cpu" else 65536
+    batches = [plan.batch_tokens << shift for shift in range(8) if plan.batch_tokens << shift <= enough]
+    plans = [
+        replace(
+            plan,
+            streamed_layers=count,
+            batch_tokens=batch,
+            step=f"the head and {count} of {layers} layers streamed",
+        )
+        for count in range(layers + 1)
+        for batch in batches or [plan.batch_tokens]
+    ]
+    return sorted(plans, key=lambda plan: (plan.streamed_layers + 1) / plan.batch_tokens)
+
+
+def _spread(footprint: Footprint, devices: tuple[torch.device, ...]) -> tuple[torch.device, ...]:
+    """Consecutive layers on each device, in equal shares of the weights. The first also has the head."""
+    shape = footprint.shape
+    ends = list(accumulate(shape.layers, initial=shape.head + shape.other))
+    middles = (end - size / 2 for end, size in zip(ends[1:], shape.layers, strict=True))
+    return tuple(devices[int(middle * len(devices) / (ends[-1] + 1))] for middle in middles)

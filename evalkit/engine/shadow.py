@@ -1,0 +1,205 @@
+"""Builds the model that runs: the loaded model's own modules, copied shallowly, with weights as planned.
+
+The loaded model is only read, so a live one is never changed.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import cache, partial
+from types import MethodType
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, fx, nn
+from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from evalkit.engine import feedforward
+from evalkit.engine.linear import Keep, Linear, Weight, held
+from evalkit.engine.plan import Plan
+from evalkit.kernels import interface
+from evalkit.models.limits import decoder_layers
+from evalkit.models.weights import Fetch, Loaded
+
+# Smaller weights (norms, biases, routers) always stay on the device at full precision.
+LARGE = 2**14
+_ROWS_AT_ONCE_ELEMENTS = 2**22
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Conv1D) and not feedforward.has_user_code(module)
+
+
+def is_table(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) and module.max_norm is None and module.num_embeddings >= 2**13
+
+
+def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Has a weight's shape, dtype and device, and takes no memory. Arithmetic on it gives NaN, never a number."""
+    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+
+
+class _LazyParameters(dict[str, Any]):
+    """A module's `_parameters`, whose large members exist only while they are in use."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights: dict[str, Weight] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.weights[name].get() if name in self.weights else super().__getitem__(name)
+
+
+class _RowReader(nn.Embedding):
+    """Reads only the wanted rows of a table, so that the table is never in memory."""
+
+    fetch: Fetch
+
+    def forward(self, input: Tensor) -> Tensor:
+        wanted, places = input.cpu().unique(return_inverse=True)
+        stretch = max(1, _ROWS_AT_ONCE_ELEMENTS // self.embedding_dim)
+        _, counts = (wanted // stretch).unique_consecutive(return_counts=True)
+        rows = torch.cat([self.fetch()[part] for part in wanted.split(counts.tolist())])
+        return rows.to(self.weight.device, self.weight.dtype)[places]
+
+
+@cache
+def _reading_rows(kind: type) -> type:
+    """A subclass such as Gemma's scaled embedding keeps its forward, whose `super()` then reads rows."""
+    return _RowReader if kind is nn.Embedding else type(kind.__name__, (kind, _RowReader), {})
+
+
+class ShadowBuilder:
+    """`replacements` gives ready-made modules for some of the model's, by `id`."""
+
+    def __init__(self, loaded: Loaded, plan: Plan, replacements: dict[int, nn.Module], fuse: bool) -> None:
+        self.tail = interface.Tail()
+        self._loaded, self._plan, self._fuse = loaded, plan, fuse
+        self._copies: dict[int, nn.Module] = dict(replacements)
+        self._configs: dict[int, Any] = {}
+        self._layers = {id(layer): index for index, layer in enumerate(decoder_layers(loaded.structure))}
+        self._resident = Keep.STORED if plan.widen_on_use else Keep.READY
+
+    def build(self, name: str = "") -> nn.Module:
+        module = self._loaded.structure.get_submodule(name)
+        keep = Keep.NOTHING if self._plan.streamed_head else self._resident
+        return self._copy(module, f"{name}." if name else "", self._plan.device, keep, None)
+
+    def _copy(
+        self, module: nn.Module, prefix: str, device: torch.device, keep: Keep, tail: interface.Tail | None
+    ) -> nn.Module:
+        if id(module) in self._copies:
+            return self._copies[id(module)]
+        plan, layer = self._plan, self._layers.get(id(module))
+        if layer is not None:
+            device = plan.layer_devices[layer] if plan.layer_devices else device
+            keep = Keep.NOTHING if layer >= len(self._layers) - plan.streamed_layers else self._resident
+            tail = self.tail if layer == len(self._layers) - 1 else None
+        if is_plain_linear(module):
+            shadow = self._linear(module, prefix, device, keep)
+        else:
+            shadow = self._shell(module)
+            shadow._modules = {
+                name: None if child is None else self._copy(child, f"{prefix}{name}.", device, keep, tail)
+                for name, child in module._modules.items()
+            }
+            self._fill(shadow, module, prefix, device, keep)
+            if tail:
+                interface.configure(shadow, tail=tail)
+            if self._fuse and (graph := feedforward.trace(shadow)):
+                if plan.dtype != "bf16-native":
+                    feedforward.fuse(shadow, graph)
+                shadow = feedforward.FeedForward(fx.GraphModule(shadow, graph), plan.slice_tokens, tail)
+        if layer is not None and device != plan.device:
+            _run_on(shadow, device, plan.device)
+        self._copies[id(module)] = shadow
+        return shadow
+
+    def _shell(self, module: nn.Module) -> Any:
+        shadow = object.__new__(type(module))
+        for name, value in module.__dict__.items():
+            if isinstance(value, PreTrainedConfig):
+                value = copy.deepcopy(value, self._configs)
+            elif isinstance(value, MethodType) and value.__self__ is module:
+                value = MethodType(value.__func__, shadow)
+            elif isinstance(value, dict | set | list):
+                value = copy.copy(value)
+            if not name.startswith("_evalkit"):
+                shadow.__dict__[name] = value
+        if "_hf_hook" in shadow.__dict__:  # accelerate's placement gives way to the plan's.
+            for name in ("_hf_hook", "_old_forward", "forward"):
+                shadow.__dict__.pop(name, None)
+        shadow.__dict__.update(training=False, _compiled_call_impl=None)
+        return shadow
+
+    def _linear(self, module: Any, prefix: str, device: torch.device, keep: Keep) -> nn.Module:
+        plan, stored = self._plan, self._loaded.weights[prefix + "weight"]
+        transposed = isinstance(module, Conv1D)
+        fetch: Fetch = (lambda: stored().t()) if transposed else stored
+        rows, columns = module.weight.shape[::-1] if transposed else module.weight.shape
+        large = rows * columns >= LARGE
+        dtype = plan.product_dtype if large else plan.stream_dtype
+        matrix = Weight(fetch, dtype, device, keep if large else Keep.READY, pack=keep is Keep.READY)
+        bias = None if module.bias is None else self._small(prefix + "bias", device, plan.stream_dtype)
+        return Linear(matrix, (rows, columns), bias, plan.stream_dtype)
+
+    def _small(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        stored = self._loaded.weights[name]()
+        return stored.to(device, dtype if stored.is_floating_point() else None, copy=True)
+
+    def _fill(self, shadow: Any, module: Any, prefix: str, device: torch.device, keep: Keep) -> None:
+        plan = self._plan
+        experts = hasattr(module, "num_experts") and any(
+            p.ndim == 3 for p in module.parameters(recurse=False)
+        )
+        dtype = plan.product_dtype if experts else plan.stream_dtype
+        parameters = shadow._parameters = _LazyParameters()
+        for name, parameter in module._parameters.items():
+            if parameter is None or type(parameter) is not nn.Parameter or not parameter.is_floating_point():
+                parameters[name] = parameter  # Quantised weights run as they are.
+            elif parameter.numel() < LARGE:
+                parameters[name] = self._small(prefix + name, device, dtype)
+            else:
+                parameters[name] = placeholder(parameter.shape, dtype, device)
+                fetch = self._loaded.weights[prefix + name]
+                if is_table(module) and name == "weight":
+                    shadow.__class__, shadow.fetch = _reading_rows(type(module)), fetch
+                else:
+                    its_keep = Keep.STORED if keep is Keep.READY and dtype != plan.product_dtype else keep
+                    parameters.weights[name] = Weight(fetch, dtype, device, its_keep)
+        shadow._buffers = {
+            # Positions need their frequencies in F32, whatever the rest runs in.
+            name: None if buffer is None else self._small(prefix + name, device, _buffer_dtype(buffer, plan))
+            for name, buffer in module._buffers.items()
+        }
+        if parameters.weights and not shadow._modules.keys() - {"act_fn"}:
+            _hold_during_forward(shadow, list(parameters.weights.values()))
+        if dtype != plan.stream_dtype:
+            shadow.forward = partial(_in_dtype, shadow.forward, dtype)
+
+
+def _buffer_dtype(buffer: Tensor, plan: Plan) -> torch.dtype:
+    return buffer.dtype if plan.dtype == "bf16-native" else torch.float32
+
+
+def _hold_during_forward(module: nn.Module, weights: list[Weight]) -> None:
+    """Expert layers index their weight once for each expert."""
+    forward = module.forward
+
+    def holding(*arguments: Any, **keywords: Any) -> Any:
+        with held(weights):
+            return forward(*arguments, **keywords)
+
+    module.forward = holding
+
+
+def _in_dtype(
+    forward: Callable[..., Tensor], dtype: torch.dtype, x: Tensor, *rest: Any, **keywords: Any
+) -> Tensor:
+    return forward(x.to(dtype), *rest, **keywords).to(x.dtype)
+
+
+def _run_on(layer: nn.Module, device: torch.device, home: torch.device) -> None:
+    layer.register_forward_pre_hook(lambda _, *inputs: send_to_device(inputs, device), with_kwargs=True)
+    layer.register_forward_hook(lambda _, inputs, output: send_to_device(output, home))

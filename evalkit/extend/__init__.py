@@ -1,0 +1,1 @@
+"""Self-Extend and RoPE scaling."""

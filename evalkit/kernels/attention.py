@@ -1,0 +1,204 @@
+"""Causal attention in blocks of queries, so that memory is linear in length on every device.
+
+Queries are [batch, heads, queries, width]; keys and values may have fewer heads.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from evalkit.kernels import operators
+
+LOG2_E = math.log2(math.e)
+# Finite, so that a query that sees nothing (padding) gives no NaN for later layers to spread.
+_HIDDEN = -1e30
+SCORES_AT_ONCE = {"cpu": 2**22, "accelerator": 2**25}
+_FUSED_BLOCK = {"cpu": 128, "accelerator": 1024}
+# Below this many scores a head, a call for each head costs more than oneDNN gains.
+_ONEDNN_FROM_SCORES = 2**17
+
+
+class Attended(NamedTuple):
+    output: Tensor
+    log_sum: Tensor  # Of each query's exponentiated scores, in F32.
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Query i sees key j where 0 <= i + offset - j < window, and `allowed(queries, keys)` says so."""
+
+    offset: int = 0
+    window: int | None = None
+    allowed: Callable[[slice, slice], Tensor] | None = None
+
+    def blocks(self, queries: int, size: int) -> Iterator[tuple[slice, slice]]:
+        """Each block of queries, with the keys that any of them can see."""
+        for start in range(0, queries, size):
+            stop = min(start + size, queries)
+            first_key = max(0, self.offset + start - self.window + 1) if self.window else 0
+            yield slice(start, stop), slice(first_key, self.offset + stop)
+
+    def is_plain(self, queries: int) -> bool:
+        return self.allowed is None and (self.window is None or self.window >= self.offset + queries)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight, cap: float | None = None
+) -> Attended:
+    """Attention by the fastest route that this device has. `cap` soft-caps the scores."""
+    if _by_head_is_faster(query, key, sight):
+        return _attend_explicitly(query, key, value, scale, sight, cap, by_head=True)
+    width = query.shape[-1]
+    if (
+        cap is None
+        and value.shape[-1] == width
+        and operators.has_fused_attention(query.device, query.dtype, width)
+    ):
+        return _attend_fused(query, key, value, scale, sight)
+    return _attend_explicitly(query, key, value, scale, sight, cap, by_head=False)
+
+
+def attend_for_output(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight, cap: float | None = None
+) -> Tensor:
+    """`attend` without the log-sum-exp, which lets a GPU use its flash kernels."""
+    whole = sight.offset == 0 and query.shape[2] == key.shape[2] and sight.is_plain(query.shape[2])
+    if query.is_cuda and query.element_size() == 2 and whole and cap is None:
+        grouped = key.shape[1] != query.shape[1]
+        arguments = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, grouped)
+        if torch.backends.cuda.can_use_flash_attention(arguments):
+            return F.scaled_dot_product_attention(
+                query, key, value, is_causal=True, scale=scale, enable_gqa=grouped
+            )
+    return attend(query, key, value, scale, sight, cap).output
+
+
+def merge(first: Attended, second: Attended) -> Attended:
+    """Attention over two disjoint sets of keys, as if under one softmax."""
+    share = torch.sigmoid(second.log_sum - first.log_sum)[..., None].to(first.output.dtype)
+    return Attended(first.output.lerp(second.output, share), torch.logaddexp(first.log_sum, second.log_sum))
+
+
+def _kind(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu else "accelerator"
+
+
+def _by_head_is_faster(query: Tensor, key: Tensor, sight: Sight) -> bool:
+    rows = query.shape[2] * query.shape[1] // key.shape[1]
+    keys = min(sight.offset + query.shape[2], sight.window or math.inf)
+    large = rows >= 64 and rows * keys >= _ONEDNN_FROM_SCORES
+    return large and sight.allowed is None and operators.onednn_beats_blas(query.device, query.dtype)
+
+
+def _empty_result(query: Tensor, value: Tensor) -> Attended:
+    batch, heads, queries, _ = query.shape
+    # Laid out as the model wants it next, to save a copy.
+    output = query.new_empty(batch, queries, heads, value.shape[-1]).transpose(1, 2)
+    return Attended(output, query.new_empty(batch, heads, queries, dtype=torch.float32))
+
+
+def _attend_fused(query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight) -> Attended:
+    def over(rows: slice, keys: slice, causal: bool, bias: Tensor | None = None) -> Attended:
+        return Attended(
+            *operators.fused_attention(
+                query[:, :, rows], key[:, :, keys], value[:, :, keys], scale, causal, bias
+            )
+        )
+
+    queries, everyone = query.shape[2], slice(None)
+    if sight.is_plain(queries):
+        if queries == 1:
+            return over(everyone, slice(sight.offset + 1), causal=False)
+        own = over(everyone, slice(sight.offset, sight.offset + queries), causal=True)
+        return merge(own, over(everyone, slice(sight.offset), causal=False)) if sight.offset else own
+    result = _empty_result(query, value)
+    for rows, keys in sight.blocks(queries, _FUSED_BLOCK[_kind(query)]):
+        shape = (len(query) if sight.allowed else 1, 1, rows.stop - rows.start, keys.stop - keys.start)
+        bias = _hide(query.new_zeros(shape), sight, rows, keys)
+        result.output[:, :, rows], result.log_sum[:, :, rows] = over(rows, keys, False, bias)
+    return result
+
+
+def _attend_explicitly(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight, cap: float | None, by_head: bool
+) -> Attended:
+    batch, heads, queries, _ = query.shape
+    sharing = heads // key.shape[1]
+    result = _empty_result(query, value)
+    reach = min(sight.offset + queries, sight.window or math.inf)
+    if not by_head:
+        size = int(max(16, min(1024, SCORES_AT_ONCE[_kind(query)] // (batch * heads * reach))))
+        _attend_blocks(query, key.float(), value.float(), scale, sight, cap, size, result)
+        return result
+    # Tall blocks multiply faster, but waste more work on the masked corners.
+    size = 512 if sharing == 1 and not sight.window else 256
+    size = int(max(64, min(size, SCORES_AT_ONCE["cpu"] // (sharing * reach) // 64 * 64)))
+    for row, head in product(range(batch), range(key.shape[1])):
+        its = row, slice(head * sharing, (head + 1) * sharing)
+        its_key, its_value = key[row, head].contiguous(), value[row, head].contiguous()
+        its_result = Attended(result.output[its], result.log_sum[its])
+        _attend_blocks(query[its], its_key, its_value, scale, sight, cap, size, its_result)
+    return result
+
+
+def _attend_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    sight: Sight,
+    cap: float | None,
+    size: int,
+    into: Attended,
+) -> None:
+    """Scores are kept in base 2, because `exp2` is several times faster than `exp` on the CPU."""
+    query = query.float() * (scale / cap if cap else scale * LOG2_E)
+    for rows, keys in sight.blocks(query.shape[-2], size):
+        scores = _times_transposed(query[..., rows, :], key[..., keys, :])
+        if cap:
+            scores.tanh_().mul_(cap * LOG2_E)
+        top = _hide(scores, sight, rows, keys).amax(-1, keepdim=True)
+        total = scores.sub_(top).exp2_().sum(-1, keepdim=True)
+        into.output[..., rows, :] = _times_transposed(scores, value[..., keys, :].mT).div_(total)
+        into.log_sum[..., rows] = total.log2_().add_(top).squeeze(-1)
+    into.log_sum.div_(LOG2_E)
+
+
+def _times_transposed(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix.mT`, where several heads of `rows` may share one of `matrix`."""
+    if matrix.ndim == 2:
+        return operators.linear(rows, matrix)
+    stacked = rows.reshape(*matrix.shape[:2], -1, rows.shape[-1])
+    return (stacked @ matrix.mT).view(*rows.shape[:-1], -1)
+
+
+def _hide(scores: Tensor, sight: Sight, rows: slice, keys: slice) -> Tensor:
+    """Mask a block in place, touching only its two corners unless `sight.allowed` needs more."""
+    height, width = scores.shape[-2:]
+    future = _triangle(height, scores.device, scores.dtype)
+    scores[..., width - height :].add_(future)
+    if sight.window:
+        # The block's first row sees all of its keys that are early enough; each next row loses one more.
+        slack = keys.start - (sight.offset + rows.start - sight.window + 1)
+        if slack < height - 1:
+            past = future.mT[:, slack:][:, :width]
+            scores[..., : past.shape[1]].add_(past)
+    if sight.allowed:
+        scores.masked_fill_(~sight.allowed(rows, keys), _hidden_in(scores.dtype))
+    return scores
+
+
+def _hidden_in(dtype: torch.dtype) -> float:
+    return max(_HIDDEN, torch.finfo(dtype).min)
+
+
+@lru_cache(maxsize=8)
+def _triangle(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.full((size, size), -torch.inf, device=device, dtype=dtype).triu_(1)

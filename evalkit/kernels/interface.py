@@ -1,0 +1,220 @@
+"""evalkit's attention as transformers calls it: one function and one mask for every architecture."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from evalkit.errors import EvalkitError
+from evalkit.kernels.attention import Attended, Sight, attend, attend_for_output
+
+IMPLEMENTATION = "evalkit"
+_OPTIONS = "_evalkit_attention"
+# What models pass along that does not change the attention.
+_INERT = {"position_ids", "cache_position", "position_embeddings", "input_ids", "logits_to_keep"}
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Stands in for transformers' length-by-length mask."""
+
+    sight: Sight
+    first_key: int = 0  # The position of the first key that the cache still holds.
+    real: Tensor | None = None  # [batch, positions]: False at padding.
+    irregular: bool = False  # More than a window and padding hide keys: chunks, or packed sequences.
+
+    def contiguous(self) -> "Mask":
+        return self
+
+
+Attender = Callable[[Tensor, Tensor, Tensor, float, Mask, float | None], Attended]
+
+
+@dataclass
+class Tail:
+    """How many of the last positions the current pass needs from the last layer. None means all."""
+
+    length: int | None = None
+
+
+@dataclass(frozen=True)
+class LayerOptions:
+    attender: Attender | None = None  # Replaces plain attention.
+    tail: Tail | None = None
+    dtype: torch.dtype | None = None  # Compute in this, whatever comes in.
+
+
+def options_of(module: nn.Module) -> LayerOptions:
+    return module.__dict__.get(_OPTIONS) or LayerOptions()
+
+
+def configure(module: nn.Module, **options: Any) -> None:
+    module.__dict__[_OPTIONS] = replace(options_of(module), **options)
+
+
+def unconfigure(module: nn.Module) -> None:
+    module.__dict__.pop(_OPTIONS, None)
+
+
+def takes_custom_attention(model: nn.Module) -> bool:
+    can_set = getattr(model, "_can_set_attn_implementation", None)
+    return can_set is not None and can_set()
+
+
+def has_users_attention(model: nn.Module) -> bool:
+    """Whether the model is set to an attention function that someone registered themselves."""
+    names = (config._attn_implementation or "eager" for config in configs_of(model))
+    return not all(re.search(f"eager|sdpa|flash.att|flex_att|^{IMPLEMENTATION}$", name) for name in names)
+
+
+def configs_of(model: nn.Module) -> list[Any]:
+    """Every config from which a module of the model reads its attention implementation."""
+    found = (module.__dict__.get("config") for module in model.modules())
+    return list({id(config): config for config in found if hasattr(config, "_attn_implementation")}.values())
+
+
+def use_attention(model: nn.Module, implementation: str) -> None:
+    if implementation == IMPLEMENTATION:
+        AttentionInterface.register(IMPLEMENTATION, _attention)
+        AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+    for config in configs_of(model):
+        config._attn_implementation_internal = implementation
+
+
+def _mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    attention_mask: Tensor | None = None,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> Mask:
+    first_query, first_key = int(q_offset), int(kv_offset)
+    seen = first_query + q_length
+    real = (
+        None if attention_mask is None or bool(attention_mask[:, :seen].all()) else attention_mask[:, :seen]
+    )
+
+    def allowed(rows: slice, keys: slice, padding: Tensor | None = attention_mask) -> Tensor:
+        return sdpa_mask(
+            batch_size,
+            rows.stop - rows.start,
+            keys.stop - keys.start,
+            first_query + rows.start,
+            first_key + keys.start,
+            mask_function,
+            padding,
+            allow_is_causal_skip=False,
+            use_vmap=use_vmap,
+            device=device,
+        )
+
+    sight = Sight(first_query - first_key, local_size)
+    irregular = mask_function is not causal_mask_function and not _is_band(
+        sight, allowed, q_length, kv_length
+    )
+    if irregular or real is not None:
+        sight = replace(sight, allowed=allowed)
+    return Mask(sight, first_key, real, irregular)
+
+
+def _is_band(sight: Sight, allowed: Callable[..., Tensor], queries: int, keys: int) -> bool:
+    """Whether a model's mask is a plain sliding window. Chunks and packed sequences show in these rows."""
+    step = max(1, (sight.window or queries) - 1)
+    rows = {0, max(0, queries - 2), queries - 1, *range(0, queries, max(step, queries // 64))}
+    for row in rows:
+        got = allowed(slice(row, row + 1), slice(0, keys), None)
+        distance = row + sight.offset - torch.arange(keys, device=got.device)
+        if bool((got & (distance < 0)).any()):
+            raise EvalkitError(
+                "The model attends to later tokens, so it cannot predict them. Give a causal one."
+            )
+        if not bool((got == ((distance >= 0) & (distance < (sight.window or keys)))).all()):
+            return False
+    return True
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    dropout: float = 0.0,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    unknown = [name for name, given in others.items() if isinstance(given, Tensor) and name not in _INERT]
+    if unknown or dropout or not isinstance(attention_mask, Mask):
+        cause = unknown[0] if unknown else "dropout (call `model.eval()`)" if dropout else "a mask of its own"
+        raise EvalkitError(f"evalkit's attention cannot run {type(module).__name__} with {cause}.")
+
+    def run() -> Tensor:
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        return _attend_layer(options_of(module), query, key, value, attention_mask, scale, softcap, s_aux)
+
+    wants_gradients = torch.is_grad_enabled() and (query.requires_grad or value.requires_grad)
+    return (_WithoutGradient.apply(run, query, key, value) if wants_gradients else run()), None
+
+
+def _attend_layer(
+    options: LayerOptions,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    dtype, skipped = query.dtype, 0
+    if options.tail and options.tail.length and mask.sight.allowed is None:
+        skipped = max(0, query.shape[2] - options.tail.length)
+        query = query[:, :, skipped:]
+        mask = replace(mask, sight=replace(mask.sight, offset=mask.sight.offset + skipped))
+    if options.dtype and not (options.attender or cap or sinks is not None):
+        query, key, value = narrow(query, key, value, options.dtype)
+    if options.attender is None and sinks is None:
+        output = attend_for_output(query, key, value, scale, mask.sight, cap)
+    else:
+        attended = (options.attender or attend_plainly)(query, key, value, scale, mask, cap)
+        output = attended.output
+        if sinks is not None:
+            output = output * torch.sigmoid(attended.log_sum - sinks.view(1, -1, 1))[..., None]
+    output = output.transpose(1, 2).to(dtype)
+    return nn.functional.pad(output, (0, 0, 0, 0, skipped, 0)) if skipped else output.contiguous()
+
+
+def attend_plainly(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask, cap: float | None
+) -> Attended:
+    return attend(query, key, value, scale, mask.sight, cap)
+
+
+def narrow(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Round to 16 bits after centring the keys: softmax ignores what they share, and rounding would not."""
+    return query.to(dtype), (key - key.mean(2, keepdim=True)).to(dtype), value.to(dtype)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Lets a forward pass run outside `no_grad`, but never lets a backward pass skip the attention unnoticed."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
+        return run().clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise EvalkitError("evalkit's attention is for inference only. Train outside `self_extend`.")

@@ -1,0 +1,139 @@
+"""Every private torch operator that evalkit uses, each beside its portable equivalent."""
+
+import os
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+_POST_OPS = {
+    None: ("none", [], ""),
+    "gelu": ("gelu", [], "none"),
+    "gelu_tanh": ("gelu", [], "tanh"),
+    "relu": ("relu", [], ""),
+    "silu": ("swish", [], ""),
+}
+_TYPICAL_ROWS = 1024
+_BYTES_A_KERNEL = 300_000
+
+
+@cache
+def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if not torch.cpu.get_capabilities().get("avx2"):
+        return False
+    return dtype == torch.float32 or (
+        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+@cache
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type != "cpu":
+        return True
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+@cache
+def onednn_beats_blas(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch's fused attention multiplies with MKL, which leaves AVX-512 unused on AMD processors."""
+    features = torch.cpu.get_capabilities()
+    amd_with_avx512 = "AMD" in str(features.get("cpu_name")) and bool(features.get("avx512_f"))
+    return dtype == torch.float32 and amd_with_avx512 and has_onednn(device, dtype)
+
+
+def kernel_cache_bytes(device: torch.device) -> int:
+    """What oneDNN may come to hold: it generates code for each new shape, and keeps up to a set number."""
+    if not has_onednn(device, torch.float32):
+        return 0
+    return int(os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY", 1024)) * _BYTES_A_KERNEL
+
+
+def pack(weight: Tensor) -> Tensor:
+    """A copy of an [out, in] weight in oneDNN's blocked layout."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    times: Tensor | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias) * times`, in one pass over the output where the machine can."""
+    if not has_onednn(x.device, x.dtype) or x.numel() == 0:
+        return portable_linear(x, weight.to_dense(), bias, activation, times)
+    if times is not None and activation is None and times.dtype == x.dtype:
+        return torch.ops.mkldnn._linear_pointwise.binary(x, times, weight, bias, "mul")
+    result = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *_POST_OPS[activation])
+    return result if times is None else result.mul_(times)
+
+
+def portable_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    times: Tensor | None = None,
+) -> Tensor:
+    result = F.linear(x, weight, None if bias is None else bias.to(x.dtype))
+    if activation:
+        result = ACTIVATIONS[activation](result)
+    return result if times is None else result.mul_(times)
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """torch's fused attention with each query's log-sum-exp, which its public function does not return."""
+    batch, heads, queries, _ = query.shape
+    if key.shape[1] != heads:
+        key, value = (part.repeat_interleave(heads // key.shape[1], dim=1) for part in (key, value))
+    query, key, value = (part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, value))
+    if query.device.type == "cpu":
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, 0.0, causal, attn_mask=bias, scale=scale
+        )
+    if bias is not None:  # The CUDA kernel wants rows that start on multiples of 16.
+        bias = F.pad(bias, (0, -bias.shape[-1] % 16))[..., : bias.shape[-1]].expand(batch, heads, -1, -1)
+    output, log_sum, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+        query, key, value, bias, True, 0.0, causal, scale=scale
+    )
+    return output, log_sum[..., :queries]
+
+
+def portable_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    scores = query.float() @ key.float().mT * scale + bias
+    return scores.softmax(-1) @ value.float(), scores.logsumexp(-1)
+
+
+@cache
+def has_fused_attention(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """Whether the operator runs here and gives the portable form's result."""
+    noise = torch.randn(3, 1, 2, 37, width, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    query, key, value = noise.to(device, dtype)
+    bias = torch.full((37, 37), -torch.inf).triu(1).to(device, dtype)
+    scale, tolerance = width**-0.5, 1e-4 if dtype == torch.float32 else 5e-2
+    expected = portable_attention(query, key, value, scale, bias)
+    try:
+        results = [fused_attention(query, key, value, scale, *mask) for mask in ((True, None), (False, bias))]
+    except (RuntimeError, NotImplementedError):
+        return False
+    return all(
+        torch.allclose(got.float(), wanted, atol=tolerance, rtol=0)
+        for result in results
+        for got, wanted in zip(result, expected, strict=True)
+    )

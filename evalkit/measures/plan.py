@@ -1,0 +1,79 @@
+"""`evalkit plan`: how a model would run within a budget, from its config alone."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from evalkit.errors import EvalkitError
+from evalkit.extend.choice import parse_extension
+from evalkit.measures.subject import default_ctx, resolve_settings
+from evalkit.models.location import locate
+from evalkit.options import Dtype, PlanOptions
+
+# A loaded tokenizer's memory for each entry of its vocabulary.
+_TOKENIZER_BYTES_EACH = 900
+
+
+class PlanReport(BaseModel):
+    model: str
+    parameters: int
+    ctx: int
+    dtype: Dtype
+    extension: str
+    device: str
+    step: str
+    batch_tokens: int
+    head_tile: tuple[int, int]
+    slice_tokens: int
+    widen_on_use: bool
+    streamed_layers: int
+    predicted_peak_bytes: int
+    memory_budget_bytes: int
+
+
+def plan(model: Any, **options: Any) -> PlanReport:
+    """The plan that `score` would choose, and its peak. With `memory` given, the device need not be here."""
+    asked = PlanOptions.parse(options)
+    if len(asked.extend) != 1:
+        raise EvalkitError("A plan is for one extension. Give --extend once.")
+    extension, location = parse_extension(asked.extend[0]), locate(str(model), asked.revision)
+    from evalkit.engine import devices
+    from evalkit.engine.engine import Request, expected_footprint
+    from evalkit.engine.planner import fitting_plans
+    from evalkit.models.checkpoint import Checkpoint
+    from evalkit.models.limits import read_facts, text_config
+
+    source = Checkpoint(location, asked.trust_remote_code)
+    facts = read_facts(source.structure, uses_bos=False)
+    ctx = asked.ctx or default_ctx(facts, asked)
+    settings = resolve_settings(facts, asked, extension, ctx, "auto")
+    imagined = asked.device and asked.memory
+    chosen = (
+        devices.parse_devices(asked.device)
+        if asked.device and imagined
+        else devices.choose_devices(asked.device)
+    )
+    budget = asked.memory or min(map(devices.usable_bytes, chosen))
+    baseline = devices.CUDA_OVERHEAD if chosen[0].type == "cuda" else 0
+    if chosen[0].type == "cpu":
+        baseline = (
+            devices.used_bytes(chosen[0]) + _TOKENIZER_BYTES_EACH * text_config(source.structure).vocab_size
+        )
+    footprint = expected_footprint(source, Request(settings, ctx, ctx, chosen, budget), baseline)
+    best = fitting_plans(footprint, settings.dtype, chosen, budget)[0]
+    return PlanReport(
+        model=location.public_name,
+        parameters=facts.parameters,
+        ctx=ctx,
+        dtype=settings.dtype,
+        extension=str(settings.extension),
+        device=",".join(map(str, chosen)),
+        step=best.step,
+        batch_tokens=max(ctx, best.batch_tokens),
+        head_tile=(best.head_rows, best.head_columns),
+        slice_tokens=best.slice_tokens,
+        widen_on_use=best.widen_on_use,
+        streamed_layers=best.streamed_layers,
+        predicted_peak_bytes=footprint.peak(best),
+        memory_budget_bytes=budget,
+    )
