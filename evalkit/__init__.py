@@ -6,17 +6,29 @@ from typing import TYPE_CHECKING, Any
 from evalkit.errors import EvalkitError
 
 if TYPE_CHECKING:
-    from evalkit.measures.plan import plan
+    from evalkit.api import compare, curve, needle, needle_prompt, score
     from evalkit.extend.self_extend import self_extend
-    from evalkit.measures.score import score
+    from evalkit.measures.plan import plan
+    from evalkit.suite.leaderboard import leaderboard
 
 __version__ = "0.1.0"
-__all__ = ["EvalkitError", "plan", "score", "self_extend"]
+__all__ = [
+    "EvalkitError",
+    "compare",
+    "curve",
+    "leaderboard",
+    "needle",
+    "needle_prompt",
+    "plan",
+    "score",
+    "self_extend",
+]
 
 # Imported on first use: torch and transformers take seconds, and a stored record needs neither.
 _HOMES = {
+    **dict.fromkeys(("compare", "curve", "needle", "needle_prompt", "score"), "evalkit.api"),
+    "leaderboard": "evalkit.suite.leaderboard",
     "plan": "evalkit.measures.plan",
-    "score": "evalkit.measures.score",
     "self_extend": "evalkit.extend.self_extend",
 }
 

@@ -1,5 +1,8 @@
 """The one exception that evalkit raises for input it cannot use."""
 
+# An environment variable. It names a file where the CLI also leaves its error, for the suite that started it.
+FAILURE_FILE = "EVALKIT_FAILURE_FILE"
+
 
 class EvalkitError(ValueError):
     """Bad input. The message names the cause and the remedy."""

@@ -8,11 +8,11 @@ _PATIENCE_SECONDS = 5
 
 
 class HubError(Exception):
-    """The Hub did not give a file. `absent` says that it answered, and has no such thing."""
+    """The Hub did not give a file. `absent`: it has no such thing. `lacks_file`: it does have the repository."""
 
-    def __init__(self, reason: str, absent: bool = False) -> None:
+    def __init__(self, reason: str, absent: bool = False, lacks_file: bool = False) -> None:
         super().__init__(reason)
-        self.absent = absent
+        self.absent, self.lacks_file = absent, lacks_file
 
 
 def fetch(repo: str, filename: str, revision: str | None = None, repo_type: str = "model") -> Path:
@@ -42,7 +42,7 @@ def fetch(repo: str, filename: str, revision: str | None = None, repo_type: str 
     except errors.RevisionNotFoundError as error:
         raise HubError(f"it has no revision {revision!r}") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise HubError(f"it has no {filename}", absent=True) from error
+        raise HubError(f"it has no {filename}", absent=True, lacks_file=True) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise HubError("the Hub has no public repository of that name", absent=True) from error
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.

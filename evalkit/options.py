@@ -1,11 +1,21 @@
 """Every option, declared once. The CLI's flags and the API's keywords are both made from these classes."""
 
+import codecs
+import io
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+)
 
 from evalkit.errors import EvalkitError
 from evalkit.units import parse_length, parse_size
@@ -29,7 +39,40 @@ def _contexts(value: Any) -> list[int]:
     return lengths
 
 
-def _bos(value: Any) -> Any:
+def _depths(value: Any) -> list[float]:
+    try:
+        depths = sorted({float(str(item).strip().removesuffix("%")) for item in _items(value)})
+    except ValueError:
+        depths = []
+    if not depths or not all(0 <= depth <= 100 for depth in depths):
+        raise EvalkitError(f"{value!r} is not a list of depths. Give percentages, as in 0,50,100.")
+    return depths
+
+
+def _contexts_or_full(value: Any) -> Any:
+    return "full" if isinstance(value, str) and value.strip().lower() == "full" else tuple(_contexts(value))
+
+
+def _changes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value
+    pairs = [str(item).partition("=") for item in ([value] if isinstance(value, str) else _items(value))]
+    if not all(equals for _, equals, _ in pairs):
+        raise EvalkitError("Give NAME=VALUE, as in dtype=bf16-native.")
+    return {name.strip().lstrip("-").replace("-", "_"): setting for name, _, setting in pairs}
+
+
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, ValueError) as error:
+        raise EvalkitError(
+            f"{name!r} is no text encoding. Common ones are cp1252, latin-1 and utf-16."
+        ) from error
+    return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+
+
+def _yes_or_no(value: Any) -> Any:
     return ("yes" if value else "no") if isinstance(value, bool) else value
 
 
@@ -41,6 +84,7 @@ Length = Annotated[int, BeforeValidator(parse_length)]
 Contexts = Annotated[tuple[int, ...], BeforeValidator(_contexts)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 NameOrPath = Annotated[str, BeforeValidator(_text)]
+Switch = Annotated[Literal["auto", "yes", "no"], BeforeValidator(_yes_or_no)]
 Repeated = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
@@ -48,25 +92,8 @@ def option(default: Any, text: str, metavar: str | None = None) -> Any:
     return Field(default, description=text, title=metavar)
 
 
-class ModelOptions(BaseModel):
-    """Which model, and how it runs."""
-
+class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-    revision: str | None = option(None, "A branch, tag or commit of a Hub model.", "REV")
-    trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
-    trained_ctx: Length | None = option(None, "The trained length, where the config is wrong.", "N")
-    dtype: Literal["auto"] | Dtype = option(
-        "auto", "auto (f32 under 2 billion parameters, else bf16), f32, bf16 or bf16-native.", "DTYPE"
-    )
-    memory: Size | None = option(None, "Bound the peak, as in 16GiB. Default: what is free.", "SIZE")
-    extend: Repeated = option(
-        ("none",),
-        "none, self-extend, self-extend:group=8,window=1024, linear, ntk, dynamic, yarn, yarn:factor=4 "
-        "or file.py:function. Repeat it to compare.",
-        "METHOD",
-    )
-    device: str | None = option(None, "cpu, cuda, cuda:1, cuda:0,cuda:1 or mps. Default: the best.", "DEVICE")
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -93,33 +120,127 @@ class ModelOptions(BaseModel):
         raise EvalkitError(f"{flag} cannot be {values[name]!r}: {reason}")
 
 
-class MeasureOptions(ModelOptions):
+class TextOptions(Options):
+    """Which text."""
+
+    data: NameOrPath | tuple[str, ...] = option(
+        "wikitext-103",
+        "wikitext-103 (default), python-docs, pg19, a file, folder or glob, - for standard input, "
+        "or a Hub data set (owner/name:configuration).",
+        "DATA",
+    )
+    split: str | None = option(None, "The data set's split. Default: validation.", "SPLIT")
+    limit: PositiveInt | None = option(None, "Use the first N documents only.", "N")
+    field: str | None = option(None, "The column that holds the text.", "NAME")
+    encoding: Annotated[str, AfterValidator(_encoding)] = option(
+        "utf-8-sig", "Of your files. Default: UTF-8.", "NAME"
+    )
+
+
+class ModelOptions(Options):
+    """Which model, and how it runs."""
+
+    revision: str | None = option(None, "A branch, tag or commit of a Hub model.", "REV")
+    trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
+    trained_ctx: Length | None = option(None, "The trained length, where the config is wrong.", "N")
+    dtype: Literal["auto"] | Dtype = option(
+        "auto", "auto (f32 under 2 billion parameters, else bf16), f32, bf16 or bf16-native.", "DTYPE"
+    )
+    memory: Size | None = option(None, "Bound the peak, as in 16GiB. Default: what is free.", "SIZE")
+    extend: Repeated = option(
+        ("none",),
+        "none, self-extend, self-extend:group=8,window=1024, linear, ntk, dynamic, yarn, yarn:factor=4 "
+        "or file.py:function. Repeat it to compare.",
+        "METHOD",
+    )
+    device: str | None = option(None, "cpu, cuda, cuda:1, cuda:0,cuda:1 or mps. Default: the best.", "DEVICE")
+
+
+class MeasureOptions(TextOptions, ModelOptions):
     """What every measuring command shares."""
 
     tokenizer: NameOrPath | None = option(None, "Take the tokenizer from another model or folder.", "NAME")
     name: str | None = option(None, "The model's name in records and tables.", "NAME")
-    bos: Annotated[Literal["auto", "yes", "no"], BeforeValidator(_bos)] = option(
+    bos: Switch = option(
         "auto", "auto, yes or no: start each window with a beginning-of-sequence token.", "WHEN"
     )
-    data: NameOrPath | tuple[str, ...] = option(
-        "wikitext-103", "wikitext-103, python-docs, pg19 or a file.", "DATA"
-    )
-    split: str | None = option(None, "The data set's split. Default: validation.", "SPLIT")
-    limit: PositiveInt | None = option(None, "Use the first N documents only.", "N")
+    model_arg: Repeated = option((), "An argument for a factory. Repeat it for several.", "NAME=VALUE")
     out: Path | None = option(Path("results"), "The folder of records.", "DIR")
     force: bool = option(False, "Measure again even if there is a stored record.")
     progress: bool = option(True, "Show progress on stderr.")
 
 
 class ScoreOptions(MeasureOptions):
-    ctx: Contexts | None = option(
-        None, "Context lengths, as in 512,1k,2k. Default: the trained length, at most 2048.", "N[,N...]"
+    ctx: Annotated[tuple[int, ...] | Literal["full"], BeforeValidator(_contexts_or_full)] | None = option(
+        None,
+        "Context lengths, as in 512,1k,2k; or full, to feed whole documents in pieces. "
+        "Default: the trained length, at most 2048.",
+        "N[,N...]",
     )
     stride: Length | None = option(
-        None, "Tokens from one window to the next. Default: half the context.", "N"
+        None, "Tokens from one window to the next. Default: half the context; for full, pieces of 512.", "N"
     )
-    protocol: Literal["sliding"] = option("sliding", "sliding.", "NAME")
+    protocol: Literal["sliding", "hf-guide", "gptq", "lm-eval", "llama-cpp"] = option(
+        "sliding",
+        "sliding (default), or a peer's, with its defaults: hf-guide, gptq, lm-eval or llama-cpp.",
+        "NAME",
+    )
+
+
+class CompareOptions(ScoreOptions):
+    against: Annotated[dict[str, Any], BeforeValidator(_changes)] = option(
+        ...,
+        "What differs in the second set-up, as in dtype=bf16-native or model=gpt2. Repeat it for several.",
+        "NAME=VALUE",
+    )
+
+
+class CurveOptions(MeasureOptions):
+    ctx: Contexts = option(..., "Context lengths, as in 256,1k,4k.", "N,N[,N...]")
+    spans: PositiveInt = option(24, "How many spans of target tokens to score. Default: 24.", "N")
+    targets: Length | None = option(
+        None, "Target tokens in a span. Default: half the shortest context, at most 512.", "N"
+    )
+    key_model: NameOrPath | None = option(
+        None, "The reference model that picks LongPPL's key tokens.", "MODEL"
+    )
+
+
+class NeedleOptions(MeasureOptions):
+    ctx: Contexts | None = option(None, "Prompt lengths, as in 2k,4k,8k.", "N[,N...]")
+    task: NameOrPath = option(
+        "passkey",
+        "passkey (default), catalogue, multi-key, multi-value, multi-query, chain, or a file of your own "
+        "needles or of RULER's samples.",
+        "TASK",
+    )
+    depths: Annotated[tuple[float, ...], BeforeValidator(_depths)] = option(
+        (0, 25, 50, 75, 100), "Depths in percent. Default: 0,25,50,75,100.", "D[,D...]"
+    )
+    trials: Annotated[int, Field(ge=1, le=10_000)] | None = option(
+        None, "Trials in each cell. Default: 10.", "N"
+    )
+    seed: int = option(0, "Seeds the needles and the generated haystack.", "N")
+    chat: Switch = option("auto", "auto, yes or no: use the tokenizer's chat template.", "WHEN")
+    max_new_tokens: Length | None = option(None, "The longest answer. Default: by the task.", "N")
+    ruler_match: Literal["all", "part"] | None = option(
+        None, "RULER's rule, all or part. Default: part if the path names a qa task.", "RULE"
+    )
+    data: NameOrPath | tuple[str, ...] | None = option(  # type: ignore[assignment]
+        None, "The haystack: any text that `score` takes. Default: generated text.", "DATA"
+    )
 
 
 class PlanOptions(ModelOptions):
     ctx: Length | None = option(None, "The context length. Default: the trained length, at most 2048.", "N")
+
+
+class LeaderboardOptions(Options):
+    out: Path = option(Path("results"), "The folder of records, tables and plots.", "DIR")
+    format: Annotated[tuple[Literal["latex", "json"], ...], BeforeValidator(_items)] = option(
+        (), "latex, json or both: tables to write besides Markdown and CSV.", "FORM[,FORM]"
+    )
+    check: bool = option(
+        False, "Run and write nothing; fail if a table or card is out of step with the records."
+    )
+    force: bool = option(False, "Run every entry again.")

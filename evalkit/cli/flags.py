@@ -8,14 +8,41 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from evalkit.errors import EvalkitError
+from evalkit.units import parse_length
+
 _SPELLINGS = {"memory": ["--memory", "--vram"], "progress": ["--progress/--no-progress"]}
 _REPEATED = {"extend", "model_arg", "against"}
 
-Model = Annotated[
-    str,
-    typer.Option("--model", metavar="MODEL", help="A short name (pythia-160m, gpt2), a Hub id or a folder."),
-]
+_MODEL = typer.Option(
+    "--model",
+    metavar="MODEL",
+    help="A short name (pythia-160m, gpt2), a Hub id, a folder, a glob of folders or file.py:factory.",
+)
+Model = Annotated[str, _MODEL]
+OptionalModel = Annotated[str | None, _MODEL]
 Json = Annotated[bool, typer.Option("--json", help="Print records as JSON, one a line.")]
+Records = Annotated[
+    list[str] | None, typer.Argument(metavar="[RECORD RECORD]", help="Two records of `score`.")
+]
+SuiteFile = Annotated[str | None, typer.Argument(metavar="[SUITE.toml]", help="Without one, nothing is run.")]
+ShowPrompt = Annotated[
+    str | None,
+    typer.Option(
+        metavar="CTX,DEPTH,TRIAL",
+        help="Print that trial's prompt instead of running. Depth none is the control.",
+    ),
+]
+
+
+def parse_trial(text: str) -> tuple[int, float | None, int]:
+    try:
+        ctx, depth, trial = text.lower().split(",")
+        return parse_length(ctx), None if depth == "none" else float(depth.removesuffix("%")), int(trial)
+    except ValueError as error:
+        raise EvalkitError(
+            f"--show-prompt takes a length, a depth and a trial, as in 2k,50,1; not {text!r}."
+        ) from error
 
 
 def with_options(options: type[BaseModel]) -> Callable[[Callable[..., None]], Callable[..., None]]:

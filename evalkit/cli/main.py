@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it is called, so that `--help` answers at once."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,10 +10,26 @@ import typer
 
 from evalkit import __version__
 from evalkit.cli import process
-from evalkit.cli.flags import Json, Model, with_options
+from evalkit.cli.flags import (
+    Json,
+    Model,
+    OptionalModel,
+    Records,
+    ShowPrompt,
+    SuiteFile,
+    parse_trial,
+    with_options,
+)
 from evalkit.engine.ranks import is_follower
-from evalkit.errors import EvalkitError
-from evalkit.options import PlanOptions, ScoreOptions
+from evalkit.errors import FAILURE_FILE, EvalkitError
+from evalkit.options import (
+    CompareOptions,
+    CurveOptions,
+    LeaderboardOptions,
+    NeedleOptions,
+    PlanOptions,
+    ScoreOptions,
+)
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -45,10 +62,62 @@ def _print(records: Iterable[Any], as_json: bool, as_text: Callable[[Any], str])
 @with_options(ScoreOptions)
 def score(model: Model, json: Json = False, **given: Any) -> None:
     """Measure a model's loss, perplexity and bits per byte on a text."""
+    from evalkit import api
     from evalkit.cli import show
-    from evalkit.measures.score import score_all
 
-    _print(score_all(model, None, ScoreOptions.parse(given)), json, show.score)
+    _print(api.score_records(model, None, ScoreOptions.parse(given)), json, show.score)
+
+
+@app.command()
+@with_options(CurveOptions)
+def curve(model: Model, json: Json = False, **given: Any) -> None:
+    """Score the same tokens with more and more context, to see how much of it helps."""
+    from evalkit import api
+    from evalkit.cli import show
+
+    _print(api.curve_records(model, None, CurveOptions.parse(given)), json, show.curve)
+
+
+@app.command()
+@with_options(NeedleOptions)
+def needle(model: Model, json: Json = False, show_prompt: ShowPrompt = None, **given: Any) -> None:
+    """Hide a fact in a long prompt and ask for it, at each length and depth."""
+    from evalkit import api
+    from evalkit.cli import show
+
+    if show_prompt is not None:
+        print(api.needle_prompt(model, at=parse_trial(show_prompt), **given), end="")
+    else:
+        _print(api.needle_records(model, None, NeedleOptions.parse(given)), json, show.needle)
+
+
+@app.command()
+@with_options(CompareOptions)
+def compare(records: Records = None, model: OptionalModel = None, json: Json = False, **given: Any) -> None:
+    """Compare two records, or one set-up --against another, with a paired interval."""
+    from evalkit import api
+    from evalkit.cli import show
+
+    subjects = [*(records or []), *filter(None, [model])]
+    if len(subjects) != (1 if model else 2):
+        raise EvalkitError("Give two records, or --model with --against, as in --against dtype=bf16-native.")
+    _print([api.compare(*subjects, **given)], json, show.comparison)
+
+
+@app.command()
+@with_options(LeaderboardOptions)
+def leaderboard(suite: SuiteFile = None, **given: Any) -> None:
+    """Run what a suite lacks, then write the tables, plots, page and model cards."""
+    from evalkit.suite.leaderboard import leaderboard
+
+    site = leaderboard(suite, **given)
+    for table in [] if given.get("check") else [*site.rankings[:1], *site.others]:
+        print(f"{table.title}\n\n{table.to_text()}\n")
+    print(
+        "The tables are in step with the records."
+        if given.get("check")
+        else f"The page: {site.out / 'index.html'}"
+    )
 
 
 @app.command()
@@ -65,12 +134,14 @@ def main() -> None:
     try:
         app(prog_name="evalkit")
     except EvalkitError as error:
-        print(f"evalkit: {error}", file=sys.stderr)
-        sys.exit(2)
+        _fail(str(error))
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""
-        print(
-            f"evalkit: {error.strerror or error}{place}. Mend that, and the same command goes on.",
-            file=sys.stderr,
-        )
-        sys.exit(2)
+        _fail(f"{error.strerror or error}{place}. Mend that, and the same command goes on.")
+
+
+def _fail(message: str) -> None:
+    print(f"evalkit: {message}", file=sys.stderr)
+    if path := os.environ.get(FAILURE_FILE):
+        Path(path).write_text(message)
+    sys.exit(2)

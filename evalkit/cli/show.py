@@ -1,55 +1,186 @@
 """Results as text for a terminal."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from evalkit.records.schema import PRECISION_LABELS, ScoreRecord, Settings
+from evalkit.records.schema import (
+    PRECISION_LABELS,
+    Cell,
+    Comparison,
+    CurveRecord,
+    NeedleRecord,
+    ScoreRecord,
+    Settings,
+    Side,
+)
 from evalkit.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from evalkit.measures.plan import PlanReport
 
 
-def number(value: float | None, digits: int = 2) -> str:
+def _number(value: float | None, digits: int = 2) -> str:
     return "n/a" if value is None else f"{value:,.{digits}f}" if value < 1e9 else f"{value:.3g}"
 
 
-def set_up(settings: Settings) -> str:
+def _set_up(settings: Settings) -> str:
     parts = [f"BOS {'yes' if settings.bos else 'no'}", PRECISION_LABELS[settings.dtype]]
     return ", ".join(parts if settings.extension.method == "none" else [*parts, str(settings.extension)])
 
 
+def _grid(rows: list[list[Any]], headers: list[str]) -> list[str]:
+    from tabulate import tabulate
+
+    return tabulate(rows, headers, disable_numparse=True, stralign="right").splitlines()
+
+
+def _block(title: str, lines: list[str]) -> str:
+    return "\n  ".join([title, *filter(None, lines)])
+
+
+def _past_trained(settings: Settings, ctx: int) -> str:
+    past = settings.is_unpatched_past_trained(ctx)
+    return f"Unpatched, and past its trained length of {settings.trained_ctx}." if past else ""
+
+
 def score(record: ScoreRecord) -> str:
     settings, metrics, run = record.settings, record.metrics, record.run
+    cut = f", first {settings.max_windows:,} windows" if settings.max_windows else ""
+    quantized = f", quantised ({record.model.quantization})" if record.model.quantization else ""
     lines = [
-        f"{record.model.name} on {record.text.label}",
-        f"  {settings.protocol}, context {settings.ctx}, stride {settings.stride}, {set_up(settings)}",
-        f"  loss {metrics.loss:.5f}   perplexity {number(metrics.perplexity, 3)}   "
-        f"bits per byte {metrics.bits_per_byte:.4f}   word perplexity {number(metrics.word_perplexity)}",
-        f"  {metrics.tokens_scored:,} tokens in {metrics.windows:,} windows (mean of window means "
+        f"{settings.protocol}, context {settings.ctx}, stride {settings.stride}, {_set_up(settings)}{quantized}",
+        f"loss {metrics.loss:.5f}   perplexity {_number(metrics.perplexity, 3)}   "
+        f"bits per byte {metrics.bits_per_byte:.4f}   word perplexity {_number(metrics.word_perplexity)}",
+        f"{metrics.tokens_scored:,} tokens in {metrics.windows:,} windows (mean of window means "
         f"{metrics.window_mean_loss:.5f}), {format_duration(run.seconds)}, peak {format_size(run.peak_memory_bytes)}",
+        _past_trained(settings, record.longest_context),
+        ""
+        if metrics.lossless
+        else "The tokenizer drops or changes some of this text, so bits per byte do not compare.",
     ]
-    if settings.past_trained_ctx and settings.extension.method == "none":
-        lines.append(f"  Unpatched, and past its trained length of {settings.trained_ctx}.")
-    if 2 * sum(tokens + 1 < settings.ctx for tokens in record.documents.tokens) > record.text.documents:
+    short = sum(tokens + 1 < record.longest_context for tokens in record.documents.tokens)
+    if settings.ctx != "full" and record.text.documents < 2 * short and not cut:
         lines.append(
-            f"  Most documents are shorter than the context: {metrics.tokens_in_full_windows:,} tokens "
+            f"Most documents are shorter than the context: {metrics.tokens_in_full_windows:,} tokens "
             f"({metrics.tokens_in_full_windows / metrics.tokens_scored:.0%}) were scored in a full window, "
             f"and the mean token had {metrics.mean_context:,.0f} before it."
         )
-    if not metrics.lossless:
-        lines.append("  The tokenizer drops or changes some of this text, so bits per byte do not compare.")
-    return "\n".join(lines)
+    return _block(f"{record.model.name} on {record.text.label}{cut}", lines)
+
+
+def curve(record: CurveRecord) -> str:
+    settings, metrics = record.settings, record.metrics
+    rows = [
+        [
+            point.ctx,
+            f"{point.loss:.4f}",
+            f"{point.gain:+.4f}",
+            *([_number(point.long_ppl, 3)] if metrics.key_model else []),
+        ]
+        for point in record.points
+    ]
+    octaves = record.positions[::-2][:6][::-1]
+    return _block(
+        f"{record.model.name} on {record.text.label}: {_set_up(settings)}",
+        [
+            f"Each point: the same {metrics.tokens_scored:,} tokens, in {metrics.spans} spans of {metrics.documents} documents.",
+            *_grid(
+                rows,
+                [
+                    "context",
+                    "loss",
+                    f"gain over {settings.ctx[0]}",
+                    *(["LongPPL"] if metrics.key_model else []),
+                ],
+            ),
+            f"LongPPL is over {metrics.key_tokens:,} key tokens, picked by {metrics.key_model}."
+            if metrics.key_model
+            else "",
+            "Loss by position: "
+            + ", ".join(f"{one.loss:.2f} at {one.start}-{one.stop - 1}" for one in octaves),
+            f"No significant gain past {metrics.saturation_ctx} tokens."
+            if metrics.saturation_ctx < settings.ctx[-1]
+            else "It still gains at the longest context.",
+            _past_trained(settings, settings.ctx[-1]),
+        ],
+    )
+
+
+def _cell(cell: Cell) -> str:
+    return f"{cell.accuracy:.0%} [{100 * cell.interval[0]:.0f}-{100 * cell.interval[1]:.0f}] {cell.answer_loss:5.1f}"
+
+
+def needle(record: NeedleRecord) -> str:
+    settings, metrics = record.settings, record.metrics
+    style = "chat template" if settings.chat else "completion"
+    lines = [f"{settings.trials} trials a cell, seed {settings.seed}, {style}, {_set_up(settings)}"]
+    if settings.depths:
+        rows = [
+            [f"{depth:g}%", *(_cell(one) for one in record.cells if one.depth == depth)]
+            for depth in settings.depths
+        ]
+        lines += _grid(
+            [*rows, ["no needle", *map(_cell, record.controls)]], ["depth", *map(str, settings.ctx)]
+        )
+        lines.append("Each cell: accuracy [95% interval], and the right answer's loss in nats.")
+        length = (
+            "undefined, as the unpatched model is under 50% at the shortest"
+            if metrics.effective_ctx is None
+            else metrics.effective_ctx or f"under {settings.ctx[0]}"
+        )
+        lines.append(f"Accuracy {metrics.accuracy:.0%}. Effective length: {length}.")
+    else:
+        lines.append(
+            f"RULER score {metrics.ruler_score:.2f} (rule: {settings.ruler_match}), up to {settings.ctx[0]} tokens"
+        )
+        lines.append(f"Strict accuracy [95% interval] and answer loss: {_cell(record.cells[0])}")
+    cut_off = (
+        f"{metrics.cut_off} answers were cut off at {settings.max_new_tokens} tokens."
+        if metrics.cut_off
+        else ""
+    )
+    title = f"{record.model.name}: {settings.task}" + (f" in {record.text.label}" if settings.depths else "")
+    return _block(title, [*lines, cut_off, _past_trained(settings, settings.ctx[-1])])
+
+
+def _side(label: str, side: Side) -> str:
+    settings = side.settings
+    return (
+        f"{label}: {side.name}, {settings.protocol}, context {settings.ctx}, stride {settings.stride}, "
+        f"{_set_up(settings)}: loss {side.loss:.5f}, bits per byte {side.bits_per_byte:.4f}"
+    )
+
+
+def comparison(found: Comparison) -> str:
+    better = "A is better" if found.difference.value > 0 else "B is better"
+    verdict = better if found.difference.is_significant else "no significant difference"
+    lines = [
+        _side("A", found.first),
+        _side("B", found.second),
+        f"B - A: {found.difference:+.5f} {found.unit} (95%, paired over {found.resampled_units} pieces): {verdict}",
+    ]
+    if found.documents:
+        rows = [
+            [one.number, f"{one.bytes:,}", f"{one.first:.4f}", f"{one.second:.4f}"] for one in found.documents
+        ]
+        lines += ["Documents that differ most:", *_grid(rows, ["document", "bytes", "A", "B"])]
+    if apart := found.divergence:
+        lines.append(f"KL(A || B) {apart.kl:.5f} nats a token; top-1 agreement {apart.top1_agreement:.2%}")
+        lines += [
+            f"  KL {one.kl:.3f}, loss {one.first:.2f} to {one.second:.2f}, document {one.document}: {one.context!r} then {one.token!r}"
+            for one in apart.worst_tokens
+        ]
+    return _block(f"Comparison on {found.text.label}", lines)
 
 
 def plan(report: "PlanReport") -> str:
     extension = "" if report.extension == "none" else f", {report.extension}"
-    return "\n".join(
+    return _block(
+        f"{report.model} ({report.parameters / 1e6:,.0f}M parameters) on {report.device}",
         [
-            f"{report.model} ({report.parameters / 1e6:,.0f}M parameters) on {report.device}",
-            f"  context {report.ctx}, {PRECISION_LABELS[report.dtype]}{extension}",
-            f"  plan: {report.step}",
-            f"  batches of {report.batch_tokens:,} tokens, feed-forward slices of {report.slice_tokens:,}, "
+            f"context {report.ctx}, {PRECISION_LABELS[report.dtype]}{extension}",
+            f"plan: {report.step}",
+            f"batches of {report.batch_tokens:,} tokens, feed-forward slices of {report.slice_tokens:,}, "
             f"head tiles of {report.head_tile[0]:,} by {report.head_tile[1]:,}",
-            f"  predicted peak {format_size(report.predicted_peak_bytes)} of {format_size(report.memory_budget_bytes)}",
-        ]
+            f"predicted peak {format_size(report.predicted_peak_bytes)} of {format_size(report.memory_budget_bytes)}",
+        ],
     )

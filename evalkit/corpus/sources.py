@@ -1,43 +1,92 @@
 """What `--data` names."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Literal
 
-from evalkit import hub
-from evalkit.corpus import wikitext
-from evalkit.corpus.documents import Corpus
-from evalkit.corpus.files import read_file
-from evalkit.corpus.parquet import read_column
+from evalkit.corpus import files, hub_data, wikitext
+from evalkit.corpus.documents import LARGEST_DOCUMENT, Corpus, Document, too_large
+from evalkit.corpus.token_files import TOKEN_SUFFIXES, read_token_file
 from evalkit.errors import EvalkitError
-from evalkit.options import MeasureOptions
+from evalkit.options import TextOptions
 
-PG19_REPO = "emozilla/pg19"
-PG19_REVISION = "c021754c8e01c5b1cc83a1f549c1f97fbbb756b8"
-PG19_FILES = {
-    "validation": "data/validation-00000-of-00001-0f92e2337f79aeac.parquet",
-    "test": "data/test-00000-of-00001-29a571947c0b5ccc.parquet",
-}
+BUILT_IN = ("wikitext-103", "pg19", "python-docs")
+# How a protocol wants its text. Only WikiText has pages of its own; `rows` and `raw` are one document.
+View = Literal["documents", "pages", "rows", "raw"]
+Reader = Callable[[], Iterable[Document]]
 
 
-def open_corpus(options: MeasureOptions) -> Corpus:
-    data, split, limit = options.data, options.split, options.limit
-    if isinstance(data, str) and data in _WITH_SPLITS:
-        split = split or "validation"
-        return Corpus.survey(data, split, limit, partial(_WITH_SPLITS[data], split))
+def open_corpus(options: TextOptions, view: View = "documents", default_split: str = "validation") -> Corpus:
+    one_document = view in ("rows", "raw")
+    limit = None if one_document else options.limit
+    if options.data == "wikitext-103":
+        split = options.split or default_split
+        return Corpus.survey("wikitext-103", split, limit, partial(wikitext.VIEWS[view], split))
+    name, its_split, read = _find(options, default_split, limit)
+    return Corpus.survey(name, its_split, limit, partial(_joined, read, view, name) if one_document else read)
+
+
+def _find(options: TextOptions, default_split: str, limit: int | None) -> tuple[str, str | None, Reader]:
+    data, split = options.data, options.split
+    if data == "pg19":
+        return "pg19", split or default_split, partial(hub_data.pg19, split or default_split)
+    found = _find_local(options)
+    if found is None:
+        assert isinstance(data, str)
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", data) or Path(data).parent.is_dir():
+            close = get_close_matches(data, BUILT_IN, n=1)
+            hint = (
+                f"Did you mean {close[0]}?"
+                if close
+                else f"Give a path, {', '.join(BUILT_IN)} or a Hub data set."
+            )
+            raise EvalkitError(f"There is no file {data}. {hint}")
+        split, texts = hub_data.stream_data_set(data, split, options.field)
+        copy = files.spool(islice((text for text in texts if text.strip()), limit + 1 if limit else None))
+        return data, split, partial(files.read_file, copy, None, "utf-8")
     if split:
-        raise EvalkitError("This text has no splits. Leave out --split.")
+        raise EvalkitError(f"{found[0]} has no splits. Leave out --split.")
+    return found[0], None, found[1]
+
+
+def _find_local(options: TextOptions) -> tuple[str, Reader] | None:
+    data = options.data
     if not isinstance(data, str):
-        return Corpus.survey("texts", None, limit, lambda: data)
+        return "texts", lambda: data
     if data == "python-docs":
-        return Corpus.survey(data, None, limit, _python_docs)
-    path = Path(data).expanduser()
-    if not path.is_file():
-        close = get_close_matches(data, [*_WITH_SPLITS, "python-docs"], n=1)
-        hint = f"Did you mean {close[0]}?" if close else "Give wikitext-103, pg19, python-docs or a file."
-        raise EvalkitError(f"There is no file {data}. {hint}")
-    return Corpus.survey(path.name, None, limit, partial(read_file, path))
+        return data, _python_docs
+    paths = [files.standard_input()] if data == "-" else files.find_files(data) if data else []
+    if not paths:
+        return None
+    if not all(path.is_file() for path in paths):
+        raise EvalkitError(f"{data} is a pipe or a broken link. Pipe text to standard input with --data -.")
+
+    def read() -> Iterator[Document]:
+        for path in paths:
+            is_ids = path.suffix.lower() in TOKEN_SUFFIXES
+            yield from (
+                read_token_file(path) if is_ids else files.read_file(path, options.field, options.encoding)
+            )
+
+    return paths[0].name if data == "-" else Path(data).expanduser().absolute().name, read
+
+
+def _joined(read: Reader, view: View, name: str) -> list[Document]:
+    documents, size = [], 0
+    for document in read():
+        documents.append(document)
+        if (size := size + len(document)) > LARGEST_DOCUMENT:
+            raise too_large(f"{name}, joined as this protocol asks,")
+    texts = [document for document in documents if isinstance(document, str)]
+    if len(texts) < len(documents):
+        if len(documents) > 1:
+            raise EvalkitError(f"This protocol reads one stream of tokens, and {name} has {len(documents)}.")
+        return documents
+    return ["\n\n".join(texts).removesuffix("\n" if view == "raw" else "")]
 
 
 def _python_docs() -> list[str]:
@@ -45,18 +94,3 @@ def _python_docs() -> list[str]:
     from pydoc_data.topics import topics
 
     return [topics[name] for name in sorted(topics)]
-
-
-def _pg19(split: str) -> Iterator[str]:
-    if split not in PG19_FILES:
-        raise EvalkitError(f"pg19 has no split {split!r} here. Choose validation or test.")
-    try:
-        path = hub.fetch(PG19_REPO, PG19_FILES[split], PG19_REVISION, "dataset")
-    except hub.HubError as error:
-        raise EvalkitError(
-            f"PG-19 cannot be had: {error}. Connect to the Hub, or give --data a book."
-        ) from error
-    return read_column(path, "text")
-
-
-_WITH_SPLITS = {"wikitext-103": wikitext.articles, "pg19": _pg19}

@@ -3,11 +3,12 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from evalkit import hub
-from evalkit.corpus.parquet import read_column
+from evalkit.corpus.lm_eval_pages import pages
+from evalkit.corpus.tables import parquet_rows
 from evalkit.errors import EvalkitError
 
 REPO = "Salesforce/wikitext"
@@ -81,7 +82,7 @@ def _from_hub(split: str) -> Iterator[str]:
                 f"WikiText-103 cannot be had: {error}. Connect to the Hub, or set EVALKIT_DATA_DIR to a "
                 f"folder that holds {_FILES[split]}, or use --data python-docs or --data FILE."
             ) from error
-        yield from (row or BLANK for row in read_column(path, "text"))
+        yield from (row["text"] or BLANK for row in parquet_rows(path))
 
 
 def articles(split: str) -> Iterator[str]:
@@ -106,3 +107,11 @@ def _close_up(line: str) -> str:
     for pattern, replacement in _CLOSE_UP:
         line = pattern.sub(replacement, line)
     return line
+
+
+VIEWS: dict[str, Callable[[str], Iterable[str]]] = {
+    "documents": articles,
+    "pages": lambda split: pages(lines(split)),
+    "rows": lambda split: ["\n\n".join("" if line == BLANK else line for line in lines(split))],
+    "raw": lambda split: ["".join(lines(split)).removesuffix("\n")],
+}

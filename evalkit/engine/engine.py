@@ -12,7 +12,7 @@ from evalkit.engine import devices
 from evalkit.engine.footprint import Footprint, Shape
 from evalkit.engine.head import Finish, Head
 from evalkit.engine.model import Body, Shortcuts, build_head, head_name
-from evalkit.engine.planner import fitting_plans
+from evalkit.engine.planner import fitting_plans, ladder
 from evalkit.engine.probe import probe
 from evalkit.errors import EvalkitError
 from evalkit.extend.custom import apply_custom
@@ -28,7 +28,7 @@ class Source(Protocol):
     @property
     def structure(self) -> nn.Module: ...
     def storage(self, fetch: bool) -> Storage: ...
-    def load(self, native: bool) -> Loaded: ...
+    def load(self, native: bool, device: torch.device) -> Loaded: ...
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Request:
     longest: int  # The most tokens that one sequence will really have.
     devices: tuple[torch.device, ...]
     budget: int | None
-    caches: int = 0
+    cached_tokens: int = 0  # The most that the model is to remember between passes.
+    reserved: int = 0  # Bytes that the measure itself will need on the device.
 
 
 def expected_footprint(source: Source, request: Request, baseline: int) -> Footprint:
@@ -51,11 +52,17 @@ def expected_footprint(source: Source, request: Request, baseline: int) -> Footp
         Shape.of(structure),
         source.storage(fetch=False),
         hoped,
-        baseline,
+        baseline + request.reserved,
         request.longest,
         extended,
-        request.caches,
+        request.cached_tokens,
     )
+
+
+def least_memory(source: Source, request: Request) -> int:
+    """What the model needs on its smallest plan, beyond what the process holds."""
+    footprint = expected_footprint(source, request, 0)
+    return min(map(footprint.peak, ladder(footprint, request.settings.dtype, request.devices)))
 
 
 class Engine:
@@ -70,13 +77,16 @@ class Engine:
         self.footprint = expected_footprint(source, request, devices.used_bytes(device))
         self._plan()  # A budget that cannot work is refused before the weights download.
         self._loaded, storage = (
-            source.load(native=settings.dtype == "bf16-native"),
+            source.load(settings.dtype == "bf16-native", device),
             source.storage(fetch=True),
         )
         if settings.extension.is_custom:
             self._loaded = apply_custom(self._loaded, settings, request.ctx, device)
             storage = Storage(4, on_disk=False)
-        shortcuts, vocabulary = probe(self._loaded, device, tokens, settings.extension, settings.trained_ctx)
+        tokens = min(tokens, self.footprint.shape.vocabulary or tokens)
+        shortcuts, vocabulary = probe(
+            self._loaded, device, tokens, settings.extension, settings.trained_ctx, request.cached_tokens > 0
+        )
         shape = replace(self.footprint.shape, vocabulary=vocabulary)
         self.footprint = replace(self.footprint, shape=shape, storage=storage, shortcuts=shortcuts)
         self._plan()

@@ -47,7 +47,9 @@ class Shape:
     def of(cls, model: nn.Module, vocabulary: int | None = None) -> Self:
         config, layers, name = text_config(model), decoder_layers(model), head_name(model)
         head: Any = model.get_submodule(name).weight if name else torch.empty(0, 0)
-        width = getattr(config, "hidden_size", None) or max(p.shape[-1] for p in model.parameters() if p.ndim)
+        width = getattr(config, "hidden_size", None) or max(
+            (p.shape[-1] for p in model.parameters() if p.ndim), default=1
+        )
         heads = _first_count(config, "num_attention_heads") or max(1, width // 64)
         counts = tuple(sum(p.numel() for p in layer.parameters() if p.numel() >= LARGE) for layer in layers)
         tables = {id(module.weight): module.weight.numel() for module in model.modules() if is_table(module)}
@@ -121,7 +123,7 @@ class Footprint:
     baseline: int
     longest: int  # The most tokens in one sequence.
     self_extend: bool = False
-    caches: int = 0  # How many key-value caches of `longest` tokens are alive at once.
+    cached_tokens: int = 0
 
     def peak(self, plan: Plan) -> int:
         """On the fullest device."""
@@ -190,4 +192,4 @@ class Footprint:
         return hidden + 3 * 4 * plan.head_columns * (min(tokens, plan.head_rows) + shape.width)
 
     def _cached(self, plan: Plan) -> int:
-        return self.caches * self.shape.cached * self.longest * plan.stream_dtype.itemsize
+        return self.cached_tokens * self.shape.cached * plan.stream_dtype.itemsize

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from evalkit.models.tokens import Ids
+from evalkit.corpus.documents import Ids
 
 Values = NDArray[np.float32]
 
@@ -46,7 +46,7 @@ AnyJob = TypeVar("AnyJob", bound=Job, contravariant=True)
 
 class Worker(Protocol[AnyJob]):
     def batches(self, jobs: Sequence[AnyJob]) -> list[Batch]:
-        """Every job once, the costliest batch first."""
+        """Every job once. Batches that come together should cost about the same."""
 
     def run(self, jobs: Sequence[AnyJob]) -> list[Values]: ...
 

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from evalkit.engine.head import Finish, Head, OwnHead, TiledHead
 from evalkit.engine.plan import Plan
 from evalkit.engine.shadow import ShadowBuilder, placeholder
+from evalkit.errors import EvalkitError, first_line
 from evalkit.extend import scaling, self_extend
 from evalkit.extend.choice import SCALINGS
 from evalkit.extend.rotation import Rotation
@@ -21,17 +23,28 @@ from evalkit.models.weights import Loaded
 from evalkit.records.schema import Extension
 
 
+class Memory(IntEnum):
+    """How a model can go on from what it has read. Each level can do what those below it can."""
+
+    NONE = 0
+    TOKENS = 1  # One more token at a time.
+    PIECES = 2
+    REWINDS = 3  # It can also go back to any earlier token.
+
+
 @dataclass(frozen=True)
 class Shortcuts:
     """What may differ from the model's own forward. The defaults change nothing; `probe` earns the rest."""
 
     taps_head: bool = False  # The forward can be stopped at the head.
     finish: Finish | None = None  # Set if the head is linear and only this follows it.
+    reads_rows: bool = False  # Embedding tables are only looked up, never multiplied by.
     attention: bool = False
     keeps_attention: bool = False  # Whichever the model was set to, because a user chose it.
     fuses: bool = False
     skips_unscored: bool = False
     pads: bool = False  # Neither later tokens nor other rows of a batch change a position.
+    memory: Memory = Memory.NONE
     rotations: dict[str, Rotation] = field(default_factory=dict)
 
 
@@ -50,9 +63,9 @@ class Tap(nn.Module):
         self.weight = placeholder(head.weight.shape, plan.stream_dtype, plan.device)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        self.caught, self.reached = hidden, True
         if self.logits is not None:
             return self.logits
-        self.caught, self.reached = hidden, True
         raise _AtHeadError
 
 
@@ -73,7 +86,9 @@ class Body:
         name = head_name(loaded.structure) if shortcuts.taps_head else None
         head = loaded.structure.get_submodule(name) if name else None
         self.tap = Tap(head, plan) if head else None
-        builder = ShadowBuilder(loaded, plan, {id(head): self.tap} if self.tap else {}, shortcuts.fuses)
+        builder = ShadowBuilder(
+            loaded, plan, {id(head): self.tap} if self.tap else {}, shortcuts.fuses, shortcuts.reads_rows
+        )
         self.module: Any = builder.build()
         self._tail = builder.tail
         self._choose_attention()
@@ -121,6 +136,18 @@ class Body:
             hidden, self.tap.caught = self.tap.caught, None
             return hidden[:, first:]
 
+    def hidden_and_state(self, ids: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """Through a user's `forward_with_state`, which must run to its end to hand the state back."""
+        if self.tap is None:
+            return self.module.forward_with_state(ids.to(self.plan.device), state)
+        self.tap.logits, self.tap.caught = torch.zeros(*ids.shape, 1, device=self.plan.device), None
+        try:
+            _, state = self.module.forward_with_state(ids.to(self.plan.device), state)
+        finally:
+            self.tap.logits = None
+        assert self.tap.caught is not None
+        return self.tap.caught, state
+
     def after_head(self, logits: Tensor) -> Tensor:
         """[rows, vocabulary] logits, as the model's forward returns them when its head gives these."""
         assert self.tap is not None
@@ -131,7 +158,15 @@ class Body:
             self.tap.logits = None
 
     def _forward(self, ids: Tensor, **inputs: Any) -> Tensor:
-        output = self.module(ids.to(self.plan.device), **(self._without_cache | inputs))
+        try:
+            output = self.module(ids.to(self.plan.device), **(self._without_cache | inputs))
+        except (IndexError, AssertionError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise EvalkitError(
+                f"{type(self.module).__name__} failed on {ids.shape[1]} tokens: {first_line(error)}. "
+                "Check --ctx and --tokenizer against what the model can take."
+            ) from error
         if isinstance(output, Tensor):
             return output
         return output[0] if isinstance(output, tuple | list) else output["logits"]
@@ -148,7 +183,9 @@ def build_head(loaded: Loaded, body: Body, vocabulary: int) -> Head:
     if body.tap is None or name is None:
         return OwnHead(lambda logits: logits, vocabulary, plan)
     if finish is None:
-        own: Callable[[Tensor], Tensor] = ShadowBuilder(loaded, plan, {}, fuse=False).build(name)
+        own: Callable[[Tensor], Tensor] = ShadowBuilder(loaded, plan, {}, fuse=False, read_rows=False).build(
+            name
+        )
         return OwnHead(lambda hidden: body.after_head(own(hidden[None])[0]), vocabulary, plan)
     has_bias = getattr(loaded.structure.get_submodule(name), "bias", None) is not None
     bias = loaded.weights[f"{name}.bias"]() if has_bias else None

@@ -20,7 +20,7 @@ def fitting_plans(
     footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...], budget: int
 ) -> list[Plan]:
     """Every plan that fits, fastest first."""
-    peaks = {plan: footprint.peak(plan) * _MARGIN for plan in _ladder(footprint, dtype, devices)}
+    peaks = {plan: footprint.peak(plan) * _MARGIN for plan in ladder(footprint, dtype, devices)}
     fitting = [plan for plan, peak in peaks.items() if peak <= budget]
     if not fitting:
         # With room for the next process to start a little larger than this one.
@@ -32,7 +32,7 @@ def fitting_plans(
     return fitting
 
 
-def _ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]) -> Iterator[Plan]:
+def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]) -> Iterator[Plan]:
     if devices[0].type == "cpu":  # Sizes that stay near the processor's caches.
         plan = Plan(
             dtype, devices[0], batch_tokens=2048, head_rows=2048, head_columns=1024, slice_tokens=2048

@@ -3,13 +3,16 @@
 import logging
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from evalkit.engine.feedforward import has_user_code
 from evalkit.engine.head import Finish
-from evalkit.engine.model import Body, Shortcuts, head_name
+from evalkit.engine.model import Body, Memory, Shortcuts, head_name
 from evalkit.engine.plan import Plan
+from evalkit.engine.reader import Reader, has_own_memory
 from evalkit.errors import EvalkitError, first_line
 from evalkit.extend.rotation import find_rotations
 from evalkit.kernels import interface
@@ -25,22 +28,37 @@ _TOLERANCE = 5e-3
 
 
 def probe(
-    loaded: Loaded, device: torch.device, tokens: int, extension: Extension, trained: int | None
+    loaded: Loaded,
+    device: torch.device,
+    tokens: int,
+    extension: Extension,
+    trained: int | None,
+    remembers: bool = False,
 ) -> tuple[Shortcuts, int]:
-    """The shortcuts that hold for this model, and its number of logits. Token ids are below `tokens`."""
+    """The shortcuts that hold for this model, and its number of logits.
+
+    Token ids are below `tokens`. `remembers` asks also how the model can go on from what it has read.
+    """
     # Everything is streamed, so that the probe fits any budget.
     plan = Plan(device=device, streamed_layers=len(decoder_layers(loaded.structure)), streamed_head=True)
     ids = torch.randint(tokens, (2, _LENGTH + _EXTRA), generator=torch.Generator().manual_seed(0))
     # A user's extension may act only on long inputs, where no probe would see it.
     patched = extension.is_custom
     keeps_attention = patched or interface.has_users_attention(loaded.structure)
-    own = Shortcuts(taps_head=head_name(loaded.structure) is not None, keeps_attention=keeps_attention)
+    # A model that multiplies by its table itself would get NaN from one that is read by rows.
+    reads_rows = isinstance(loaded.structure, PreTrainedModel) and not patched
+    own = Shortcuts(
+        head_name(loaded.structure) is not None, reads_rows=reads_rows, keeps_attention=keeps_attention
+    )
 
     def body(shortcuts: Shortcuts) -> Body:
         return Body(loaded, plan, shortcuts, Extension(), trained)
 
     reference = body(own)
     expected = _own_forward(reference, ids[:1, :_LENGTH])
+    if own.reads_rows and expected.isnan().any():
+        own = replace(own, reads_rows=False)
+        expected = _own_forward(reference := body(own), ids[:1, :_LENGTH])
     vocabulary = expected.shape[-1]
     if reference.tap is not None:
         if reference.tap.reached:
@@ -71,6 +89,8 @@ def probe(
         for name in wanted:
             if holds(tried := replace(shortcuts, **{name: True})):  # type: ignore[arg-type]
                 shortcuts = tried
+    if remembers and not patched:
+        shortcuts = replace(shortcuts, memory=_find_memory(body(shortcuts), ids[0, :_LENGTH], expected[0]))
     if extension.method == "self-extend":
         if not shortcuts.attention or trained is None:
             kind = type(loaded.structure).__name__
@@ -112,6 +132,23 @@ def _require_causal(body: Body, ids: Tensor, expected: Tensor, tokens: int) -> N
             f"{type(body.module).__name__} sees the future: changing the last tokens changed its earlier "
             "predictions, so its loss would mean nothing. Give a causal language model."
         )
+
+
+def _find_memory(body: Body, ids: Tensor, expected: Tensor) -> Memory:
+    if has_own_memory(body.module):  # It defines what reading in pieces means, so there is nothing to check.
+        return Memory.PIECES
+    tokens = ids.numpy().astype("int32")
+    for memory in (Memory.REWINDS, Memory.PIECES, Memory.TOKENS):
+        try:
+            reader = Reader(body, memory, capacity=_LENGTH)
+            reader.read(tokens[:-_EXTRA], 0)
+            if memory is Memory.REWINDS:
+                reader.read(np.append(tokens[:_FIRST], tokens[:_EXTRA]), _FIRST)
+            if _close(reader.read(tokens, _LENGTH - _EXTRA), expected[-_EXTRA:]):
+                return memory
+        except Exception as error:
+            log.debug("%s failed: %r", memory, error)
+    return Memory.NONE
 
 
 def _find_finish(body: Body, model: nn.Module) -> tuple[Finish | None, int]:

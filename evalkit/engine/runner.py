@@ -45,7 +45,7 @@ class Runner:
         batches = self._ranks.from_leader(self.worker.batches(todo) if todo and self._ranks.leads else [])
         cost = sum(batch.cost for batch in batches)
         try:
-            # Batches come sorted by cost, so those of one round take about equally long.
+            # Neighbouring batches cost about the same, so no rank waits long for the others.
             for start in range(0, len(batches), self._ranks.size):
                 dealt = batches[start : start + self._ranks.size]
                 finished = self._run_round([[todo[index] for index in batch.jobs] for batch in dealt])

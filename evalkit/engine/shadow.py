@@ -32,7 +32,7 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 
 def is_table(module: nn.Module) -> bool:
-    return isinstance(module, nn.Embedding) and module.max_norm is None and module.num_embeddings >= 2**13
+    return isinstance(module, nn.Embedding) and module.max_norm is None and module.weight.numel() >= LARGE
 
 
 def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -73,9 +73,11 @@ def _reading_rows(kind: type) -> type:
 class ShadowBuilder:
     """`replacements` gives ready-made modules for some of the model's, by `id`."""
 
-    def __init__(self, loaded: Loaded, plan: Plan, replacements: dict[int, nn.Module], fuse: bool) -> None:
+    def __init__(
+        self, loaded: Loaded, plan: Plan, replacements: dict[int, nn.Module], fuse: bool, read_rows: bool
+    ) -> None:
         self.tail = interface.Tail()
-        self._loaded, self._plan, self._fuse = loaded, plan, fuse
+        self._loaded, self._plan, self._fuse, self._read_rows = loaded, plan, fuse, read_rows
         self._copies: dict[int, nn.Module] = dict(replacements)
         self._configs: dict[int, Any] = {}
         self._layers = {id(layer): index for index, layer in enumerate(decoder_layers(loaded.structure))}
@@ -127,8 +129,9 @@ class ShadowBuilder:
                 value = copy.copy(value)
             if not name.startswith("_evalkit"):
                 shadow.__dict__[name] = value
-        if "_hf_hook" in shadow.__dict__:  # accelerate's placement gives way to the plan's.
-            for name in ("_hf_hook", "_old_forward", "forward"):
+        # accelerate's placement and mixed precision give way to the plan's.
+        if shadow.__dict__.keys() & {"_hf_hook", "_original_forward"}:
+            for name in ("_hf_hook", "_old_forward", "_original_forward", "forward"):
                 shadow.__dict__.pop(name, None)
         shadow.__dict__.update(training=False, _compiled_call_impl=None)
         return shadow
@@ -163,7 +166,7 @@ class ShadowBuilder:
             else:
                 parameters[name] = placeholder(parameter.shape, dtype, device)
                 fetch = self._loaded.weights[prefix + name]
-                if is_table(module) and name == "weight":
+                if self._read_rows and is_table(module) and name == "weight":
                     shadow.__class__, shadow.fetch = _reading_rows(type(module)), fetch
                 else:
                     its_keep = Keep.STORED if keep is Keep.READY and dtype != plan.product_dtype else keep

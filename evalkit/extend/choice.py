@@ -8,6 +8,8 @@ from evalkit.records.schema import Extension
 from evalkit.units import parse_length
 from evalkit.usercode import names_function
 
+# Set on a live model under `self_extend`: the extension, and the trained length that it assumes.
+ACTIVE = "_evalkit_self_extend"
 SCALINGS = ("linear", "ntk", "dynamic", "yarn")
 _SETTINGS = {
     "none": (),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from evalkit.errors import EvalkitError, first_line
-from evalkit.extend.choice import require_reach, resolve_extension
+from evalkit.extend.choice import ACTIVE, require_reach, resolve_extension
 from evalkit.extend.rotation import Rotation, find_rotations, turns_to_groups
 from evalkit.kernels import interface
 from evalkit.kernels.attention import Attended, Sight, attend, merge
@@ -17,7 +17,6 @@ from evalkit.models.limits import rope_type, trained_length
 from evalkit.records.schema import Extension
 from evalkit.units import parse_length
 
-ACTIVE = "_evalkit_self_extend"
 _DEFAULT_STRETCH = 4
 
 
@@ -146,7 +145,7 @@ def self_extend(
     try:
         interface.use_attention(model, interface.IMPLEMENTATION)
         install(model, _probe(model, trained), extension, trained)
-        model.__dict__[ACTIVE] = extension
+        model.__dict__[ACTIVE] = extension, trained
         yield extension
     finally:
         model.__dict__.pop(ACTIVE, None)

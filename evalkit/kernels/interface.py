@@ -28,6 +28,8 @@ class Mask:
     real: Tensor | None = None  # [batch, positions]: False at padding.
     irregular: bool = False  # More than a window and padding hide keys: chunks, or packed sequences.
 
+    ndim = 4  # With a static cache, `generate` makes the mask itself, and the model takes it for a finished one.
+
     def contiguous(self) -> "Mask":
         return self
 
@@ -99,6 +101,8 @@ def _mask(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> Mask:
+    if isinstance(attention_mask, Mask):
+        return attention_mask
     first_query, first_key = int(q_offset), int(kv_offset)
     seen = first_query + q_length
     real = (

@@ -74,7 +74,7 @@ def linear(
     """`activation(x @ weight.T + bias) * times`, in one pass over the output where the machine can."""
     if not has_onednn(x.device, x.dtype) or x.numel() == 0:
         return portable_linear(x, weight.to_dense(), bias, activation, times)
-    if times is not None and activation is None and times.dtype == x.dtype:
+    if times is not None and activation is None and times.dtype == x.dtype == (x if bias is None else bias).dtype:
         return torch.ops.mkldnn._linear_pointwise.binary(x, times, weight, bias, "mul")
     result = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *_POST_OPS[activation])
     return result if times is None else result.mul_(times)
@@ -98,6 +98,12 @@ def fused_attention(
 ) -> tuple[Tensor, Tensor]:
     """torch's fused attention with each query's log-sum-exp, which its public function does not return."""
     batch, heads, queries, _ = query.shape
+    if (
+        key.shape[1] != heads and not causal and bias is None
+    ):  # Heads that share keys are then just more queries.
+        stacked = query.reshape(batch, key.shape[1], -1, query.shape[-1])
+        output, log_sum = fused_attention(stacked, key, value, scale, causal)
+        return output.reshape(batch, heads, queries, -1), log_sum.reshape(batch, heads, queries)
     if key.shape[1] != heads:
         key, value = (part.repeat_interleave(heads // key.shape[1], dim=1) for part in (key, value))
     query, key, value = (part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, value))

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from evalkit.errors import EvalkitError
 from evalkit.extend.choice import parse_extension
 from evalkit.measures.subject import default_ctx, resolve_settings
-from evalkit.models.location import locate
+from evalkit.models.saved import find_saved
 from evalkit.options import Dtype, PlanOptions
 
 # A loaded tokenizer's memory for each entry of its vocabulary.
@@ -36,15 +36,15 @@ def plan(model: Any, **options: Any) -> PlanReport:
     asked = PlanOptions.parse(options)
     if len(asked.extend) != 1:
         raise EvalkitError("A plan is for one extension. Give --extend once.")
-    extension, location = parse_extension(asked.extend[0]), locate(str(model), asked.revision)
+    extension, saved = parse_extension(asked.extend[0]), find_saved(str(model), asked.revision)
     from evalkit.engine import devices
     from evalkit.engine.engine import Request, expected_footprint
     from evalkit.engine.planner import fitting_plans
     from evalkit.models.checkpoint import Checkpoint
     from evalkit.models.limits import read_facts, text_config
 
-    source = Checkpoint(location, asked.trust_remote_code)
-    facts = read_facts(source.structure, uses_bos=False)
+    source = Checkpoint(saved, asked.trust_remote_code)
+    facts = read_facts(source.structure, None)
     ctx = asked.ctx or default_ctx(facts, asked)
     settings = resolve_settings(facts, asked, extension, ctx, "auto")
     imagined = asked.device and asked.memory
@@ -62,7 +62,7 @@ def plan(model: Any, **options: Any) -> PlanReport:
     footprint = expected_footprint(source, Request(settings, ctx, ctx, chosen, budget), baseline)
     best = fitting_plans(footprint, settings.dtype, chosen, budget)[0]
     return PlanReport(
-        model=location.public_name,
+        model=saved.public_name,
         parameters=facts.parameters,
         ctx=ctx,
         dtype=settings.dtype,

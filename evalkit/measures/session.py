@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -21,11 +22,12 @@ from evalkit.records.store import Store
 from evalkit.usercode import without_folders
 
 if TYPE_CHECKING:
-    from evalkit.engine.engine import Engine
+    from evalkit.engine.engine import Engine, Request
     from evalkit.engine.runner import Runner
 
 log = logging.getLogger(__name__)
 _MOST_BYTES_A_TOKEN = 6
+_BYTES_A_TEXT_BYTE = 48  # Memory that a document takes while it is tokenised and tallied.
 AnyRecord = TypeVar("AnyRecord", bound=BaseRecord)
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -39,8 +41,16 @@ class Session:
         store = Store(options.out.expanduser()) if options.out else None
         self.subject = Subject(model, tokenizer, options, store)
         # A live model is often scored by one rank of a training run, while the others wait elsewhere.
-        self.ranks = ranks.Ranks() if self.subject.is_live else ranks.join()
+        self.ranks = ranks.Ranks() if self.subject.is_callers else ranks.join()
         self.store = store if self.ranks.leads else None
+
+    def for_other_model(self, model: str) -> "Session":
+        """The same text, budget and folder, without the options that describe this model."""
+        own = ("revision", "trained_ctx", "tokenizer", "name", "bos", "model_arg")
+        options = self.options.model_copy(
+            update={name: MeasureOptions.model_fields[name].default for name in own}
+        )
+        return Session(model, None, options, self.corpus)
 
     def key(self, kind: str, settings: Settings) -> str:
         """All that can change the number."""
@@ -51,7 +61,7 @@ class Session:
             raise EvalkitError("The ranks do not have the same model, text and options. Give each the same.")
         found = (
             self.store.find(key)
-            if self.store and self._can_reuse(settings) and not self.options.force
+            if self.store and self.can_reuse(settings) and not self.options.force
             else None
         )
         record = cast(AnyRecord | None, self.ranks.from_leader(found))
@@ -67,46 +77,70 @@ class Session:
         """A context longer than every document needs only the memory of the longest."""
         if ctx <= DEFAULT_CTX or self.corpus.longest_bytes > _MOST_BYTES_A_TOKEN * ctx:
             return min(ctx, self.corpus.longest_bytes + 2)
+        return min(ctx, self.longest_document + 1)
+
+    @cached_property
+    def longest_document(self) -> int:
+        """In tokens."""
         encode = self.subject.tokenizer.encode
-        return min(ctx, 1 + max(len(one.ids) for texts in self.corpus.chunks(2**18) for one in encode(texts)))
+        return max(len(one.ids) for chunk in self.corpus.chunks(2**18) for one in encode(chunk))
 
     def save(self, record: BaseRecord) -> None:
         if self.store:
             self.store.save(record)
 
-    def journal(self, keys: list[str], settings: Settings) -> Journal:
+    def _journal(self, keys: list[str], kept: bool) -> Journal:
         path = self.store.local("journal.sqlite") if self.store else None
-        return Journal(path if self._can_reuse(settings) else None, digest(keys))
+        return Journal(path if kept else None, digest(keys))
+
+    def request(
+        self,
+        settings: Settings,
+        ctx: int,
+        longest: int | None = None,
+        cached_tokens: int = 0,
+        reserved: int = 0,
+    ) -> "Request":
+        from evalkit.engine.devices import choose_devices
+        from evalkit.engine.engine import Request
+
+        chosen = choose_devices(self.options.device, self.subject.source.storage(fetch=False).loaded_on)
+        reserved += _BYTES_A_TEXT_BYTE * self.corpus.longest_bytes if chosen[0].type == "cpu" else 0
+        return Request(settings, ctx, longest or ctx, chosen, self.options.memory, cached_tokens, reserved)
+
+    def engine(self, request: "Request") -> "Engine":
+        from evalkit.engine.engine import Engine
+
+        return Engine(self.subject.source, request, len(self.subject.tokenizer.inner))
 
     @contextmanager
     def running(
         self,
-        settings: Settings,
-        ctx: int,
-        longest: int,
+        request: "Request",
         keys: list[str],
         worker: Callable[["Engine"], Worker[Any]],
-        caches: int = 0,
+        resumable: bool = True,
     ) -> Iterator["Runner"]:
-        """A runner for the records with these keys. Save them inside the block: its end clears the journal."""
+        """A runner for the records with these keys. Call `finish` once they are saved."""
         from evalkit.engine import devices
-        from evalkit.engine.engine import Engine, Request
         from evalkit.engine.peak import PeakMeter
         from evalkit.engine.progress import Progress
         from evalkit.engine.runner import Runner
 
-        options, source = self.options, self.subject.source
-        chosen = devices.choose_devices(options.device, source.storage(fetch=False).loaded_on)
-        request = Request(settings, ctx, longest, chosen, options.memory, caches)
-        journal, label = self.journal(keys, settings), self.subject.info.name
+        journal = self._journal(keys, resumable and self.can_reuse(request.settings))
         with ExitStack() as stack:
-            stack.enter_context(devices.exact_arithmetic(chosen[0]))
-            stack.enter_context(devices.bounded(chosen, options.memory))
-            peak = stack.enter_context(PeakMeter(chosen))
-            its_worker = worker(Engine(source, request, len(self.subject.tokenizer.inner)))
-            progress = stack.enter_context(Progress(label, options.progress and self.ranks.leads))
+            stack.enter_context(devices.exact_arithmetic(request.devices[0]))
+            stack.enter_context(devices.bounded(request.devices, request.budget))
+            peak = stack.enter_context(PeakMeter(request.devices))
+            its_worker = worker(self.engine(request))
+            progress = stack.enter_context(
+                Progress(self.subject.info.name, self.options.progress and self.ranks.leads)
+            )
             yield Runner(its_worker, journal, self.ranks, progress, peak)
-        journal.clear()
+
+    def finish(self, keys: list[str]) -> None:
+        if self.store and (self.store.folder / ".local").exists():
+            self._journal(keys, kept=True).clear()
 
     def describe_run(self, runner: "Runner", share: float = 1.0) -> Run:
         """`share` is one record's part of the time, where a run makes several."""
@@ -130,7 +164,7 @@ class Session:
         )
         return self.ranks.from_leader(mine)
 
-    def _can_reuse(self, settings: Settings) -> bool:
+    def can_reuse(self, settings: Settings) -> bool:
         return self.subject.can_be_keyed and not settings.extension.is_custom
 
 

@@ -1,17 +1,21 @@
 """The model under test. Whatever needs torch waits until it is asked for, so a stored record comes at once."""
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evalkit.errors import EvalkitError
-from evalkit.extend.choice import resolve_extension
+from evalkit.extend.choice import ACTIVE, resolve_extension
 from evalkit.models import names
+from evalkit.models.factory import call_factory
 from evalkit.models.location import Location, locate
+from evalkit.models.saved import Saved, find_saved
 from evalkit.models.tokens import Tokenizer
 from evalkit.options import Dtype, MeasureOptions, ModelOptions
 from evalkit.records.schema import Extension, ModelFacts, ModelInfo, Settings, digest
 from evalkit.records.store import Store
+from evalkit.usercode import names_function, without_folders
 
 if TYPE_CHECKING:
     from evalkit.models.checkpoint import Checkpoint
@@ -19,39 +23,51 @@ if TYPE_CHECKING:
 
 DEFAULT_CTX = 2048
 _BF16_FROM_PARAMETERS = 2_000_000_000
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 class Subject:
     def __init__(self, model: Any, tokenizer: Any, options: MeasureOptions, store: Store | None) -> None:
         self._options, self._store = options, store
-        self._live = None if isinstance(model, str | Path) else model
-        self._location = None if self._live is not None else locate(str(model), options.revision)
+        self.is_callers = not isinstance(model, str | Path)
+        self._factory = str(model) if not self.is_callers and names_function(str(model)) else None
         tokenizer = tokenizer if tokenizer is not None else options.tokenizer
-        self._live_tokenizer = None if isinstance(tokenizer, str | Path | None) else tokenizer
-        self._tokenizer_location = self._location
-        if isinstance(tokenizer, str | Path):
-            self._tokenizer_location = locate(str(tokenizer), needed_file="tokenizer_config.json")
-        elif tokenizer is None and self._live is not None:
-            self._tokenizer_location = _where_it_came_from(self._live)
-
-    @property
-    def is_live(self) -> bool:
-        return self._live is not None
+        self._saved: Saved | None = None
+        if self._factory:
+            model, its_tokenizer = call_factory(self._factory, options.model_arg)
+            tokenizer = tokenizer if tokenizer is not None else its_tokenizer
+        elif options.model_arg:
+            raise EvalkitError("--model-arg is for a factory: --model file.py:function.")
+        elif not self.is_callers:
+            self._saved = find_saved(str(model), options.revision)
+        self._live = None if self._saved else model
+        if tokenizer is None and not self._saved:
+            tokenizer = getattr(model, "name_or_path", None) or None
+            if tokenizer is None:
+                raise EvalkitError(
+                    "This model does not say which tokenizer is its own. Name one with --tokenizer."
+                )
+        named = isinstance(tokenizer, str | Path)
+        self._borrowed: Location | None = locate(str(tokenizer), None, _TOKENIZER_FILES) if named else None
+        self._live_tokenizer = None if named else tokenizer
+        if self._live_tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
+            raise EvalkitError(
+                f"A {type(tokenizer).__name__} is no transformers tokenizer. Pass one, or its name."
+            )
 
     @property
     def can_be_keyed(self) -> bool:
         """Users' own objects and code can change in ways that no hash shows."""
-        return self._location is not None and self._live_tokenizer is None
+        return self._saved is not None and self._live_tokenizer is None
 
     @cached_property
     def source(self) -> "Checkpoint | LiveModel":
-        if self._location:
-            from evalkit.models.checkpoint import Checkpoint
-
-            return Checkpoint(self._location, self._options.trust_remote_code)
+        from evalkit.models.checkpoint import Checkpoint
         from evalkit.models.live import LiveModel
 
-        return LiveModel(self._live)
+        return (
+            Checkpoint(self._saved, self._options.trust_remote_code) if self._saved else LiveModel(self._live)
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -59,52 +75,73 @@ class Subject:
 
         if self._live_tokenizer is not None:
             return Tokenizer(self._live_tokenizer)
-        assert self._tokenizer_location is not None
-        return load_tokenizer(self._tokenizer_location, self._options.trust_remote_code)
+        if self._borrowed:
+            return load_tokenizer(self._borrowed, self._options.trust_remote_code)
+        assert self._saved is not None
+        return load_tokenizer(self._saved.tokenizer, self._options.trust_remote_code, self._saved.gguf)
 
     @cached_property
     def info(self) -> ModelInfo:
-        location, borrowed = self._location, None
-        if self._live_tokenizer is not None:
-            borrowed, vocabulary = (
-                type(self._live_tokenizer).__name__,
-                digest(self._live_tokenizer.get_vocab()),
-            )
-        elif self._tokenizer_location and self._tokenizer_location != location:
-            borrowed, vocabulary = (
-                self._tokenizer_location.public_name,
-                self._tokenizer_location.fingerprint(False),
-            )
+        saved, (borrowed, vocabulary) = self._saved, self._other_tokenizer()
+        if saved:
+            source, weights = saved.public_name, saved.fingerprint()
         else:
-            vocabulary = None
-        source = location.public_name if location else type(self.source.structure).__name__
-        fingerprint = digest((location or self.source).fingerprint(), vocabulary)  # type: ignore[union-attr]
+            source = without_folders(self._factory) if self._factory else type(self.source.structure).__name__
+            # Keeps it apart from a checkpoint's, and from another model's with the same weights.
+            weights = digest(source, self._options.name, self._options.model_arg, self.source.fingerprint())  # type: ignore[union-attr]
+        fingerprint = digest(weights, vocabulary)
         facts = self._store.facts(fingerprint) if self._store and self.can_be_keyed else None
         return ModelInfo(
             **(facts or self._read_facts()).model_dump(),
-            name=self._options.name or names.short_name(source),
+            name=self._options.name or self._default_name(source),
             source=source,
-            revision=location.commit if location else None,
+            revision=saved.named.commit if saved else None,
             tokenizer=borrowed,
             fingerprint=fingerprint,
+            adapter_of=saved.checkpoint.public_name if saved and saved.adapter else None,
+            arguments=tuple(re.sub(r"=[/~].*/", "=", argument) for argument in self._options.model_arg),
         )
+
+    def _default_name(self, source: str) -> str:
+        if (
+            self._saved
+            and not self._saved.named.commit
+            and re.fullmatch(r"[a-z]*[-_]?[0-9]+|final|best|last", source)
+        ):
+            return f"{Path(self._saved.named.path).parent.name}/{source}"  # Every run has a checkpoint-500.
+        return source.replace(".py:", ".") if self._factory else names.short_name(source)
+
+    def _other_tokenizer(self) -> tuple[str | None, str | None]:
+        """The name and the hash of a tokenizer that did not come with the model."""
+        if self._live_tokenizer is not None:
+            return type(self._live_tokenizer).__name__, digest(self._live_tokenizer.get_vocab())
+        if self._borrowed and not (
+            self._saved and self._borrowed == self._saved.checkpoint == self._saved.tokenizer
+        ):
+            return self._borrowed.public_name, self._borrowed.fingerprint(weights=False)
+        return None, None
 
     def _read_facts(self) -> ModelFacts:
         from evalkit.models.limits import read_facts
 
-        return read_facts(self.source.structure, self.tokenizer.uses_bos())
+        facts = read_facts(self.source.structure, self.tokenizer)
+        return (
+            facts.model_copy(update={"quantization": "gguf"}) if self._saved and self._saved.gguf else facts
+        )
 
     def settings(self, extension: Extension, ctx: int) -> Settings:
         """Resolve what was left open, for inputs of up to `ctx` tokens."""
-        if active := getattr(self._live, "_evalkit_self_extend", None):
+        options = self._options
+        if active := getattr(self._live, ACTIVE, None):
             if extension.method != "none":
                 raise EvalkitError("The model is already under `self_extend`. Leave out `extend`.")
-            extension = active
-        return resolve_settings(self.info, self._options, extension, ctx, self._options.bos)
+            extension, options = active[0], options.model_copy(update={"trained_ctx": active[1]})
+        return resolve_settings(self.info, options, extension, ctx, options.bos)
 
 
-def default_ctx(facts: ModelFacts, options: ModelOptions) -> int:
-    return min(options.trained_ctx or facts.trained_ctx or DEFAULT_CTX, DEFAULT_CTX)
+def default_ctx(facts: ModelFacts, options: ModelOptions, largest: int | None = DEFAULT_CTX) -> int:
+    trained = options.trained_ctx or facts.trained_ctx or DEFAULT_CTX
+    return max(2, min(trained, largest or trained))
 
 
 def resolve_settings(
@@ -124,9 +161,3 @@ def resolve_settings(
         trained_ctx=trained,
         extension=resolved,
     )
-
-
-def _where_it_came_from(model: Any) -> Location:
-    if name := getattr(model, "name_or_path", None):
-        return locate(name, needed_file="tokenizer_config.json")
-    raise EvalkitError("This model does not say where its tokenizer is. Pass one as `tokenizer`.")

@@ -10,23 +10,27 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from evalkit.corpus.documents import Page
 from evalkit.engine.jobs import Values
 from evalkit.errors import EvalkitError
 from evalkit.measures.windows import Window
 from evalkit.models.tokens import Encoded
-from evalkit.records.schema import ScoreMetrics, Sums, TextInfo
+from evalkit.records.schema import ScoreMetrics, ScoreSettings, Sums, TextInfo
 from evalkit.records.store import atomic_file
 
 # With fewer documents than this, intervals rest on blocks of text instead.
 ENOUGH_DOCUMENTS = 20
 _BLOCKS, _SMALLEST_BLOCK = 40, 256
 _WORD_END = re.compile(rb"(?<=\S) ")
-_SEARCH_BYTES = 64
+_SEARCH_BYTES, _BYTES_A_TOKEN = 64, 4
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\n\r\v\f"))
 
 
-def block_size(text: TextInfo) -> int | None:
-    return None if text.documents >= ENOUGH_DOCUMENTS else max(_SMALLEST_BLOCK, text.bytes // _BLOCKS)
+def _block_size(settings: ScoreSettings, text: TextInfo) -> int | None:
+    if text.documents >= ENOUGH_DOCUMENTS:
+        return None
+    covered = settings.max_windows * settings.stride * _BYTES_A_TOKEN if settings.max_windows else text.bytes
+    return max(_SMALLEST_BLOCK, min(covered, text.bytes) // _BLOCKS)
 
 
 def block_starts(data: bytes, size: int | None) -> list[int]:
@@ -66,23 +70,35 @@ class SumsBuilder:
 class Tally:
     """One record's running totals. It keeps nothing in memory for each token."""
 
-    def __init__(self, ctx: int, block_bytes: int | None) -> None:
-        self._ctx, self._block_bytes = ctx, block_bytes
+    def __init__(self, settings: ScoreSettings, text: TextInfo) -> None:
+        self._ctx, self._block_bytes = settings.ctx, _block_size(settings, text)
+        self._is_cut_short = settings.max_windows is not None
+        self._counts_raw_pages = settings.protocol == "lm-eval"
         self.documents, self.blocks = SumsBuilder(), SumsBuilder()
         self.seconds = self._nats = self._window_means = 0.0
         self._words = self._windows = self._in_full_windows = self._context = 0
         self._lossless = True
         self._losses = tempfile.SpooledTemporaryFile(2**21)  # noqa: SIM115
 
-    def add(self, text: str, encoded: Encoded, windows: list[Window], results: list[Values]) -> None:
+    def add(self, encoded: Encoded, windows: list[Window], results: list[Values]) -> None:
         """One document."""
         losses = np.concatenate([np.empty(0, np.float32), *results])
         scored = np.concatenate([np.arange(0), *(np.arange(w.scored.start, w.scored.stop) for w in windows)])
-        starts, stops, data = encoded.edges[scored], encoded.edges[scored + 1], text.encode()
+        starts, stops, data = encoded.edges[scored], encoded.edges[scored + 1], encoded.text.encode()
         self.documents.add(1, np.zeros_like(scored), losses, stops - starts)
+        if self._counts_raw_pages:  # As lm-eval does: it takes the empty ends of a split for words.
+            raw = encoded.text.raw if isinstance(encoded.text, Page) else encoded.text
+            self.documents.bytes[-1] = len(raw.encode())
+            self._words += len(re.split(r"\s+", raw))
+        else:
+            self._words += _words_ending_in(data, starts, stops)
         cuts = block_starts(data, self._block_bytes)
+        cuts = cuts[
+            : np.searchsorted(
+                cuts, stops[-1] if self._is_cut_short and len(stops) else len(data) + _SEARCH_BYTES
+            )
+        ]
         self.blocks.add(len(cuts), np.searchsorted(cuts, starts, side="right") - 1, losses, stops - starts)
-        self._words += _words_ending_in(data, starts, stops)
         self._nats += losses.sum(dtype=np.float64)
         self._lossless &= encoded.lossless
         self._losses.write(losses.astype("<f4").tobytes())
@@ -96,7 +112,9 @@ class Tally:
     def metrics(self) -> ScoreMetrics:
         tokens, size = sum(self.documents.tokens), sum(self.documents.bytes)
         if not tokens or not size:
-            raise EvalkitError("The text is too short: it has no token to score. Give a longer one.")
+            raise EvalkitError(
+                "The text is too short: no token of it is scored. Give a longer one, or a shorter --ctx."
+            )
         return ScoreMetrics(
             loss=self._nats / tokens,
             window_mean_loss=self._window_means / self._windows,

@@ -1,12 +1,11 @@
-"""Where a document's windows lie, and which tokens each one scores."""
+"""A window on a document, and the job that it makes."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from evalkit.corpus.documents import Ids
 from evalkit.engine.jobs import Job
-from evalkit.models.tokens import Ids
 
 
 class Window(NamedTuple):
@@ -31,12 +30,3 @@ class Window(NamedTuple):
         if self.bos:
             tokens = np.concatenate([np.array([bos_id], np.int32), tokens])
         return Job(tokens, self.first_context - 1, ids[self.scored.start : self.scored.stop])
-
-
-def sliding(length: int, ctx: int, stride: int, bos: bool) -> Iterator[Window]:
-    """Every token is scored once, except the first when no BOS comes before it."""
-    step, start, unscored = min(stride, ctx - 1), 0, 0 if bos else 1
-    while unscored < length:
-        stop = min(start + ctx - bos, length)
-        yield Window(start, stop, range(unscored, stop), bos)
-        start, unscored = start + step, stop

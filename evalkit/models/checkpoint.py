@@ -2,6 +2,8 @@
 
 import copy
 import json
+import logging
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -20,10 +22,15 @@ from transformers.modeling_utils import load_state_dict
 from transformers.models.auto import modeling_auto
 
 from evalkit.errors import EvalkitError, first_line
+from evalkit.models.adapted import require_package, with_adapter
 from evalkit.models.location import Location
+from evalkit.models.saved import Saved
 from evalkit.models.tokens import Tokenizer
-from evalkit.models.weights import Fetch, Loaded, Storage, from_file
+from evalkit.models.weights import Fetch, Loaded, Storage, from_file, from_module
 
+log = logging.getLogger(__name__)
+
+_MISSHAPEN = "has another shape than its config gives for"
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 
 
@@ -43,27 +50,40 @@ def _explained(what: str) -> Iterator[None]:
         raise EvalkitError(f"{what} cannot be loaded: {first_line(error)}.") from error
 
 
-def load_tokenizer(location: Location, trust_remote_code: bool) -> Tokenizer:
+def _how_to_load(location: Location, trust_remote_code: bool, gguf: str | None) -> dict[str, Any]:
+    if gguf:
+        require_package("gguf", "gguf", "A GGUF file")
+    return {"revision": location.commit, "trust_remote_code": trust_remote_code} | (
+        {"gguf_file": gguf} if gguf else {}
+    )
+
+
+def load_tokenizer(location: Location, trust_remote_code: bool, gguf: str | None = None) -> Tokenizer:
+    if not (
+        location.commit
+        or gguf
+        or any(re.search("token|vocab|piece", file.name) for file in Path(location.path).iterdir())
+    ):
+        raise EvalkitError(f"{location.public_name} has no tokenizer. Name one with --tokenizer.")
     with _explained(f"The tokenizer of {location.public_name}"):
         tokenizer = AutoTokenizer.from_pretrained(
-            location.path, revision=location.commit, trust_remote_code=trust_remote_code
+            location.path, **_how_to_load(location, trust_remote_code, gguf)
         )
         # For a folder without tokenizer files, transformers makes an empty tokenizer of the model's type.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise EvalkitError(f"{location.public_name} has no tokenizer. Name one with --tokenizer.")
-        saved = location.file("tokenizer_config.json")
+        saved = None if gguf else location.file("tokenizer_config.json")
         return Tokenizer(tokenizer, json.loads(saved.read_bytes()) if saved else None)
 
 
 class Checkpoint:
-    def __init__(self, location: Location, trust_remote_code: bool) -> None:
-        self._location = location
-        self._name = location.public_name
+    def __init__(self, saved: Saved, trust_remote_code: bool) -> None:
+        self._saved, self._location, self._name = saved, saved.checkpoint, saved.public_name
         self._trust = trust_remote_code
+        self._how = _how_to_load(saved.checkpoint, trust_remote_code, saved.gguf)
         with _explained(f"The config of {self._name}"):
-            self._config = AutoConfig.from_pretrained(
-                location.path, revision=location.commit, trust_remote_code=trust_remote_code
-            )
+            self._config = AutoConfig.from_pretrained(self._location.path, **self._how)
+        self._quantized = getattr(self._config, "quantization_config", None) is not None
         _require_causal(self._config, self._name)
 
     @cached_property
@@ -81,49 +101,61 @@ class Checkpoint:
 
     def storage(self, fetch: bool) -> Storage:
         """How the weights are stored: by the files if they are here or `fetch` is set, else by the config."""
-        converted = any(
-            isinstance(step, WeightConverter) for step in get_model_conversion_mapping(self.structure)
+        if self._saved.gguf:
+            return Storage(4, on_disk=False)
+        converted = (
+            self._quantized
+            or self._saved.adapter is not None
+            or any(isinstance(step, WeightConverter) for step in get_model_conversion_mapping(self.structure))
         )
         if fetch or (not self._location.commit and self._find_files()):
             on_disk = self._files[0].suffix == ".safetensors" and not converted
             return Storage(self._load_dtype(on_disk).itemsize, on_disk)
         return Storage((self._config.dtype or torch.float32).itemsize, not converted)
 
-    def load(self, native: bool) -> Loaded:
+    def load(self, native: bool, device: torch.device) -> Loaded:
         on_disk = self.storage(fetch=True).on_disk
         with _explained(f"The weights of {self._name}"):
             model, report = AutoModelForCausalLM.from_pretrained(
                 self._location.path,
-                revision=self._location.commit,
-                trust_remote_code=self._trust,
-                dtype=self._load_dtype(on_disk),
-                device_map={"": "disk"} if on_disk else None,
+                dtype=torch.float32 if self._saved.gguf else self._load_dtype(on_disk),
+                device_map={"": "disk"} if on_disk else {"": device} if self._quantized else None,
                 weights_only=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                **self._how,
             )
-        self._require_complete(report)
-        weights = _offloaded(model) if on_disk else {k: v.detach for k, v in model.state_dict().items()}
-        structure = self._empty_model(torch.bfloat16) if native else self.structure
-        for name, buffer in structure.named_buffers(remove_duplicate=False):
-            weights.setdefault(name, buffer.detach)
-        _fill_in_tied(structure, weights)
-        return Loaded(structure, weights)
+            self._require_complete(report)
+            model = with_adapter(model, self._saved.adapter) if self._saved.adapter else model
+        empty = self._empty_model(torch.bfloat16) if native else self.structure
+        saved_names = empty.state_dict().keys()
+        buffers = empty.named_buffers(remove_duplicate=False)
+        computed: dict[str, Fetch] = {
+            name: buffer.detach for name, buffer in buffers if name not in saved_names
+        }
+        if not on_disk:  # Its modules may no longer be the config's.
+            return Loaded(model, from_module(model) | computed)
+        weights = {
+            name: buffer.detach for name, buffer in empty.named_buffers(remove_duplicate=False)
+        } | _offloaded(model)
+        _fill_in_tied(empty, weights)
+        # transformers does not check the shapes of weights that it leaves on disk.
+        self._refuse(_MISSHAPEN, [name for name, one in empty.named_parameters() if weights[name]().shape != one.shape])
+        return Loaded(empty, weights)
 
     def _require_complete(self, report: dict[str, Any]) -> None:
-        faults = {
-            "lacks": sorted(report["missing_keys"]),
-            "has another shape than its config gives for": sorted(
-                key for key, *_ in report["mismatched_keys"]
-            ),
-        }
-        for fault, tensors in faults.items():
-            if tensors:
-                more = f" and {len(tensors) - 1} more" if len(tensors) > 1 else ""
-                raise EvalkitError(
-                    f"{self._name} {fault} the tensor {tensors[0]}{more}, which would be scored with random "
-                    "values. Give a complete checkpoint of a causal language model."
-                )
+        self._refuse("lacks", sorted(report["missing_keys"]))
+        self._refuse(_MISSHAPEN, sorted(name for name, *_ in report["mismatched_keys"]))
+        if unused := sorted(report["unexpected_keys"]):
+            log.warning("%s has %d tensors that its model does not use, such as %s.", self._name, len(unused), unused[0])
+
+    def _refuse(self, fault: str, tensors: list[str]) -> None:
+        if tensors:
+            more = f" and {len(tensors) - 1} more" if len(tensors) > 1 else ""
+            raise EvalkitError(
+                f"{self._name} {fault} the tensor {tensors[0]}{more}. "
+                "Give a complete checkpoint of a causal language model, with its own config."
+            )
 
     def _find_files(self) -> list[Path | None]:
         for name in (_SAFETENSORS, _PICKLE):
@@ -150,7 +182,7 @@ class Checkpoint:
         with _explained(f"The weights of {self._name}"):
             for file in self._files:
                 for tensor in load_state_dict(str(file), map_location="meta", weights_only=True).values():
-                    if tensor.is_floating_point():
+                    if tensor.is_floating_point() and tensor.element_size() > 1:
                         counts[tensor.dtype] += tensor.numel()
         return counts or Counter([torch.float32])
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from evalkit.models.tokens import Tokenizer
 from evalkit.records.schema import ModelFacts
 
 _LENGTH_FIELDS = (
@@ -73,7 +74,7 @@ def parameter_count(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def read_facts(model: nn.Module, uses_bos: bool) -> ModelFacts:
+def read_facts(model: nn.Module, tokenizer: Tokenizer | None) -> ModelFacts:
     rope, trained = rope_type(model), trained_length(model)
     return ModelFacts(
         architecture=type(model).__name__,
@@ -81,8 +82,24 @@ def read_facts(model: nn.Module, uses_bos: bool) -> ModelFacts:
         trained_ctx=trained,
         max_ctx=trained if rope is None and _has_position_table(model, trained) else None,
         rope=rope,
-        uses_bos=uses_bos,
+        uses_bos=tokenizer is not None and tokenizer.uses_bos(),
+        adds_bos=tokenizer is not None and tokenizer.adds_bos(),
+        quantization=_quantization(model),
+        trained_on=getattr(text_config(model), "trained_on", None),
+        has_chat_template=tokenizer is not None and bool(tokenizer.inner.chat_template),
     )
+
+
+def _quantization(model: nn.Module) -> str | None:
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
+    if settings is None:
+        return None
+    described = settings if isinstance(settings, dict) else settings.to_dict()
+    method = described.get("quant_method", "quantized")
+    bits = (
+        4 if described.get("load_in_4bit") else 8 if described.get("load_in_8bit") else described.get("bits")
+    )
+    return f"{getattr(method, 'value', method)}" + (f" {bits}-bit" if bits else "")
 
 
 def _has_position_table(model: nn.Module, length: int | None) -> bool:

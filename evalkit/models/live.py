@@ -4,19 +4,25 @@ import torch
 import xxhash
 from torch import nn
 
+from evalkit.errors import EvalkitError
+from evalkit.models.adapted import unwrap
 from evalkit.models.weights import Loaded, Storage, from_module
 
 
 class LiveModel:
     def __init__(self, model: nn.Module) -> None:
-        self.structure: nn.Module = getattr(model, "_orig_mod", model)  # Unwraps torch.compile.
+        if not isinstance(model, nn.Module):
+            raise EvalkitError(
+                f"A {type(model).__name__} is no model. Give a name, a folder or an nn.Module."
+            )
+        self.structure = unwrap(model)
         self._weights = from_module(self.structure)
 
     def storage(self, fetch: bool) -> Storage:
-        largest = max(self.structure.parameters(), key=torch.numel)
+        largest = max(self.structure.parameters(), key=torch.numel, default=torch.empty(0))
         return Storage(largest.element_size(), on_disk=largest.is_meta, loaded_on=largest.device)
 
-    def load(self, native: bool) -> Loaded:
+    def load(self, native: bool, device: torch.device) -> Loaded:
         return Loaded(self.structure, self._weights)
 
     def fingerprint(self) -> str:

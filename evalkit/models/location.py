@@ -36,7 +36,7 @@ class Location:
             for file in sorted(Path(self.path).iterdir())
             if file.suffix in suffixes and file.name not in _TRAINER_STATE and file.is_file()
         )
-        return digest([(file.name, _hash_file(file)) for file in files])
+        return digest([(file.name, hash_file(file)) for file in files])
 
     def file(self, name: str) -> Path | None:
         """A file of the model, fetched if need be; None if it has no such file."""
@@ -55,27 +55,34 @@ class Location:
             raise EvalkitError(f"{name} of {self.path} cannot be had: {error}.") from error
 
 
-def locate(name: str, revision: str | None = None, needed_file: str = "config.json") -> Location:
+def locate(
+    name: str, revision: str | None = None, needs_one_of: tuple[str, ...] = ("config.json",)
+) -> Location:
     """Resolve a short name, a folder or a Hub id. A short name wins: write `./gpt2` for such a folder."""
     repo, folder = names.hub_id(name), Path(name).expanduser()
     if repo == name and name and folder.is_dir():
         if revision:
             raise EvalkitError(f"{name} is a folder, which has no revisions. Leave out --revision.")
-        if not (folder / needed_file).is_file():
-            raise EvalkitError(f"{name} has no {needed_file}. Give a folder that `save_pretrained` wrote.")
+        if not any((folder / file).is_file() for file in needs_one_of):
+            raise EvalkitError(
+                f"{name} has no {needs_one_of[0]}. Give a folder that `save_pretrained` wrote."
+            )
         return Location(str(folder.resolve()))
     close = names.suggestion(name)
     hint = f"Did you mean {close}?" if close else "Give a short name, a Hub id (owner/name) or a folder."
     if repo.count("/") != 1 or repo.startswith((".", "/", "~")) or folder.is_file():
         raise EvalkitError(f"Unknown model {name!r}: it is not a short name, a Hub id or a folder. {hint}")
-    try:
-        return Location(repo, hub.fetch(repo, needed_file, revision).parent.name)
-    except hub.HubError as error:
-        remedy = hint if close or error.absent else "Check the name and the network, or give a folder."
-        raise EvalkitError(f"Model {name!r} cannot be had: {error}. {remedy}") from error
+    failures = []
+    for file in needs_one_of:
+        try:
+            return Location(repo, hub.fetch(repo, file, revision).parents[file.count("/")].name)
+        except hub.HubError as error:
+            failures.append(error)
+    remedy = hint if close or failures[0].absent else "Check the name and the network, or give a folder."
+    raise EvalkitError(f"Model {name!r} cannot be had: {failures[0]}. {remedy}") from failures[0]
 
 
-def _hash_file(path: Path) -> str:
+def hash_file(path: Path) -> str:
     hasher = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(2**20):

@@ -42,4 +42,4 @@ def short_name(repo: str) -> str:
 
 def suggestion(name: str) -> str | None:
     close = get_close_matches(_fold(name.rpartition("/")[2]), SHORT_NAMES, n=1, cutoff=0.7)
-    return close[0] if close and SHORT_NAMES[close[0]] != hub_id(name) else None
+    return close[0] if close and hub_id(name) not in _HUB_IDS else None

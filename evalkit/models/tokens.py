@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evalkit.corpus.documents import Document, Ids
 from evalkit.errors import EvalkitError
-
-Ids = NDArray[np.int32]
 
 # The tokenizer takes over 100 bytes of memory a character, so long texts go in overlapping pieces.
 _PIECE = 2**16
@@ -21,6 +21,7 @@ _CHARACTERS_A_CALL = 2**17
 
 @dataclass(frozen=True)
 class Encoded:
+    text: str
     ids: Ids
     edges: NDArray[np.int64]  # Token i covers the text's bytes from edges[i] up to edges[i + 1].
     lossless: bool
@@ -39,12 +40,14 @@ class Tokenizer:
         self.inner = tokenizer
         self._saved_config = saved_config or getattr(tokenizer, "init_kwargs", {})
 
+    def adds_bos(self) -> bool:
+        return self.inner("probe")["input_ids"][:1] == [self.inner.bos_token_id]
+
     def uses_bos(self) -> bool:
         """`add_bos_token` alone misleads: it can read false while one is added, or be lost at loading."""
-        bos = self.inner.bos_token_id
-        if bos is None:
+        if self.inner.bos_token_id is None:
             return False
-        if self.inner("probe")["input_ids"][0] == bos or self._saved_config.get("add_bos_token"):
+        if self.adds_bos() or self._saved_config.get("add_bos_token"):
             return True
         if not self.inner.chat_template:
             return False
@@ -57,7 +60,9 @@ class Tokenizer:
         before_reply = rendered[: rendered.rfind("probe")]
         return rendered.startswith(self.inner.bos_token) and before_reply.count(self.inner.bos_token) == 1
 
-    def bos_id(self) -> int:
+    def bos_id(self, or_eos: bool = False) -> int:
+        if self.inner.bos_token_id is None and or_eos and self.inner.eos_token_id is not None:
+            return self.inner.eos_token_id
         if self.inner.bos_token_id is None:
             raise EvalkitError("The tokenizer has no beginning-of-sequence token. Use --bos no.")
         return self.inner.bos_token_id
@@ -65,7 +70,26 @@ class Tokenizer:
     def decode(self, ids: Any) -> str:
         return self.inner.decode(np.asarray(ids).tolist(), clean_up_tokenization_spaces=False)
 
-    def encode(self, texts: list[str]) -> list[Encoded]:
+    def encode(self, documents: Sequence[Document]) -> list[Encoded]:
+        texts = iter(self._encode_texts([one for one in documents if isinstance(one, str)]))
+        return [next(texts) if isinstance(one, str) else self._with_text(one) for one in documents]
+
+    def _with_text(self, ids: Ids) -> Encoded:
+        """Ready ids, with the text that they spell. Bytes are shared out by what each token spells alone."""
+        distinct, places = np.unique(ids, return_inverse=True)
+        if distinct[-1] >= len(self.inner):
+            raise EvalkitError(
+                f"The file has token {distinct[-1]}, but the tokenizer knows only {len(self.inner)}. "
+                "Use the tokenizer that made the file."
+            )
+        text = self.decode(ids)
+        sizes = np.array([len(self.decode([id]).replace("\ufffd", "?").encode()) for id in distinct])
+        edges = np.append(0, np.cumsum(sizes[places]))
+        return Encoded(text, ids, edges * len(text.encode()) // max(edges[-1], 1), lossless=True)
+
+    def _encode_texts(self, texts: list[str]) -> list[Encoded]:
+        if not texts:
+            return []
         starts = [range(0, max(len(text) - _OVERLAP, 1), _PIECE) for text in texts]
         cut = [
             text[start : start + _PIECE + _OVERLAP]
@@ -76,10 +100,21 @@ class Tokenizer:
         encoded = []
         for text, its_starts in zip(texts, starts, strict=True):
             whole = _stitch([next(pieces) for _ in its_starts]) or self._encode_pieces([text])[0]
-            encoded.append(Encoded(whole.ids, self._byte_edges(text, whole), self._restores(text, whole.ids)))
+            encoded.append(
+                Encoded(text, whole.ids, self._byte_edges(text, whole), self._restores(text, whole.ids))
+            )
         return encoded
 
-    def _encode_pieces(self, texts: list[str]) -> list[_Piece]:
+    def encode_prompt(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
+        """Ids, and the character at which each ends. Unlike in `encode`, special tokens count as such."""
+        (piece,) = self._encode_pieces([text], marks_are_text=False)
+        return piece.ids, np.maximum.accumulate(piece.spans[:, 1])
+
+    def special_tokens(self) -> dict[int, str]:
+        added = {id: token.content for id, token in self.inner.added_tokens_decoder.items() if token.special}
+        return added | dict(zip(self.inner.all_special_ids, self.inner.all_special_tokens, strict=True))
+
+    def _encode_pieces(self, texts: list[str], marks_are_text: bool = True) -> list[_Piece]:
         calls = np.cumsum([len(text) for text in texts]) // _CHARACTERS_A_CALL
         bounds = [0, *(np.flatnonzero(np.diff(calls)) + 1), len(texts)]
         with_spans = bool(getattr(self.inner, "is_fast", False))
@@ -88,7 +123,7 @@ class Tokenizer:
             found = self.inner(
                 texts[start:stop],
                 add_special_tokens=False,
-                split_special_tokens=True,
+                split_special_tokens=marks_are_text,
                 return_attention_mask=False,
                 return_offsets_mapping=with_spans,
                 verbose=False,

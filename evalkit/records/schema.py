@@ -35,6 +35,10 @@ class ModelFacts(Part):
     max_ctx: int | None  # Set where positions are a table that ends.
     rope: str | None  # The RoPE type, if the model has RoPE.
     uses_bos: bool
+    adds_bos: bool = False
+    has_chat_template: bool = False
+    quantization: str | None = None
+    trained_on: str | None = None  # For a model from `evalkit train`.
 
 
 class ModelInfo(ModelFacts):
@@ -42,7 +46,9 @@ class ModelInfo(ModelFacts):
     source: str  # A Hub id, a folder's last name or a class name.
     revision: str | None
     tokenizer: str | None  # Where it came from, if not from the model.
-    fingerprint: str  # Covers weights, config and tokenizer.
+    fingerprint: str  # Covers weights, config, adapter and tokenizer.
+    adapter_of: str | None = None  # The base model, if `source` is an adapter.
+    arguments: tuple[str, ...] = ()  # Given to a factory.
 
 
 class TextInfo(Part):
@@ -86,6 +92,9 @@ class Settings(Part):
     trained_ctx: int | None
     extension: Extension
 
+    def is_unpatched_past_trained(self, ctx: int) -> bool:
+        return self.extension.method == "none" and self.trained_ctx is not None and ctx > self.trained_ctx
+
 
 class Run(Part):
     seconds: float
@@ -111,12 +120,9 @@ class BaseRecord(Part):
 
 class ScoreSettings(Settings):
     protocol: str
-    ctx: int
-    stride: int
-
-    @property
-    def past_trained_ctx(self) -> bool:
-        return self.trained_ctx is not None and self.ctx > self.trained_ctx
+    ctx: int | Literal["full"]
+    stride: int  # Under `full`, the length of the pieces.
+    max_windows: int | None = None  # `--limit`, where the protocol makes the text one document.
 
 
 class ScoreMetrics(Part):
@@ -148,7 +154,162 @@ class ScoreRecord(BaseRecord):
     metrics: ScoreMetrics
     documents: Sums
     blocks: Sums  # Cut at the same bytes for every model: the units that are resampled.
-    shared_with_ctx: list[int]  # Contexts scored in the same run, whose shared windows flatter `run.seconds`.
+    shared_with_ctx: list[
+        int | str
+    ]  # Contexts scored in the same run, whose shared windows flatter `run.seconds`.
+
+    @property
+    def longest_context(self) -> int:
+        return max(self.documents.tokens) if self.settings.ctx == "full" else self.settings.ctx
 
 
-Record = Annotated[ScoreRecord, Field(discriminator="kind")]
+class Estimate(Part):
+    value: float
+    margin: float | None  # Half the 95% interval; None where there is too little text to resample.
+
+    @property
+    def is_significant(self) -> bool:
+        return self.margin is not None and abs(self.value) > self.margin
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}}" + (
+            "" if self.margin is None else f" ± {self.margin:{spec.lstrip('+')}}"
+        )
+
+
+class CurveSettings(Settings):
+    ctx: tuple[int, ...]
+    spans: int
+    targets: int
+    key_model: str | None = None  # Its fingerprint.
+
+
+class CurvePoint(Part):
+    ctx: int
+    loss: Estimate
+    gain: Estimate  # The shortest context's loss less this one's, paired.
+    long_ppl: float | None
+    span_nats: list[float]
+
+
+class PositionBin(Part):
+    """Tokens with from `start` up to `stop` tokens before them, in the longest windows."""
+
+    start: int
+    stop: int
+    loss: float
+    tokens: int
+
+
+class CurveMetrics(Part):
+    saturation_ctx: int  # No longer context is significantly better.
+    documents: int
+    spans: int
+    tokens_scored: int  # Behind each point.
+    key_model: str | None
+    key_tokens: int | None
+
+
+class CurveRecord(BaseRecord):
+    kind: Literal["curve"] = "curve"
+    settings: CurveSettings
+    metrics: CurveMetrics
+    points: list[CurvePoint]
+    positions: list[PositionBin]
+    span_documents: list[int]
+
+
+class NeedleSettings(Settings):
+    task: str
+    task_sha256: str | None = None  # Of a task that came from a file.
+    ctx: tuple[int, ...]
+    depths: tuple[float, ...]
+    trials: int
+    seed: int
+    chat: bool
+    max_new_tokens: int
+    ruler_match: str | None = None
+
+
+class Trial(Part):
+    expected: list[str]
+    answer: str
+    outcome: Literal["right", "wrong", "cut off"]
+    answer_loss: float  # Nats, summed over the right answer's tokens.
+    ruler_score: float | None = None
+
+
+class Cell(Part):
+    ctx: int
+    depth: float | None  # None for a control, and for ready-made samples.
+    accuracy: float
+    interval: tuple[float, float]
+    answer_loss: float
+    trials: list[Trial]
+
+
+class NeedleMetrics(Part):
+    accuracy: float
+    accuracy_by_ctx: dict[int, float]
+    control_accuracy: float | None
+    baseline_accuracy: float | None  # The unpatched model's, at the shortest length.
+    effective_ctx: int | None  # 0 if the shortest length already falls short; None if undefined.
+    cut_off: int
+    ruler_score: float | None = None
+
+
+class NeedleRecord(BaseRecord):
+    kind: Literal["needle"] = "needle"
+    settings: NeedleSettings
+    metrics: NeedleMetrics
+    cells: list[Cell]
+    controls: list[Cell]
+
+
+class Side(Part):
+    name: str
+    key: str
+    settings: ScoreSettings
+    loss: float
+    bits_per_byte: float
+
+
+class DocumentGap(Part):
+    number: int  # From 1, in the order of the text.
+    first: float
+    second: float
+    bytes: int
+
+
+class TokenGap(Part):
+    document: int
+    context: str
+    token: str
+    kl: float
+    first: float  # The token's loss under each set-up.
+    second: float
+
+
+class Divergence(Part):
+    kl: Estimate  # Of the second from the first, in nats a token.
+    top1_agreement: float
+    worst_tokens: list[TokenGap]
+
+
+class Comparison(Part):
+    first: Side
+    second: Side
+    text: TextInfo
+    unit: Literal["nats a token", "bits a byte"]
+    difference: Estimate  # The second less the first.
+    resampled_units: int
+    documents: list[DocumentGap]
+    divergence: Divergence | None = None
+
+
+class CompareRecord(BaseRecord):
+    kind: Literal["compare"] = "compare"
+    comparison: Comparison
+
+
+Record = Annotated[ScoreRecord | CurveRecord | NeedleRecord | CompareRecord, Field(discriminator="kind")]

@@ -84,6 +84,9 @@ class Store:
         fields = record.model_dump(mode="json")
         lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
         write_atomically(self.path(record), "{\n" + ",\n".join(lines) + "\n}\n")
+        for other in self._read(self.folder.glob(f"*-{record.key}.json")):
+            if other.model.source == record.model.source and self.path(other) != self.path(record):
+                self.path(other).unlink(missing_ok=True)  # The same run, since given another --name.
 
     def find(self, key: str) -> Record | None:
         found = (record for record in self._read(self.folder.glob(f"*-{key}.json")) if record.key == key)
@@ -96,7 +99,9 @@ class Store:
         return None
 
     def records(self) -> list[Record]:
-        return list(self._read(sorted(self.folder.glob("*.json"))))
+        return list(
+            self._read(sorted(path for path in self.folder.glob("*.json") if path.stem != "leaderboard"))
+        )
 
     def _read(self, paths: Iterable[Path]) -> Iterator[Record]:
         for path in paths:

@@ -1,0 +1,65 @@
+"""Checkpoints of random weights in the shapes of well-known models, for measuring memory and speed offline."""
+
+import json
+from pathlib import Path
+
+import torch
+from accelerate import init_empty_weights
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+_SIZES = (
+    "model_type",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "vocab_size",
+    "max_position_embeddings",
+    "dtype",
+)
+
+
+def _shape(*sizes: object, **more: object) -> dict:
+    return dict(zip(_SIZES, sizes, strict=True)) | more
+
+
+SHAPES = {
+    "pythia-160m": _shape("gpt_neox", 768, 3072, 12, 12, 50304, 2048, "float16"),
+    "pythia-1b": _shape("gpt_neox", 2048, 8192, 16, 8, 50304, 2048, "float16"),
+    "llama-3.2-1b": _shape(
+        "llama",
+        2048,
+        8192,
+        16,
+        32,
+        128256,
+        131072,
+        "bfloat16",
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    ),
+    "mistral-7b": _shape(
+        "mistral", 4096, 14336, 32, 32, 32000, 32768, "bfloat16", num_key_value_heads=8, sliding_window=4096
+    ),
+}
+_SHARD_BYTES = 2**30
+
+
+def write_checkpoint(shape: str, folder: Path, device: str = "cpu") -> Path:
+    """Written a shard at a time, so that it takes little memory. It has no tokenizer."""
+    config = AutoConfig.for_model(**SHAPES[shape])
+    with init_empty_weights():
+        model = AutoModelForCausalLM.from_config(config)
+    model.tie_weights()
+    config.save_pretrained(folder)
+    random, shard, placed = torch.Generator(device).manual_seed(0), {}, {}
+    parameters = list(model.named_parameters())
+    for index, (name, parameter) in enumerate(parameters, 1):
+        values = 0.02 * torch.randn(parameter.shape, generator=random, device=device)
+        shard[name] = (values + ("norm" in name and name.endswith("weight"))).to("cpu", config.dtype)
+        if sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES or index == len(parameters):
+            save_file(shard, folder / f"{index}.safetensors", {"format": "pt"})
+            placed, shard = placed | dict.fromkeys(shard, f"{index}.safetensors"), {}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": placed}))
+    return folder

@@ -1,0 +1,114 @@
+"""The verbs. Each takes its command's options as keywords, and does all that the command does but print."""
+
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from evalkit.engine.ranks import is_follower
+from evalkit.errors import EvalkitError
+from evalkit.measures.compare import compare_set_ups
+from evalkit.measures.curve import curve_all
+from evalkit.measures.needle.measure import needle_all, prompt_text
+from evalkit.measures.score import score_all
+from evalkit.models.saved import expand_glob, step_of
+from evalkit.options import CompareOptions, CurveOptions, MeasureOptions, NeedleOptions, ScoreOptions
+from evalkit.records.comparison import compare_records
+from evalkit.records.schema import BaseRecord, Comparison, CurveRecord, NeedleRecord, ScoreRecord
+from evalkit.records.store import read_record
+from evalkit.report import pictures
+
+log = logging.getLogger(__name__)
+AnyOptions = TypeVar("AnyOptions", bound=MeasureOptions)
+AnyRecord = TypeVar("AnyRecord", bound=BaseRecord)
+
+
+def score(model: Any, tokenizer: Any = None, **options: Any) -> Any:
+    """Score a text. Returns a `ScoreRecord`, or a list of them for several contexts, extensions or checkpoints.
+
+    `model` is a short name, a Hub id, a folder, a glob of folders, `file.py:factory` or a live model.
+    """
+    return _one_or_list(list(score_records(model, tokenizer, ScoreOptions.parse(options))))
+
+
+def curve(model: Any, tokenizer: Any = None, **options: Any) -> Any:
+    """Score the same tokens with each context. Returns a `CurveRecord`, or a list with one for each extension."""
+    return _one_or_list(list(curve_records(model, tokenizer, CurveOptions.parse(options))))
+
+
+def needle(model: Any, tokenizer: Any = None, **options: Any) -> Any:
+    """Probe retrieval. Returns a `NeedleRecord`, or a list with one for each extension."""
+    return _one_or_list(list(needle_records(model, tokenizer, NeedleOptions.parse(options))))
+
+
+def needle_prompt(
+    model: Any, tokenizer: Any = None, *, at: tuple[int, float | None, int], **options: Any
+) -> str:
+    """The prompt at (length, depth, trial) of the `needle` run with these options. Depth None is the control."""
+    return prompt_text(model, tokenizer, NeedleOptions.parse(options), *at)
+
+
+def compare(first: Any, second: Any = None, *, tokenizer: Any = None, **options: Any) -> Comparison:
+    """Compare two score records or their files; or a model with itself `against={"dtype": "bf16-native"}`."""
+    if second is None:
+        return compare_set_ups(first, tokenizer, CompareOptions.parse(options))
+    if options:
+        raise EvalkitError(
+            f"Two records are compared as they are. Leave out --{min(options).replace('_', '-')}."
+        )
+    return compare_records(_score_record(first), _score_record(second))
+
+
+def score_records(model: Any, tokenizer: Any, options: ScoreOptions) -> Iterator[ScoreRecord]:
+    records = []
+    for its in _for_each_checkpoint(score_all, model, tokenizer, options):
+        records += its
+        yield from its
+    steps = [step_of(record.model.source) for record in records]
+    if len({record.model.name for record in records}) > 1 and None not in steps:
+        _save_plots(options, [pictures.of_steps(records, steps)])
+
+
+def curve_records(model: Any, tokenizer: Any, options: CurveOptions) -> Iterator[CurveRecord]:
+    for records in _for_each_checkpoint(curve_all, model, tokenizer, options):
+        yield from records
+        _save_plots(options, pictures.of_long_context(records))
+
+
+def needle_records(model: Any, tokenizer: Any, options: NeedleOptions) -> Iterator[NeedleRecord]:
+    for records in _for_each_checkpoint(needle_all, model, tokenizer, options):
+        yield from records
+        _save_plots(options, pictures.of_long_context(records))
+
+
+def _for_each_checkpoint(
+    measure: Callable[[Any, Any, AnyOptions], list[AnyRecord]],
+    model: Any,
+    tokenizer: Any,
+    options: AnyOptions,
+) -> Iterator[list[AnyRecord]]:
+    checkpoints = expand_glob(str(model)) if isinstance(model, str | Path) else None
+    if checkpoints is None:
+        yield measure(model, tokenizer, options)
+    for folder in checkpoints or []:
+        name = f"{options.name}/{Path(folder).name}" if options.name else None
+        yield measure(folder, tokenizer, options.model_copy(update={"name": name}))
+
+
+def _save_plots(options: MeasureOptions, wanted: list[pictures.Picture]) -> None:
+    if options.out and not is_follower():
+        for picture in wanted:
+            log.info("Plot: %s", picture.save(options.out.expanduser()))
+
+
+def _score_record(given: Any) -> ScoreRecord:
+    record = read_record(Path(given).expanduser()) if isinstance(given, str | Path) else given
+    if not isinstance(record, ScoreRecord):
+        raise EvalkitError(
+            "Only records of `score` can be compared. For two models, use --model and --against."
+        )
+    return record
+
+
+def _one_or_list(records: list[AnyRecord]) -> AnyRecord | list[AnyRecord]:
+    return records[0] if len(records) == 1 else records

@@ -1,0 +1,59 @@
+"""Texts on the Hugging Face Hub: PG-19 by its files, and any other data set through `datasets`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from evalkit import hub
+from evalkit.corpus.files import texts_of
+from evalkit.corpus.tables import parquet_rows
+from evalkit.errors import EvalkitError, first_line
+
+PG19_REPO = "emozilla/pg19"
+PG19_REVISION = "c021754c8e01c5b1cc83a1f549c1f97fbbb756b8"
+PG19_FILES = {
+    "validation": "data/validation-00000-of-00001-0f92e2337f79aeac.parquet",
+    "test": "data/test-00000-of-00001-29a571947c0b5ccc.parquet",
+}
+
+
+def pg19(split: str) -> Iterator[str]:
+    if split not in PG19_FILES:
+        raise EvalkitError(f"pg19 has no split {split!r} here. Choose validation or test.")
+    try:
+        path = hub.fetch(PG19_REPO, PG19_FILES[split], PG19_REVISION, "dataset")
+    except hub.HubError as error:
+        raise EvalkitError(
+            f"PG-19 cannot be had: {error}. Connect to the Hub, or give --data a book."
+        ) from error
+    return texts_of(parquet_rows(path), "text", "pg19")
+
+
+def stream_data_set(name: str, split: str | None, field: str | None) -> tuple[str, Iterator[str]]:
+    """The split that was chosen, and its texts. `name` is `owner/name` or `owner/name:configuration`."""
+    repo, _, configuration = name.partition(":")
+    try:
+        hub.fetch(repo, "README.md", repo_type="dataset")
+    except hub.HubError as error:
+        if not error.lacks_file:
+            raise EvalkitError(
+                f"{name} is no file here, and no data set: {error}. Check the name."
+            ) from error
+    from datasets import load_dataset
+
+    try:
+        splits = load_dataset(repo, configuration or None, streaming=True)
+    except Exception as error:
+        raise EvalkitError(
+            f"{name} cannot be loaded: {first_line(error)}. A configuration goes after a colon: {repo}:NAME."
+        ) from error
+    split = split or (next(iter(splits)) if len(splits) == 1 else "validation")
+    if split not in splits:
+        raise EvalkitError(f"{name} has no split {split!r}. Give --split one of: {', '.join(splits)}.")
+    return str(split), texts_of(_rows(splits[split], name), field, name)
+
+
+def _rows(data_set: Any, name: str) -> Iterator[dict[str, Any]]:
+    try:
+        yield from data_set
+    except Exception as error:
+        raise EvalkitError(f"{name} broke off while it was read: {first_line(error)}. Try again.") from error

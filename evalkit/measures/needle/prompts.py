@@ -1,0 +1,167 @@
+"""Prompts whose length and depth are exact in the token ids that the tokenizer gives for their text."""
+
+import re
+from dataclasses import dataclass
+from datetime import date
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evalkit.corpus.documents import Ids
+from evalkit.errors import EvalkitError, first_line
+from evalkit.measures.needle.grading import whole_words
+from evalkit.measures.needle.tasks import Puzzle
+from evalkit.models.tokens import Tokenizer
+
+_MARK = "EVALKITMESSAGE"
+_ATTEMPTS = 40
+_LONGEST_WORD_TOKENS = 8
+# Some templates print today's date, which would make a prompt differ from day to day.
+_TEMPLATE_DATE = date(2025, 1, 1)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: Ids
+    answer_ids: Ids
+    haystack_tokens: tuple[int, ...]  # In each stretch before, between and after the needles.
+
+
+class Framer:
+    """Puts a message in a chat template or leaves it plain, and tokenises the result with at most one BOS."""
+
+    def __init__(self, tokenizer: Tokenizer, chat: bool, bos: bool) -> None:
+        self.tokenizer = tokenizer
+        self._bos_id = tokenizer.bos_id() if bos else None
+        self.before, self.after = self._template() if chat else ("", "\n")
+        if not bos and tokenizer.uses_bos():
+            self.before = self.before.removeprefix(tokenizer.inner.bos_token)
+
+    def _template(self) -> list[str]:
+        try:
+            text = self.tokenizer.inner.apply_chat_template(
+                [{"role": "user", "content": _MARK}],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+                strftime_now=_TEMPLATE_DATE.strftime,
+            )
+        except Exception as error:
+            raise EvalkitError(
+                f"The chat template cannot be applied: {first_line(error)}. Use --chat no."
+            ) from error
+        if text.count(_MARK) != 1:
+            raise EvalkitError("The chat template does not hold the user's message once. Use --chat no.")
+        return text.split(_MARK)
+
+    def encode(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
+        """Token ids, and where in the text each one ends."""
+        ids, ends = self.tokenizer.encode_prompt(text)
+        if self._bos_id is not None and ids[0] != self._bos_id:
+            return np.insert(ids, 0, self._bos_id), np.insert(ends, 0, 0)
+        return ids, ends
+
+    def answer_ids(self, text: str, answers: tuple[str, ...]) -> Ids:
+        """The right answer's tokens as they would follow the prompt."""
+        ending = text[-64:]
+        listed = ", ".join(answers[:-1]) + " and " + answers[-1] if len(answers) > 1 else answers[0]
+        before, _ = self.tokenizer.encode_prompt(ending)
+        whole, _ = self.tokenizer.encode_prompt(ending + ("" if ending[-1].isspace() else " ") + listed)
+        differs = np.flatnonzero(before[: len(whole)] != whole[: len(before)])
+        return whole[differs[0] if len(differs) else len(before) :]
+
+
+class PromptBuilder:
+    def __init__(self, framer: Framer, instruction: str, haystack: str) -> None:
+        self._framer, self._instruction = framer, instruction
+        tokenizer = framer.tokenizer
+        for special in tokenizer.special_tokens().values():  # They would act as marks, not as text.
+            haystack = haystack.replace(special, " ")
+        self._haystack = haystack
+        _, self._ends = tokenizer.encode_prompt(haystack)
+        self._filler = next(filler for filler in (" so", " a", ".", "x") if self._adds_one_token(filler))
+
+    def _adds_one_token(self, filler: str) -> bool:
+        lengths = [
+            len(self._framer.tokenizer.encode_prompt("word" + filler * count)[0]) for count in range(1, 5)
+        ]
+        return filler == "x" or bool((np.diff(lengths) == 1).all())
+
+    def build(self, puzzle: Puzzle, ctx: int, depth: float | None) -> Prompt:
+        """A prompt of `ctx` tokens with `depth` percent of its haystack before the needle; without one for None.
+
+        Stretches of haystack end at a word's end, and filler words make up the last few tokens.
+        """
+        placed = [] if depth is None else puzzle.placed(depth)
+        fixed = [
+            f"{self._framer.before}{self._instruction}\n\n",
+            *(f"\n{needle}\n" for _, needle in placed),
+            f"\n\n{puzzle.question}{self._framer.after}{puzzle.opening}",
+        ]
+        depths = [at for at, _ in placed]
+        overhead = len(self._framer.encode("".join(fixed))[0])
+        if overhead > ctx:
+            raise EvalkitError(
+                f"This task needs {overhead} tokens without any haystack. Use a --ctx above that."
+            )
+        if ctx - overhead > len(self._ends):
+            raise EvalkitError(
+                f"The haystack has only {len(self._ends):,} tokens, too few for --ctx {ctx}. Give a longer --data."
+            )
+        stops = [self._word_end(stop) for stop in accumulate(_shares(ctx - overhead, depths))]
+        starts, fillers = [0, *stops[:-1]], [0] * len(stops)
+        for _ in range(_ATTEMPTS):
+            stretches = [self._stretch(*parts) for parts in zip(starts, stops, fillers, strict=True)]
+            parts = [part for pair in zip(fixed, [*stretches, ""], strict=True) for part in pair]
+            text = "".join(parts)
+            ids, ends = self._framer.encode(text)
+            counts = np.diff(np.searchsorted(ends, np.cumsum([len(part) for part in parts]), side="right"))[
+                :-1:2
+            ]
+            wanted = _shares(ctx - len(ids) + int(counts.sum()), depths)
+            if len(ids) == ctx and counts.tolist() == wanted:
+                self._require_hidden(puzzle, [fixed[0], *stretches, fixed[-1]])
+                return Prompt(text, ids, self._framer.answer_ids(text, puzzle.answers), tuple(wanted))
+            # One stretch at a time while any is empty: filling it changes how its neighbours' tokens join.
+            for index, (has, needs) in enumerate(zip(counts.tolist(), wanted, strict=True)):
+                fillers[index] += needs - has
+                if fillers[index] < 0:
+                    shorter = max(starts[index], self._word_end(stops[index] + fillers[index]))
+                    fillers[index], stops[index] = max(0, fillers[index] + stops[index] - shorter), shorter
+                if needs != has and not stretches[index]:
+                    break
+        raise EvalkitError(
+            f"This tokenizer gives no prompt of exactly {ctx} tokens here. Use a longer --ctx."
+        )
+
+    def _word_end(self, tokens: int) -> int:
+        """The most tokens, up to this many, that end with a word; in text without spaces, with a character."""
+        candidates = range(min(tokens, len(self._ends) - 1), max(0, tokens - _LONGEST_WORD_TOKENS), -1)
+        whole = [
+            n
+            for n in candidates
+            if self._ends[n] > (end := self._ends[n - 1]) and not self._haystack[end - 1].isspace()
+        ]
+        return next(
+            (n for n in whole if self._haystack[self._ends[n - 1]].isspace()),
+            whole[0] if whole else max(0, min(tokens, len(self._ends))),
+        )
+
+    def _stretch(self, start: int, stop: int, fillers: int) -> str:
+        first, last = (self._ends[at - 1] if at else 0 for at in (start, stop))
+        return self._haystack[first:last] + self._filler * fillers
+
+    def _require_hidden(self, puzzle: Puzzle, other_parts: list[str]) -> None:
+        around = "\n".join(other_parts)
+        for answer in puzzle.answers:
+            if answer.casefold() in around.casefold() and re.search(whole_words([answer]), around):
+                raise EvalkitError(
+                    f"The answer {answer!r} also occurs outside the needle, in the haystack or the question. "
+                    "Choose another, or write {answer} in the needle to have one drawn."
+                )
+
+
+def _shares(tokens: int, depths: list[float]) -> list[int]:
+    return np.diff([0, *(round(max(0, tokens) * depth / 100) for depth in depths), max(0, tokens)]).tolist()

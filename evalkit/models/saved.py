@@ -1,0 +1,103 @@
+"""A saved model by name: a checkpoint, an adapter on one, or a GGUF file. No torch."""
+
+import glob
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from evalkit.corpus.files import natural_order
+from evalkit.errors import EvalkitError
+from evalkit.models.location import Location, hash_file, locate
+from evalkit.records.schema import digest
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Saved:
+    checkpoint: Location
+    adapter: Location | None = None
+    gguf: str | None = None
+
+    @property
+    def named(self) -> Location:
+        return self.adapter or self.checkpoint
+
+    @property
+    def public_name(self) -> str:
+        if self.gguf:
+            return f"{self.named.path}/{self.gguf}" if self.named.commit else self.gguf
+        return self.named.public_name
+
+    @property
+    def tokenizer(self) -> Location:
+        """An adapter may bring a tokenizer of its own."""
+        return (
+            self.adapter if self.adapter and self.adapter.file("tokenizer_config.json") else self.checkpoint
+        )
+
+    def fingerprint(self) -> str:
+        if self.gguf:
+            return digest(
+                self.checkpoint.commit or hash_file(Path(self.checkpoint.path, self.gguf)), self.gguf
+            )
+        own = self.checkpoint.fingerprint()
+        return digest(own, self.adapter.fingerprint()) if self.adapter else own
+
+
+def find_saved(name: str, revision: str | None) -> Saved:
+    if name.lower().endswith(".gguf"):
+        parts = Path(name).parts
+        folder, file = (
+            (Path(name).parent, parts[-1])
+            if Path(name).expanduser().exists()
+            else (Path(*parts[:2]), "/".join(parts[2:]))
+        )
+        if not file:
+            raise EvalkitError(f"There is no file {name}. Give a path, or owner/name/file.gguf on the Hub.")
+        return Saved(
+            locate(
+                str(folder.expanduser().resolve() if Path(name).expanduser().exists() else folder),
+                revision,
+                (file,),
+            ),
+            gguf=file,
+        )
+    location = locate(name, revision, ("config.json", ADAPTER_CONFIG))
+    # On the Hub a config settles it, without a request for a file that is seldom there.
+    adapter_config = (
+        None if location.commit and location.file("config.json") else location.file(ADAPTER_CONFIG)
+    )
+    if adapter_config is None:
+        return Saved(location)
+    try:
+        described = json.loads(adapter_config.read_bytes())
+        base = locate(described["base_model_name_or_path"], described.get("revision"))
+    except (ValueError, KeyError, TypeError) as error:
+        cause = str(error) if isinstance(error, EvalkitError) else "Set base_model_name_or_path there."
+        raise EvalkitError(
+            f"The base model that {name}'s {ADAPTER_CONFIG} names cannot be found. {cause}"
+        ) from error
+    return Saved(base, adapter=location)
+
+
+def expand_glob(name: str) -> list[str] | None:
+    """A run's checkpoints in the order of their steps; None if the name is no glob."""
+    if not re.search(r"[*?\[]", name) or Path(name).expanduser().exists():
+        return None
+    matches = (Path(match) for match in glob.glob(str(Path(name).expanduser())))
+    found = [
+        str(path.absolute())
+        for path in matches
+        if path.suffix == ".gguf" or any((path / file).is_file() for file in ("config.json", ADAPTER_CONFIG))
+    ]
+    if not found:
+        raise EvalkitError(f"{name} matches no checkpoint: a folder with a config.json.")
+    return sorted(found, key=natural_order)
+
+
+def step_of(name: str) -> int | None:
+    """The last number in a checkpoint's name, as in `checkpoint-1500`."""
+    numbers = re.findall(r"[0-9]+", name.rpartition("/")[2])
+    return int(numbers[-1]) if numbers else None

@@ -1,0 +1,93 @@
+"""The paired difference between two score records."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from evalkit.errors import EvalkitError
+from evalkit.records.schema import Comparison, DocumentGap, ScoreRecord, Side
+from evalkit.records.statistics import Resampled
+
+_DOCUMENTS_SHOWN = 5
+
+
+def describe(record: ScoreRecord) -> Side:
+    return Side(
+        name=record.model.name,
+        key=record.key,
+        settings=record.settings,
+        loss=record.metrics.loss,
+        bits_per_byte=record.metrics.bits_per_byte,
+    )
+
+
+def compare_records(first: ScoreRecord, second: ScoreRecord) -> Comparison:
+    """By token where both scored the same tokens; otherwise by byte, on the text that both scored."""
+    if first.text.sha256 != second.text.sha256:
+        raise EvalkitError(
+            f"The records are of different texts ({first.text.label}; {second.text.label}), or of one text "
+            "prepared by different protocols. Score both on the same."
+        )
+    pair = first, second
+    same_tokens = all(
+        getattr(first, sums).tokens == getattr(second, sums).tokens for sums in ("documents", "blocks")
+    )
+    same_tokens &= first.documents.bytes == second.documents.bytes
+    unit: Literal["nats a token", "bits a byte"] = "nats a token" if same_tokens else "bits a byte"
+    if not same_tokens:
+        require_same_coverage(first, second)
+    factor = 1.0 if same_tokens else 1 / math.log(2)
+
+    def sizes(record: ScoreRecord, part: str) -> list[int]:
+        return getattr(record, part).tokens if same_tokens else getattr(record, part).bytes
+
+    blocks = Resampled(
+        [np.multiply(one.blocks.nats, factor) for one in pair], [sizes(one, "blocks") for one in pair]
+    )
+    difference = blocks.difference(1, 0)
+    if same_tokens:  # The blocks leave out each document's first word, which these two can be compared on.
+        difference = difference.model_copy(update={"value": second.metrics.loss - first.metrics.loss})
+    rates = [factor * np.divide(one.documents.nats, np.maximum(sizes(one, "documents"), 1)) for one in pair]
+    gaps = np.where(
+        np.minimum(first.documents.tokens, second.documents.tokens) > 0, np.abs(rates[1] - rates[0]), 0
+    )
+    return Comparison(
+        first=describe(first),
+        second=describe(second),
+        text=first.text,
+        unit=unit,
+        difference=difference,
+        resampled_units=blocks.units,
+        documents=[
+            DocumentGap(
+                number=index + 1,
+                first=rates[0][index],
+                second=rates[1][index],
+                bytes=first.documents.bytes[index],
+            )
+            for index in np.argsort(-gaps, kind="stable")[:_DOCUMENTS_SHOWN].tolist()
+            if gaps[index] > 0
+        ],
+    )
+
+
+def covers_same_text(first: ScoreRecord, second: ScoreRecord) -> bool:
+    """Protocols that skip text skip other bytes for each tokenizer, and a window limit ends at another place."""
+    if len(first.blocks.bytes) != len(second.blocks.bytes):
+        return False
+    apart = np.abs(np.subtract(first.blocks.bytes, second.blocks.bytes)).sum()
+    skips_half = "llama-cpp" in (first.settings.protocol, second.settings.protocol)
+    return bool(apart <= (0 if skips_half else 0.05 * sum(first.blocks.bytes)))
+
+
+def require_same_coverage(first: ScoreRecord, second: ScoreRecord) -> None:
+    for record in (first, second):
+        if not record.metrics.lossless:
+            raise EvalkitError(
+                f"{record.model.name}'s tokenizer drops or changes text, so its bytes do not compare."
+            )
+    if not covers_same_text(first, second):
+        raise EvalkitError(
+            "The records scored different parts of the text. Score both under `sliding`, which covers it all."
+        )

@@ -1,0 +1,1 @@
+"""Records to tables, plots, cards and the page. No torch."""

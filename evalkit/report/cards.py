@@ -1,0 +1,84 @@
+"""Model cards: what a model is, its results, how to repeat them, and front matter that the Hub reads."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from evalkit.records.schema import BaseRecord, CurveRecord, NeedleRecord, ScoreRecord
+from evalkit.report import describe
+from evalkit.report.table import Table
+
+
+def _results(record: BaseRecord) -> Iterator[EvalResult]:
+    measured: dict[str, Any] = {}
+    if isinstance(record, ScoreRecord):
+        measured = record.metrics.model_dump(include={"loss", "perplexity", "bits_per_byte"})
+    elif isinstance(record, NeedleRecord):
+        measured = {"accuracy": record.metrics.accuracy, "effective_length": record.metrics.effective_ctx}
+    elif isinstance(record, CurveRecord):
+        measured = {"context_gain": record.points[-1].gain.value}
+    for metric, value in measured.items():
+        if value is not None:
+            settings = record.settings.model_dump(mode="json", exclude_none=True)  # type: ignore[attr-defined]
+            settings["extension"] = str(record.settings.extension)  # type: ignore[attr-defined]
+            yield EvalResult(
+                task_type="text-generation",
+                dataset_type="Salesforce/wikitext"
+                if record.text.name == "wikitext-103"
+                else record.text.name,
+                dataset_name=record.text.label,
+                dataset_split=record.text.split,
+                # The Hub groups results by data set and configuration, and a cut text must not join the whole.
+                dataset_config=f"first-{record.text.limit}" if record.text.limit else None,
+                metric_type=metric,
+                metric_name=f"{metric.replace('_', ' ')} ({record.kind}, ctx {settings['ctx']}, {settings['dtype']})",
+                metric_value=round(value, 5),
+                metric_args=settings,
+            )
+
+
+def front_matter(name: str, records: list[BaseRecord]) -> str:
+    results = [result for record in records for result in _results(record)]
+    return ModelCardData(model_name=name, eval_results=results or None, tags=["evalkit"]).to_yaml(
+        line_break="\n"
+    )
+
+
+def facts(record: BaseRecord) -> Table:
+    model = record.model
+    values = {
+        "Source": model.source,
+        "Revision": model.revision,
+        "Adapter of": model.adapter_of,
+        "Architecture": model.architecture,
+        "Parameters": f"{model.parameters:,}",
+        "Trained length": model.trained_ctx and str(model.trained_ctx),
+        "Positions": f"RoPE ({model.rope})"
+        if model.rope
+        else f"a table of {model.max_ctx}"
+        if model.max_ctx
+        else None,
+        "Quantisation": model.quantization,
+        "Trained on": model.trained_on,
+        "Tokenizer": model.tokenizer,
+    }
+    return Table(
+        "facts", "", "", [{"Property": name, "Value": value} for name, value in values.items() if value]
+    )
+
+
+def by_model(tables: list[Table]) -> dict[tuple[str, str], list[Table]]:
+    """Each model's own rows of each table."""
+    found: dict[tuple[str, str], dict[str, Table]] = {}
+    for table in tables:
+        for row, records in zip(table.rows, table.records, strict=False):
+            if records:
+                tables_of_model = found.setdefault(describe.identity(records[0].model), {})
+                own = tables_of_model.setdefault(table.name, replace(table, rows=[], records=[]))
+                own.rows.append(
+                    {column: value for column, value in row.items() if column not in ("Model", "Rank")}
+                )
+                own.records.append(records)
+    return {model: list(its.values()) for model, its in found.items()}

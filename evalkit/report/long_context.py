@@ -1,0 +1,75 @@
+"""The long-context table: each needle grid, beside the context curve of the same model and method."""
+
+from typing import Any
+
+from evalkit.records.schema import CurveRecord, NeedleRecord
+from evalkit.report import describe
+from evalkit.report.rankings import Names
+from evalkit.report.table import Table
+
+_NOTE = (
+    "The effective length is the longest tested length up to which accuracy stays at 85% of the unpatched model's "
+    "at the shortest. Context gain is the loss saved on the same tokens by the longest context over the shortest, "
+    "in nats, with its 95% interval. Rows differ in task and length, so they are not ranked."
+)
+
+
+def _method(record: CurveRecord | NeedleRecord) -> tuple[Any, ...]:
+    return describe.identity(record.model), record.settings.dtype, record.settings.extension.method
+
+
+def _span(lengths: tuple[int, ...]) -> str:
+    return " to ".join(dict.fromkeys(str(length) for length in (lengths[0], lengths[-1])))
+
+
+def effective_length(record: NeedleRecord) -> int | str:
+    length = record.metrics.effective_ctx
+    return "undefined" if length is None else length or f"under {record.settings.ctx[0]}"
+
+
+def long_context(needles: list[NeedleRecord], curves: list[CurveRecord], names: Names) -> Table | None:
+    widest = {_method(curve): curve for curve in sorted(curves, key=lambda curve: curve.settings.ctx[-1])}
+    pairs: list[tuple[NeedleRecord | None, CurveRecord | None]] = [
+        (one, widest.get(_method(one))) for one in needles
+    ]
+    used = {id(curve) for _, curve in pairs}
+    pairs += [(None, curve) for curve in curves if id(curve) not in used]
+    rows = [(_row(needle, curve, names), [one for one in (needle, curve) if one]) for needle, curve in pairs]
+    rows.sort(key=lambda pair: [str(pair[0][column]) for column in ("Model", "Task", "Lengths", "Extension")])
+    formats = {
+        "Trained length": "d",
+        "Effective length": "d",
+        "Needle accuracy": ".0%",
+        "Context gain": "+.3f",
+        "± 95%": ".3f",
+    }
+    if not rows:
+        return None
+    return Table(
+        "long-context",
+        "Long context",
+        _NOTE,
+        [row for row, _ in rows],
+        dict(formats),
+        [list(its) for _, its in rows],
+    )
+
+
+def _row(needle: NeedleRecord | None, curve: CurveRecord | None, names: Names) -> dict[str, Any]:
+    record = needle or curve
+    assert record is not None
+    gain, extension = curve.points[-1].gain if curve else None, record.settings.extension
+    differs = f" ({curve.settings.extension})" if curve and curve.settings.extension != extension else ""
+    return {
+        "Model": names[describe.identity(record.model)],
+        "Trained length": record.settings.trained_ctx,
+        "Extension": str(extension),
+        "Precision": describe.precision(record.model, record.settings),
+        "Task": needle.settings.task if needle else None,
+        "Lengths": _span(needle.settings.ctx) if needle else None,
+        "Effective length": effective_length(needle) if needle else None,
+        "Needle accuracy": needle.metrics.accuracy if needle else None,
+        "Context gain": gain and round(gain.value, 6),
+        "± 95%": gain and gain.margin and round(gain.margin, 6),
+        "Gain measured on": f"{curve.text.name}, {_span(curve.settings.ctx)}{differs}" if curve else None,
+    }

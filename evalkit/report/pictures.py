@@ -1,0 +1,74 @@
+"""Which plots a set of records makes, and their files. A plot is drawn only when its records have changed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalkit.records.schema import CurveRecord, NeedleRecord, ScoreRecord, digest
+from evalkit.records.store import slug, write_atomically
+
+FOLDER = "plots"
+_STAMP = "evalkit plot "
+
+
+@dataclass(frozen=True)
+class Picture:
+    file_name: str
+    caption: str
+    records: Sequence[Any]
+    drawer: str  # A function of `plots`, which is slow to import.
+    arguments: tuple[Any, ...] = ()
+
+    def save(self, out: Path) -> Path:
+        path = out / FOLDER / self.file_name
+        stamp = _STAMP + digest(
+            [(one.key, one.model.name, one.run.finished) for one in self.records], self.arguments
+        )
+        if not path.is_file() or stamp.encode() not in path.read_bytes():
+            from evalkit.report import plots
+
+            write_atomically(
+                path, plots.as_png(getattr(plots, self.drawer)(self.records, *self.arguments), stamp)
+            )
+        return path
+
+
+def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Picture]:
+    """One picture for each set of records that differ only in their extension."""
+    groups = defaultdict(list)
+    for record in sorted(
+        records, key=lambda one: (one.settings.extension.method != "none", str(one.settings.extension))
+    ):
+        if isinstance(record, CurveRecord) or record.settings.depths:
+            shared = digest(
+                record.model.fingerprint,
+                record.text.sha256,
+                record.settings.model_dump(exclude={"extension"}),
+            )
+            groups[f"{slug(record.model.name)}-{record.kind}-{shared[:8]}.png"].append(record)
+    return [
+        Picture(name, f"Context curves of {its[0].model.name}", its, "context_curves")
+        if isinstance(its[0], CurveRecord)
+        else Picture(
+            name, f"Needle retrieval of {its[0].model.name}: {its[0].settings.task}", its, "heat_maps"
+        )
+        for name, its in sorted(groups.items())
+    ]
+
+
+def of_sizes(records: Sequence[ScoreRecord], title: str) -> Picture:
+    """One point for each model: its F32 run, if it has one."""
+    preferred = sorted(
+        records, key=lambda one: (one.settings.dtype == "f32", one.settings.extension.method == "none")
+    )
+    each = {(one.model.name, one.model.fingerprint): one for one in preferred}
+    return Picture(
+        "loss-by-size.png", "Bits per byte against size", list(each.values()), "loss_by_size", (title,)
+    )
+
+
+def of_steps(records: Sequence[ScoreRecord], steps: Sequence[int | None]) -> Picture:
+    name = f"{slug(records[0].model.name.rpartition('/')[0])}-steps-{digest([one.key for one in records])[:8]}.png"
+    return Picture(name, "Loss against training step", records, "loss_by_step", (list(steps),))

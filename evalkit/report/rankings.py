@@ -1,0 +1,173 @@
+"""Score records to rankings. Only like is ranked with like, by bits per byte, with error bars."""
+
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evalkit.records.comparison import covers_same_text
+from evalkit.records.schema import SCORING_VERSION, ScoreRecord, digest
+from evalkit.records.statistics import Resampled
+from evalkit.report import describe
+from evalkit.report.table import Table
+from evalkit.units import MIB
+
+Names = dict[tuple[str, str], str]
+_FORMATS: dict[str, Any] = {
+    "Rank": "d",
+    "Bits per byte": ".4f",
+    "± 95%": ".4f",
+    "Loss": ".4f",
+    "Perplexity": lambda value: f"{value:,.2f}" if value < 1e7 else f"{value:.3g}",
+    "Context": "d",
+    "Parameters": describe.count,
+    "Tokens/s": ",.0f",
+    "Peak MiB": ",.0f",
+}
+NOTE = (
+    "Ranked by bits per byte, because loss per token depends on the tokenizer. A rank is 1 plus the number of rows "
+    "that are significantly better in a paired test, so it can separate rows whose own intervals overlap."
+)
+
+
+class Family(NamedTuple):
+    """Records that differ at most in their windows."""
+
+    sha256: str
+    limit: int | None
+    max_windows: int | None
+    protocol: str
+    scoring_version: int
+
+
+def _family(record: ScoreRecord) -> Family:
+    text, settings = record.text, record.settings
+    return Family(text.sha256, text.limit, settings.max_windows, settings.protocol, record.scoring_version)
+
+
+def _length(record: ScoreRecord) -> float:
+    return math.inf if record.settings.ctx == "full" else record.settings.ctx
+
+
+def _models(records: list[ScoreRecord]) -> int:
+    return len({describe.identity(record.model) for record in records})
+
+
+def _set_up(record: Any) -> tuple[Any, ...]:
+    return (
+        describe.identity(record.model),
+        record.settings.dtype,
+        record.settings.bos,
+        record.settings.extension.method,
+    )
+
+
+def rankings(records: list[ScoreRecord], names: Names) -> list[Table]:
+    """The headline first: full runs before cut ones, then the most models, then the longest context."""
+    groups: dict[tuple[Family, float, int], list[ScoreRecord]] = defaultdict(list)
+    for record in records:
+        groups[_family(record), _length(record), record.settings.stride].append(record)
+
+    def prominence(key: tuple[Family, float, int]) -> tuple[Any, ...]:
+        family, length, stride = key
+        cut = bool(family.limit or family.max_windows)
+        size = groups[key][0].text.bytes
+        return (
+            -family.scoring_version,
+            cut,
+            -_models(groups[key]),
+            family.protocol != "sliding",
+            -size,
+            -length,
+            stride,
+            repr(family),
+        )
+
+    order = sorted(groups, key=prominence)
+    tables = [_ranking(groups[key], names) for key in order]
+    if tables:
+        family, length, stride = order[0]
+        longer = [
+            key
+            for key in order
+            if key[0] == family
+            and key[1] > length
+            and (key[1] == math.inf or key[2] * length == stride * key[1])
+        ]
+        _add_longer(tables[0], [groups[key] for key in sorted(longer, key=lambda key: key[1])])
+    return tables
+
+
+def title_of(record: ScoreRecord) -> str:
+    settings = record.settings
+    cut = f", first {settings.max_windows:,} windows" if settings.max_windows else ""
+    windows = (
+        f"whole documents in pieces of {settings.stride}"
+        if settings.ctx == "full"
+        else f"context {settings.ctx}, stride {settings.stride}"
+    )
+    old = f" (scoring version {record.scoring_version})" if record.scoring_version != SCORING_VERSION else ""
+    return f"{record.text.label}{cut}: {settings.protocol}, {windows}{old}"
+
+
+def _ranking(records: list[ScoreRecord], names: Names) -> Table:
+    records = sorted(
+        records, key=lambda record: (record.metrics.bits_per_byte, record.model.name, record.key)
+    )
+    whole = [record for record in records if record.metrics.lossless and any(record.blocks.bytes)]
+    ranked = [record for record in whole if covers_same_text(whole[0], record)]
+    places: dict[int, tuple[int | None, float | None]] = {}
+    if ranked:
+        bits = np.array([record.blocks.nats for record in ranked]) / math.log(2)
+        resampled = Resampled(bits, [record.blocks.bytes for record in ranked])
+        margins = [resampled.estimate(row).margin for row in range(len(ranked))]
+        places = dict(zip(map(id, ranked), zip(resampled.ranks(), margins, strict=True), strict=True))
+    records.sort(key=lambda record: places[id(record)][0] or 0 if id(record) in places else math.inf)
+    rows = [_row(record, names, *places.get(id(record), (None, None))) for record in records]
+    first = records[0]
+    name = f"ranking-{digest(_family(first), first.settings.ctx, first.settings.stride)[:8]}"
+    return Table(name, title_of(first), "", rows, dict(_FORMATS), [[record] for record in records])
+
+
+def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | None) -> dict[str, Any]:
+    metrics, settings, run = record.metrics, record.settings, record.run
+    notes = [
+        str(settings.extension) if settings.extension.method != "none" else "",
+        "past its trained length" if settings.is_unpatched_past_trained(record.longest_context) else "",
+        "BOS" if settings.bos else "",
+        f"trained on {record.model.trained_on}" if record.model.trained_on else "",
+        ""
+        if rank
+        else "not ranked: "
+        + ("it scored other bytes" if metrics.lossless else "its tokenizer changes the text"),
+    ]
+    # Windows shared with another context would flatter the speed.
+    speed = round(metrics.tokens_scored / run.seconds) if run.seconds and not record.shared_with_ctx else None
+    return {
+        "Rank": rank,
+        "Model": names[describe.identity(record.model)],
+        "Bits per byte": metrics.bits_per_byte,
+        "± 95%": margin and round(margin, 6),
+        "Loss": metrics.loss,
+        "Perplexity": metrics.perplexity,
+        "Context": settings.ctx,
+        "Precision": describe.precision(record.model, settings),
+        "Parameters": record.model.parameters,
+        "Tokens/s": speed,
+        "Peak MiB": round(run.peak_memory_bytes / MIB),
+        "Notes": "; ".join(filter(None, notes)),
+    }
+
+
+def _add_longer(table: Table, groups: list[list[ScoreRecord]]) -> None:
+    """Put each row's loss at these longer contexts beside its own."""
+    losses = {
+        f"Loss at {group[0].settings.ctx}": {_set_up(one): one.metrics.loss for one in group}
+        for group in groups
+    }
+    table.formats.update(dict.fromkeys(losses, ".4f"))
+    for index, (row, records) in enumerate(zip(table.rows, table.records, strict=True)):
+        items, at = list(row.items()), list(row).index("Perplexity")
+        longer = [(column, by_set_up.get(_set_up(records[0]))) for column, by_set_up in losses.items()]
+        table.rows[index] = dict(items[:at] + longer + items[at:])

@@ -1,0 +1,173 @@
+"""Everything that a folder of records makes: tables, plots, the page, the cards and the README's block."""
+
+import base64
+import json
+import logging
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+
+from evalkit.records.schema import BaseRecord, CurveRecord, NeedleRecord, ScoreRecord, digest
+from evalkit.records.store import slug, write_atomically
+from evalkit.report import cards, describe, pictures, rankings
+from evalkit.report.long_context import long_context
+from evalkit.report.published import published
+from evalkit.report.table import Table, markdown_text, one_line, to_csv
+
+log = logging.getLogger(__name__)
+
+_GENERATED = "<!-- Written by `evalkit leaderboard`, which overwrites changes. -->"
+_README_BLOCK = re.compile(r"(?<=<!-- leaderboard -->\n).*?(?=<!-- /leaderboard -->)", re.DOTALL)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("evalkit.report"),
+        autoescape=lambda name: ".html" in (name or ""),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(
+        md=markdown_text, one_line=one_line, command=describe.command, how_it_ran=describe.how_it_ran
+    )
+    environment.globals.update(generated=_GENERATED, ranking_note=rankings.NOTE, plots=pictures.FOLDER)
+    return environment
+
+
+def _render(template: str, **values: Any) -> str:
+    return _templates().get_template(f"{template}.jinja").render(**values)
+
+
+@dataclass
+class Site:
+    out: Path
+    title: str
+    records: Sequence[BaseRecord]
+    not_run: list[dict[str, str]]
+
+    def __post_init__(self) -> None:
+        scores, curves, needles = (self._of_kind(kind) for kind in (ScoreRecord, CurveRecord, NeedleRecord))
+        self._names = describe.display_names([*scores, *curves, *needles])
+        self.rankings = rankings.rankings(scores, self._names)
+        missing = Table("not-run", "Not run", "", list(self.not_run)) if self.not_run else None
+        self.others = [
+            table
+            for table in (long_context(needles, curves, self._names), published(scores), missing)
+            if table
+        ]
+        self.tables = [*self.rankings[:1], *self.others, *self.rankings[1:]]
+        self._long_pictures = pictures.of_long_context([*curves, *needles])
+        headline: Any = self.rankings[0] if self.rankings else None
+        self._size_picture = headline and pictures.of_sizes(
+            [its[0] for its in headline.records], headline.title
+        )
+        self.pictures = [one for one in (self._size_picture, *self._long_pictures) if one]
+        # Beside `results/` in a project's usual layout; any other folder keeps everything to itself.
+        self._home = self.out.parent if self.out.resolve().name == "results" else self.out
+
+    def _of_kind(self, kind: type) -> list[Any]:
+        return [record for record in self.records if isinstance(record, kind)]
+
+    def files(self, formats: Sequence[str] = ()) -> dict[Path, str]:
+        """Every text file and its content. The page is apart, because it holds the plots."""
+        values = {
+            "title": self.title,
+            "tables": self.tables,
+            "pictures": self.pictures,
+            "rankings": self.rankings,
+        }
+        files = {self.out / "leaderboard.md": _render("leaderboard.md", **values)}
+        sets = {"leaderboard": self.rankings} | {table.name: [table] for table in self.others}
+        for name, tables in sets.items():
+            if tables:
+                files[self.out / f"{name}.csv"] = to_csv(tables)
+        if "latex" in formats:
+            files[self.out / "leaderboard.tex"] = "\n".join(
+                f"% {one_line(t.title)}\n{t.to_latex()}" for t in self.tables
+            )
+        if "json" in formats:
+            listed = [{"title": t.title, "rows": t.rows} for t in self.tables]
+            files[self.out / "leaderboard.json"] = json.dumps(listed, indent=1) + "\n"
+        return files | self._cards() | self._readme()
+
+    def stale(self) -> list[Path]:
+        """The files that are out of step with the records."""
+        changed = [path for path, content in self.files().items() if _read(path) != content]
+        return changed + self._orphaned_cards()
+
+    def write(self, formats: Sequence[str] = ()) -> None:
+        images = [base64.b64encode(picture.save(self.out).read_bytes()).decode() for picture in self.pictures]
+        shown = list(zip(self.pictures, images, strict=True))
+        page = _render(
+            "page.html", title=self.title, tables=self.tables, rankings=self.rankings, pictures=shown
+        )
+        for path, content in (self.files(formats) | {self.out / "index.html": page}).items():
+            if _read(path) != content:
+                write_atomically(path, content)
+        for path in self._orphaned_cards():
+            path.unlink()
+        for name in {"long-context", "published", "not-run"} - {table.name for table in self.others}:
+            if (_read(self.out / f"{name}.csv") or "").startswith("Table,"):
+                (self.out / f"{name}.csv").unlink()
+
+    def _card_paths(self) -> dict[tuple[str, str], Path]:
+        slugs = Counter(slug(name) for name in self._names.values())
+        return {
+            model: self._home
+            / "model_cards"
+            / (slug(name) + (f"-{digest(name)[:6]}" if slugs[slug(name)] > 1 else "") + ".md")
+            for model, name in self._names.items()
+        }
+
+    def _cards(self) -> dict[Path, str]:
+        pictures_of = defaultdict(list)
+        for picture in self._long_pictures:
+            pictures_of[describe.identity(picture.records[0].model)].append(picture)
+        files, paths = {}, self._card_paths()
+        to_results = quote(Path(os.path.relpath(self.out, self._home / "model_cards")).as_posix())
+        for model, tables in cards.by_model(self.tables).items():
+            if _GENERATED not in (_read(paths[model]) or _GENERATED):
+                log.warning("%s was not written by evalkit, so it is left as it is.", paths[model])
+                continue
+            records = list(
+                {id(one): one for table in tables for its in table.records for one in its}.values()
+            )
+            files[paths[model]] = _render(
+                "card.md",
+                name=self._names[model],
+                front_matter=cards.front_matter(self._names[model], records),
+                facts=cards.facts(records[0]),
+                tables=tables,
+                records=records,
+                pictures=pictures_of[model],
+                results=to_results,
+            )
+        return files
+
+    def _orphaned_cards(self) -> list[Path]:
+        others = set((self._home / "model_cards").glob("*.md")) - set(self._card_paths().values())
+        return [path for path in sorted(others) if _GENERATED in (_read(path) or "")]
+
+    def _readme(self) -> dict[Path, str]:
+        path = self._home / "README.md"
+        text = _read(path) or ""
+        if not self.rankings or not _README_BLOCK.search(text):
+            return {}
+        folder = quote(Path(os.path.relpath(self.out, self._home)).as_posix())
+        block = _render("readme.md", table=self.rankings[0], picture=self._size_picture, results=folder)
+        return {path: _README_BLOCK.sub(lambda _: block, text)}
+
+
+def _read(path: Path) -> str | None:
+    return path.read_text("utf-8", "surrogateescape") if path.is_file() else None

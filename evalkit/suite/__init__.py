@@ -1,0 +1,1 @@
+"""Suites: lists of runs, and the leaderboard that they make."""

@@ -1,0 +1,142 @@
+"""A suite file: TOML lists of runs, each taking the options of its command."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalkit.corpus.files import find_files
+from evalkit.corpus.sources import BUILT_IN
+from evalkit.errors import EvalkitError, first_line
+from evalkit.models.location import hash_file
+from evalkit.models.names import hub_id
+from evalkit.options import CurveOptions, MeasureOptions, NeedleOptions, ScoreOptions
+from evalkit.records.schema import SCORING_VERSION, digest
+from evalkit.usercode import names_function
+
+_COMMANDS: dict[str, type[MeasureOptions]] = {
+    "score": ScoreOptions,
+    "curve": CurveOptions,
+    "needle": NeedleOptions,
+}
+_REPEATED = ("extend", "model_arg")
+_MAY_BE_PATHS = ("model", "tokenizer", "key_model", "data", "task")
+_LEAVE_THE_NUMBER = ("memory", "vram", "device", "progress")
+
+
+@dataclass(frozen=True)
+class Entry:
+    command: str
+    options: dict[str, Any]
+    folder: Path  # Its paths are relative to this.
+
+    @property
+    def signature(self) -> str:
+        asked = {name: str(value) for name, value in self.options.items() if name not in _LEAVE_THE_NUMBER}
+        return digest(SCORING_VERSION, self.command, asked)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return any(
+            names_function(str(one))
+            for name in ("model", "extend")
+            for one in _as_list(self.options.get(name, []))
+        )
+
+    def arguments(self) -> list[str]:
+        words = [self.command]
+        for name, value in self.options.items():
+            flag = "--" + name.replace("_", "-")
+            if isinstance(value, bool) and name not in ("bos", "chat"):
+                words += [flag] if value else ["--no-progress"] if name == "progress" else []
+            else:
+                items = [
+                    {True: "yes", False: "no"}[one] if isinstance(one, bool) else str(one)
+                    for one in _as_list(value)
+                ]
+                words += [f"{flag}={item}" for item in (items if name in _REPEATED else [",".join(items)])]
+        return words
+
+    def local_hashes(self) -> dict[str, str]:
+        """Of the models and texts that it names on this disk, by option. Those that are absent are left out."""
+        found = {name: list(self._files(self.options.get(name))) for name in _MAY_BE_PATHS}
+        return {name: digest([hash_file(file) for file in files]) for name, files in found.items() if files}
+
+    def _files(self, value: Any) -> Iterator[Path]:
+        if isinstance(value, str) and value not in BUILT_IN and hub_id(value) == value:
+            pattern = str(self.folder / os.path.expanduser(value))
+            yield from (
+                file
+                for inside in ("", "/**/*")
+                if inside or not Path(pattern).is_dir()
+                for file in find_files(pattern + inside)
+            )
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str | None
+    entries: list[Entry]
+
+
+def read_suite(path: Path) -> Suite:
+    try:
+        content = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise EvalkitError(f"The suite {path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise EvalkitError(f"{path.name} is not TOML in UTF-8: {first_line(error)}.") from error
+    title, defaults = content.pop("title", None), content.pop("defaults", {})
+    if unknown := content.keys() - _COMMANDS.keys():
+        raise EvalkitError(
+            f"{path.name} has {min(unknown)!r}. A suite takes title, defaults, {', '.join(_COMMANDS)}."
+        )
+    if not isinstance(title, str | None) or not isinstance(defaults, dict):
+        raise EvalkitError(f"In {path.name}, title must be a string and defaults a table.")
+    entries = [
+        _entry(
+            command,
+            given,
+            _with_underscores(defaults),
+            f"{path.name}, {command} entry {number}",
+            path.resolve().parent,
+        )
+        for command, listed in content.items()
+        for number, given in enumerate(_as_list(listed), 1)
+    ]
+    return Suite(path.name, title, entries)
+
+
+def _with_underscores(options: dict[str, Any]) -> dict[str, Any]:
+    return {name.replace("-", "_"): value for name, value in options.items()}
+
+
+def _entry(command: str, given: Any, defaults: dict[str, Any], place: str, folder: Path) -> Entry:
+    kind = _COMMANDS[command]
+    others = {name for other in _COMMANDS.values() for name in other.model_fields} - kind.model_fields.keys()
+    own = (
+        {"model": given}
+        if isinstance(given, str)
+        else _with_underscores(given)
+        if isinstance(given, dict)
+        else {}
+    )
+    options = {name: value for name, value in defaults.items() if name not in others} | own
+    if not isinstance(options.get("model"), str):
+        raise EvalkitError(f'{place} names no model. Write it as {{ model = "gpt2", ctx = 1024 }}.')
+    if "out" in options or not isinstance(options.get("data", ""), str):
+        raise EvalkitError(
+            f"{place}: data takes one name, path or glob, and out is set by --out for all entries."
+        )
+    try:
+        kind.parse({name: value for name, value in options.items() if name != "model"})
+    except EvalkitError as error:
+        raise EvalkitError(f"{place}: {error}") from error
+    return Entry(command, options, folder)

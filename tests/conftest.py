@@ -1,0 +1,104 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from evalkit import EvalkitError
+from evalkit.models.location import locate
+from tests import tiny
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each use every core only get in each other's way.
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+if "EVALKIT_DATA_DIR" in os.environ:
+    os.environ["EVALKIT_DATA_DIR"] = str(Path(os.environ["EVALKIT_DATA_DIR"]).resolve())
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "evalkit"]
+
+
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def wikitext():
+    folder = Path(os.environ.get("EVALKIT_DATA_DIR", "."))
+    if not (folder / "wiki.valid.raw").is_file():
+        skip_outside_ci(
+            "needs WikiText: set EVALKIT_DATA_DIR to the folder of wiki.valid.raw and wiki.test.raw"
+        )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    """Gives a model's Hub id, or skips if it cannot be had."""
+
+    def find(name):
+        try:
+            return locate(name).path
+        except EvalkitError as error:
+            return skip_outside_ci(str(error))
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of `tiny.tiny_model()`. Tests must not change it."""
+    return tiny.save(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def texts_file(tmp_path):
+    path = tmp_path / "texts.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in tiny.TEXTS))
+    return str(path)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the CLI in this process, without its process-wide settings. Gives the status, stdout and stderr."""
+    from evalkit.cli import main, process
+
+    monkeypatch.setattr(process, "prepare", lambda quiet: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["evalkit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+def run_python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        check=False,
+    )

@@ -1,0 +1,159 @@
+"""The engine against each model's own forward."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.engine.head import Finish
+from evalkit.engine.model import Memory
+from evalkit.engine.probe import probe
+from evalkit.models.live import LiveModel
+from evalkit.records.schema import Extension
+from tests.tiny import ARCHITECTURES, TEXTS, VOCABULARY, plain_loss, save, tiny_model, tiny_tokenizer
+
+CPU = torch.device("cpu")
+
+
+def loss_of(model, **options):
+    tokenizer = None if isinstance(model, str) else tiny_tokenizer()
+    return evalkit.score(model, tokenizer, **{"data": TEXTS, "ctx": 48, "out": None} | options).metrics.loss
+
+
+def shortcuts_of(model):
+    return probe(LiveModel(model).load(False, CPU), CPU, VOCABULARY, Extension(), None, remembers=True)[0]
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_a_checkpoint_equals_its_own_forward(model_type, tmp_path):
+    """Saved in BF16, so F32 must not come from the checkpoint's dtype, nor from buffers made in it."""
+    folder = save(tmp_path / "model", tiny_model(model_type).bfloat16())
+    own = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    expected = plain_loss(own, tiny_tokenizer(), TEXTS, 48)
+    tokenizer = save(tmp_path / "tokenizer")  # Some model types insist on a tokenizer class of their own.
+    options = {"data": TEXTS, "ctx": 48, "out": None, "tokenizer": tokenizer}
+    assert evalkit.score(folder, **options).metrics.loss == pytest.approx(expected, abs=2e-5)
+    assert evalkit.score(folder, dtype="bf16", **options).metrics.loss == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_neox", "gpt2", "llama", "gemma2", "phi3", "cohere", "gpt_oss"])
+def test_common_architectures_get_every_shortcut(model_type):
+    """Otherwise the test above would only show that falling back works."""
+    shortcuts = shortcuts_of(tiny_model(model_type))
+    assert (
+        shortcuts.finish
+        and shortcuts.attention
+        and shortcuts.fuses
+        and shortcuts.skips_unscored
+        and shortcuts.pads
+    )
+    assert shortcuts.reads_rows and shortcuts.memory is Memory.REWINDS
+
+
+def test_a_cap_is_found_even_where_the_logits_are_too_small_to_show_it():
+    assert shortcuts_of(tiny_model("gemma2", final_logit_softcapping=90.0)).finish == Finish(1.0, 90.0)
+
+
+def test_an_unknown_step_after_the_head_falls_back_to_the_models_own():
+    model = tiny_model()
+
+    def bend(module, inputs, output):
+        output.logits = output.logits + output.logits.sin()
+
+    model.register_forward_hook(bend)
+    assert shortcuts_of(model).finish is None
+    assert loss_of(model) == pytest.approx(plain_loss(model, tiny_tokenizer(), TEXTS, 48), abs=1e-5)
+
+
+@pytest.mark.parametrize("part", ["lm_head", "model.layers.0.mlp", "model.layers.1.mlp.up_proj"])
+def test_hooks_on_a_live_model_still_act(part):
+    model = tiny_model()
+    model.get_submodule(part).register_forward_hook(lambda module, inputs, output: output * 1.5)
+    assert loss_of(model) == pytest.approx(plain_loss(model, tiny_tokenizer(), TEXTS, 48), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": "bf16"}, {"extend": "self-extend", "ctx": 100}, {"extend": "yarn", "ctx": 100}]
+)
+def test_a_live_model_is_handed_back_as_it_came(options):
+    model = tiny_model(tie_word_embeddings=True, attention_dropout=0.5).train()
+    before, modules, config = copy.deepcopy(model), list(model.modules()), model.config.to_dict()
+    attributes = [set(vars(module)) for module in modules]
+    random_state = torch.get_rng_state()
+    assert loss_of(model, **options) == loss_of(model, **options)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert list(model.modules()) == modules and all(module.training for module in modules)
+    assert [set(vars(module)) for module in modules] == attributes
+    assert model.config.to_dict() == config and model.config._attn_implementation == "eager"
+    for now, then in zip(
+        [*model.parameters(), *model.buffers()], [*before.parameters(), *before.buffers()], strict=True
+    ):
+        assert now.dtype == then.dtype and torch.equal(now, then)
+
+
+def test_f32_is_f32_under_the_callers_autocast_and_matmul_precision():
+    model = tiny_model()
+    expected = loss_of(model)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            assert loss_of(model) == expected
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_rope_frequencies_that_were_cast_to_bf16_are_restored():
+    cast = tiny_model(max_position_embeddings=512).bfloat16()
+    exact = tiny_model(max_position_embeddings=512)
+    exact.load_state_dict(cast.state_dict())
+    assert loss_of(cast, ctx=200) == pytest.approx(plain_loss(exact, tiny_tokenizer(), TEXTS, 200), abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "bf16-native"])
+def test_log_softmax_is_never_in_half_precision(dtype):
+    model = tiny_model(vocab_size=50257)
+    model.lm_head.weight.data.zero_()
+    assert loss_of(model, dtype=dtype) == pytest.approx(10.8249, abs=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_mixed_bf16_survives_logits_with_a_large_shared_offset(model_type):
+    capped = {"final_logit_softcapping": 2000.0} if model_type == "gemma2" else {}
+    model = tiny_model(model_type, tie_word_embeddings=False, **capped)
+    model.lm_head.weight.data += 30 * torch.randn(128)
+    exact = loss_of(model)
+    assert loss_of(model, dtype="bf16") == pytest.approx(exact, abs=0.01)
+    assert abs(loss_of(model, dtype="bf16-native") - exact) > 0.05
+
+
+def test_native_bf16_is_the_plain_cast(tmp_path):
+    folder = save(tmp_path, tiny_model("gpt_neox"))
+    cast = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    assert loss_of(folder, dtype="bf16-native") == pytest.approx(
+        plain_loss(cast, tiny_tokenizer(), TEXTS, 48), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("rope", [
+    {"rope_type": "dynamic", "factor": 2.0},
+    {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [3.0] * 16, "original_max_position_embeddings": 50},
+])  # fmt: skip
+def test_length_dependent_rope_does_not_depend_on_what_ran_before_or_beside(rope):
+    model = tiny_model(rope_parameters={"rope_theta": 1e4, **rope})
+
+    def afresh(ids):
+        return copy.deepcopy(model)(ids)
+
+    expected = [plain_loss(afresh, tiny_tokenizer(), TEXTS, ctx) for ctx in (48, 100)]
+    model(torch.zeros(1, 300, dtype=torch.long))
+    records = evalkit.score(model, tiny_tokenizer(), data=TEXTS, ctx=[48, 100], out=None)
+    assert [record.metrics.loss for record in records] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_live_encoder_is_refused():
+    with pytest.raises(EvalkitError, match="sees the future"):
+        loss_of(tiny_model("bert"))

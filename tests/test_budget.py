@@ -1,0 +1,178 @@
+"""A budget changes the plan, and never the number."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig
+
+import evalkit
+from benchmarks.shapes import SHAPES
+from evalkit import EvalkitError
+from evalkit.engine import engine
+from evalkit.engine.plan import Plan
+from evalkit.engine.scorer import Scorer
+from evalkit.units import GIB, parse_size
+from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
+
+STEPS = {
+    "small batches": {"batch_tokens": 1},
+    "small tiles": {"head_rows": 7, "head_columns": 100},
+    "slices": {"slice_tokens": 5},
+    "widened": {"widen_on_use": True, "slice_tokens": 5},
+    "partly streamed": {"widen_on_use": True, "streamed_head": True, "streamed_layers": 1},
+    "streamed": {"streamed_head": True, "streamed_layers": 2, "slice_tokens": 5},
+    "placed by layer": {"layer_devices": (torch.device("cpu"), torch.device("cpu", 0))},
+}
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "mixtral", "mamba"])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_every_step_gives_the_same_loss(model_type, dtype, tmp_path, monkeypatch):
+    folder = save(tmp_path / "model", tiny_model(model_type).half())
+    options = {"data": TEXTS[1:], "dtype": dtype, "out": None, "tokenizer": save(tmp_path / "tokenizer")}
+    expected = evalkit.score(folder, **options).metrics.loss
+    for name, step in STEPS.items():
+        plan = replace(Plan(dtype), step=name, **step)
+        monkeypatch.setattr(engine, "fitting_plans", lambda *_, plan=plan: [plan])
+        record = evalkit.score(folder, **options)
+        assert (record.run.plan, record.metrics.loss) == (
+            name,
+            pytest.approx(expected, abs=1e-5 if dtype == "f32" else 2e-3),
+        )
+
+
+def test_running_out_of_memory_steps_down_and_goes_on(checkpoint, monkeypatch):
+    text = [" ".join(TEXTS) * 6]
+    expected, run = evalkit.score(checkpoint, data=text, out=None).metrics.loss, Scorer.run
+
+    def cramped(self, jobs):
+        if sum(len(job.tokens) for job in jobs) > 600:
+            raise torch.OutOfMemoryError
+        return run(self, jobs)
+
+    monkeypatch.setattr(Scorer, "run", cramped)
+    record = evalkit.score(checkpoint, data=text, out=None)
+    assert record.metrics.loss == pytest.approx(expected, abs=1e-5) and record.run.plan != "full speed"
+    monkeypatch.setattr(Scorer, "run", lambda *_: (_ for _ in ()).throw(torch.OutOfMemoryError()))
+    with pytest.raises(EvalkitError, match="smallest plan"):
+        evalkit.score(checkpoint, data=text, out=None)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not result.is_mkldnn and not result.is_meta:
+            self.elements = max(self.elements, result.untyped_storage().nbytes() // result.element_size())
+        return result
+
+
+@pytest.mark.parametrize(
+    ("model_type", "extend"),
+    [("mistral", "none"), ("gemma2", "none"), ("llama4_text", "none"), ("gemma2", "self-extend")],
+)
+def test_nothing_is_length_by_length(model_type, extend):
+    with LargestTensor() as largest:
+        text = [" ".join(TEXTS) * 12]
+        record = evalkit.score(
+            tiny_model(model_type), tiny_tokenizer(), data=text, ctx=4096, extend=extend, out=None
+        )
+    assert record.metrics.tokens_in_full_windows and largest.elements < 0.6 * 4096**2
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    def make(shape):
+        AutoConfig.for_model(**SHAPES[shape]).save_pretrained(tmp_path / shape)
+        return tmp_path / shape
+
+    return make
+
+
+@pytest.mark.parametrize(("ctx", "memory"), [("32k", "16GiB"), ("8k", "8GiB"), ("2k", "3GiB")])
+def test_mistral_7b_is_planned_for_a_gpu_that_is_not_here(config_only, ctx, memory):
+    report = evalkit.plan(config_only("mistral-7b"), ctx=ctx, memory=memory, device="cuda")
+    assert (
+        report.dtype == "bf16"
+        and report.streamed_layers
+        and report.predicted_peak_bytes <= parse_size(memory)
+    )
+
+
+def test_smaller_budgets_give_up_speed_in_order(config_only):
+    folder = config_only("llama-3.2-1b")
+    reports = [
+        evalkit.plan(folder, memory=f"{size}GiB", device="cuda", dtype="f32") for size in (40, 8, 4.5, 2)
+    ]
+    assert [report.step for report in reports[:2]] == ["full speed", "smaller batches"]
+    assert [(one.widen_on_use, one.streamed_layers > 0) for one in reports[2:]] == [
+        (True, False),
+        (True, True),
+    ]
+    assert all(more.predicted_peak_bytes > less.predicted_peak_bytes for more, less in pairwise(reports))
+
+
+def test_two_gpus_hold_what_one_cannot(config_only):
+    one, two = (
+        evalkit.plan(config_only("mistral-7b"), memory="12GiB", device=d) for d in ("cuda", "cuda:0,cuda:1")
+    )
+    assert one.streamed_layers and not two.streamed_layers
+
+
+def test_an_impossible_budget_is_refused_before_the_weights_with_one_that_works(config_only):
+    folder = config_only("mistral-7b")
+    tiny_tokenizer().save_pretrained(folder)
+    with pytest.raises(EvalkitError, match="smallest budget"):
+        evalkit.score(folder, data=TEXTS, memory="300MiB")
+    with pytest.raises(EvalkitError) as refusal:
+        evalkit.plan(folder, ctx="8k", memory="1GiB", device="cuda")
+    enough = re.search(r"--memory (\w+)", str(refusal.value))[1]
+    assert evalkit.plan(
+        folder, ctx="8k", memory=enough, device="cuda"
+    ).predicted_peak_bytes > 0.85 * parse_size(enough)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from Linux")
+def test_pythia_160m_keeps_to_1_gib_in_f32(from_hub, tmp_path):
+    from benchmarks.processes import run_measured
+
+    (tmp_path / "text.txt").write_text(" ".join(TEXTS) * 12)
+    command = [
+        sys.executable,
+        "-m",
+        "evalkit",
+        "score",
+        "--model",
+        from_hub("pythia-160m"),
+        "--data",
+        "text.txt",
+    ]
+    measured = run_measured([*command, "--memory", "1GiB", "--device", "cpu", "--json"])
+    record = json.loads(measured.stdout)
+    assert record["metrics"]["tokens_in_full_windows"] and measured.peak_bytes < GIB
+    assert record["run"]["predicted_peak_bytes"] == pytest.approx(measured.peak_bytes, rel=0.15)
+
+
+def test_importing_evalkit_changes_no_global_state():
+    code = """
+import os, pkgutil, importlib, logging, torch, transformers, transformers.modeling_utils, accelerate, matplotlib.figure
+def state():
+    return dict(os.environ), torch.get_num_threads(), torch.is_grad_enabled(), logging.root.handlers[:], \
+        list(transformers.AttentionInterface()), transformers.logging.get_verbosity(), dict(matplotlib.rcParams)
+before = state()
+import evalkit
+for module in pkgutil.walk_packages(evalkit.__path__, "evalkit."):
+    if module.name != "evalkit.__main__":
+        importlib.import_module(module.name)
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ)

@@ -1,0 +1,86 @@
+"""Each fast kernel against a plain form."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evalkit.engine.head import Finish, TiledHead
+from evalkit.engine.plan import Plan
+from evalkit.kernels import attention, operators
+from evalkit.kernels.attention import Sight
+
+
+def dense_attention(query, key, value, scale, sight, cap):
+    key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+    scores = query.double() @ key.double().mT * scale
+    scores = cap * torch.tanh(scores / cap) if cap else scores
+    distance = torch.arange(query.shape[2])[:, None] + sight.offset - torch.arange(key.shape[2])
+    scores = scores.masked_fill((distance < 0) | (distance >= (sight.window or 10**9)), -torch.inf)
+    return scores.softmax(-1) @ value.double(), scores.logsumexp(-1)
+
+
+ROUTES = {
+    "chosen": attention.attend,
+    "fused": lambda query, key, value, scale, sight, cap: attention._attend_fused(
+        query, key, value, scale, sight
+    ),
+    "by head": lambda *arguments: attention._attend_explicitly(*arguments, by_head=True),
+    "portable": lambda *arguments: attention._attend_explicitly(*arguments, by_head=False),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@given(
+    queries=st.sampled_from([1, 2, 37, 130, 600]),
+    offset=st.sampled_from([0, 1, 50, 300]),
+    window=st.sampled_from([None, 1, 2, 40, 128, 300, 5000]),
+    key_heads=st.sampled_from([1, 2]),
+    cap=st.sampled_from([None, 4.0]),
+    unused_keys=st.sampled_from([0, 3]),
+)
+def test_attention_equals_the_dense_form(route, queries, offset, window, key_heads, cap, unused_keys):
+    torch.manual_seed(0)
+    cap = None if route == "fused" else cap
+    query = 3 * torch.randn(2, 2, queries, 16)
+    key, value = torch.randn(2, 2, key_heads, offset + queries + unused_keys, 16)
+    arguments = query, key, value, 0.25, Sight(offset, window), cap
+    for got, expected in zip(ROUTES[route](*arguments), dense_attention(*arguments), strict=True):
+        torch.testing.assert_close(got.double(), expected, atol=2e-5, rtol=1e-5)
+
+
+def test_the_private_attention_operator_works_here():
+    assert operators.has_fused_attention(torch.device("cpu"), torch.float32, 32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("activation", [None, *operators.ACTIVATIONS])
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_fused_linear_equals_the_portable_one(dtype, activation, gated):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(2, 37, 48).to(dtype), (torch.randn(80, 48) / 7).to(dtype), torch.randn(80)
+    times = torch.randn(2, 37, 80).to(dtype) if gated else None
+    expected = operators.portable_linear(x, weight, bias, activation, times)
+    tolerance = 1e-5 if dtype == torch.float32 else 0.04
+    for form in [weight, *([operators.pack(weight)] if operators.has_onednn(x.device, dtype) else [])]:
+        got = operators.linear(x, form, bias, activation, times)
+        torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
+
+
+@given(
+    rows=st.integers(1, 40),
+    tile=st.tuples(st.integers(1, 50), st.integers(7, 120)),
+    finish=st.sampled_from([Finish(), Finish(0.3), Finish(2.0, 5.0)]),
+    offset=st.sampled_from([0.0, 900.0]),
+)
+def test_the_tiled_head_equals_cross_entropy(rows, tile, finish, offset):
+    torch.manual_seed(0)
+    hidden, weight, targets = torch.randn(rows, 16), 2 * torch.randn(101, 16), torch.randint(101, (rows,))
+    bias = torch.randn(101) + offset
+    head = TiledHead(weight.detach, bias, finish, Plan(head_rows=tile[0], head_columns=tile[1]))
+    expected = F.cross_entropy(
+        finish.apply_(F.linear(hidden, weight, bias).double()), targets, reduction="none"
+    )
+    np.testing.assert_allclose(head.losses(hidden, targets), expected, atol=2e-4 if offset else 2e-5)
