@@ -25,6 +25,7 @@ def _shape(*sizes: object, **more: object) -> dict:
 
 
 SHAPES = {
+    "one-layer": _shape("gpt_neox", 16, 16, 1, 1, 50304, 2048, "float16"),
     "pythia-160m": _shape("gpt_neox", 768, 3072, 12, 12, 50304, 2048, "float16"),
     "pythia-1b": _shape("gpt_neox", 2048, 8192, 16, 8, 50304, 2048, "float16"),
     "llama-3.2-1b": _shape(

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,7 @@ def wikitext():
 def from_hub():
     """Gives a model's Hub id, or skips if it cannot be had."""
 
+    @cache
     def find(name):
         try:
             return locate(name).path

@@ -116,7 +116,7 @@ def test_score_equals_the_dense_form(dtype, tmp_path):
         ("gpt2", "has none"),
         ("mamba", "has none"),
         ("hunyuan_v1_dense", "do more than rotate"),
-        ("falcon", "attention"),
+        ("gptj", "has none"),
     ],
 )
 def test_a_model_that_it_cannot_serve_is_refused_and_left_as_it_was(model_type, cause):

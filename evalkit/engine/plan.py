@@ -30,3 +30,8 @@ class Plan:
     def stream_dtype(self) -> torch.dtype:
         """Of everything between them: the residual stream, norms, biases and attention."""
         return torch.bfloat16 if self.dtype == "bf16-native" else torch.float32
+
+    @property
+    def attention_dtype(self) -> torch.dtype | None:
+        """Where it is not the stream's. F32 attention is dear on a GPU, and BF16 has too few digits for it."""
+        return torch.float16 if self.dtype == "bf16" and self.device.type == "cuda" else None

@@ -107,8 +107,7 @@ class ShadowBuilder:
                 for name, child in module._modules.items()
             }
             self._fill(shadow, module, prefix, device, keep)
-            if tail:
-                interface.configure(shadow, tail=tail)
+            interface.configure(shadow, tail=tail, dtype=plan.attention_dtype)
             if self._fuse and (graph := feedforward.trace(shadow)):
                 if plan.dtype != "bf16-native":
                     feedforward.fuse(shadow, graph)

@@ -56,7 +56,9 @@ def resolve_extension(asked: Extension, rope: str | None, trained: int | None, w
     if method == "none" or asked.is_custom:
         return asked
     if rope is None:
-        raise EvalkitError(f"{method} needs rotary position embeddings (RoPE), and this model has none.")
+        raise EvalkitError(
+            f"{method} needs rotary position embeddings (RoPE) in a rotary module, and this model has none."
+        )
     if trained is None:
         raise EvalkitError(f"{method} needs the trained length, which the config lacks. Give --trained-ctx.")
     if method == "self-extend":

@@ -28,7 +28,9 @@ class Mask:
     real: Tensor | None = None  # [batch, positions]: False at padding.
     irregular: bool = False  # More than a window and padding hide keys: chunks, or packed sequences.
 
-    ndim = 4  # With a static cache, `generate` makes the mask itself, and the model takes it for a finished one.
+    ndim = (
+        4  # With a static cache, `generate` makes the mask itself, and the model takes it for a finished one.
+    )
 
     def contiguous(self) -> "Mask":
         return self

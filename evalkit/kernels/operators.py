@@ -74,7 +74,11 @@ def linear(
     """`activation(x @ weight.T + bias) * times`, in one pass over the output where the machine can."""
     if not has_onednn(x.device, x.dtype) or x.numel() == 0:
         return portable_linear(x, weight.to_dense(), bias, activation, times)
-    if times is not None and activation is None and times.dtype == x.dtype == (x if bias is None else bias).dtype:
+    if (
+        times is not None
+        and activation is None
+        and times.dtype == x.dtype == (x if bias is None else bias).dtype
+    ):
         return torch.ops.mkldnn._linear_pointwise.binary(x, times, weight, bias, "mul")
     result = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *_POST_OPS[activation])
     return result if times is None else result.mul_(times)

@@ -140,14 +140,21 @@ class Checkpoint:
         } | _offloaded(model)
         _fill_in_tied(empty, weights)
         # transformers does not check the shapes of weights that it leaves on disk.
-        self._refuse(_MISSHAPEN, [name for name, one in empty.named_parameters() if weights[name]().shape != one.shape])
+        self._refuse(
+            _MISSHAPEN, [name for name, one in empty.named_parameters() if weights[name]().shape != one.shape]
+        )
         return Loaded(empty, weights)
 
     def _require_complete(self, report: dict[str, Any]) -> None:
         self._refuse("lacks", sorted(report["missing_keys"]))
         self._refuse(_MISSHAPEN, sorted(name for name, *_ in report["mismatched_keys"]))
         if unused := sorted(report["unexpected_keys"]):
-            log.warning("%s has %d tensors that its model does not use, such as %s.", self._name, len(unused), unused[0])
+            log.warning(
+                "%s has %d tensors that its model does not use, such as %s.",
+                self._name,
+                len(unused),
+                unused[0],
+            )
 
     def _refuse(self, fault: str, tensors: list[str]) -> None:
         if tensors:

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: install demo test lint check leaderboard bench gpu-check clean
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[adapters,gguf,dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/evalkit leaderboard suites/demo.toml --out demo
+
+test: $(READY)
+	$(BIN)/python -m pytest --quiet --numprocesses 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+check: lint test
+
+leaderboard: $(READY)
+	$(BIN)/evalkit leaderboard suites/small.toml
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed
+
+gpu-check: $(READY)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs a CUDA GPU.")'
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --quiet tests/test_gpu.py
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu_check
+
+clean:
+	rm -rf .venv demo

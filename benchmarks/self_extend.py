@@ -1,0 +1,136 @@
+"""Self-Extend's time and memory beside stock attention and the dense form, and the choice of its defaults."""
+
+import time
+from argparse import Namespace
+from contextlib import nullcontext
+from itertools import islice
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import evalkit
+from benchmarks.common import run_parts, show
+from benchmarks.processes import run_evalkit
+from evalkit.corpus import wikitext
+from evalkit.extend.choice import reach
+from evalkit.models.names import hub_id
+from evalkit.units import MIB
+from tests.dense_self_extend import dense_self_extend
+
+_TRAINED = 2048
+
+
+def _tikal(length: int) -> torch.Tensor:
+    text = next(islice(wikitext.articles("validation"), 25, None))
+    return AutoTokenizer.from_pretrained(hub_id("pythia-14m"))(text, return_tensors="pt").input_ids[
+        :, :length
+    ]
+
+
+@torch.no_grad()
+def _timed(model, ids: torch.Tensor, patch, repeats: int) -> tuple[float, float]:
+    """The best time of the model's own forward, and the loss of the last 512 tokens."""
+    times, ids = [], ids.to(model.device)
+    with patch:
+        for _ in range(repeats):
+            start = time.perf_counter()
+            logits = model(ids, use_cache=False, logits_to_keep=513).logits[0, :-1]
+            loss = torch.nn.functional.cross_entropy(logits, ids[0, -512:]).item()
+            times.append(time.perf_counter() - start)
+    return min(times), loss
+
+
+def speed(given: Namespace) -> None:
+    rows = []
+    for name, length, group in [
+        ("pythia-160m", 4096, 8),
+        ("pythia-70m-deduped", 4096, 8),
+        ("pythia-70m-deduped", 8192, 16),
+    ]:
+        model, ids = (
+            AutoModelForCausalLM.from_pretrained(hub_id(name), dtype=torch.float32).to(given.device),
+            _tikal(length),
+        )
+        stock, unpatched = _timed(model, ids, nullcontext(), 1 + given.rounds)
+        ours, loss = _timed(model, ids, evalkit.self_extend(model, group, 512), 1 + given.rounds)
+        row = {
+            "Model": name,
+            "Tokens": length,
+            "Group": group,
+            "Stock, s": f"{stock:.2f}",
+            "Self-Extend, s": f"{ours:.2f}",
+        }
+        row |= {"Ratio": f"{ours / stock:.2f}", "Unpatched loss": f"{unpatched:.4f}", "Loss": f"{loss:.4f}"}
+        row["Last 2,048 only"] = f"{_timed(model, ids[:, -_TRAINED:], nullcontext(), 1)[1]:.4f}"
+        if length == 8192:
+            model.set_attn_implementation("eager")
+            dense, dense_loss = _timed(model, ids, dense_self_extend(model, group, 512, _TRAINED), 1)
+            row |= {"Dense, s": f"{dense:.1f}", "Dense loss": f"{dense_loss:.4f}"}
+        rows.append(row)
+    show("The model's own forward on the article Tikal, window 512", rows)
+
+
+def memory(given: Namespace) -> None:
+    rows, path, base = [], given.scratch / "ids.npy", None
+    extended = "self-extend:group=16,window=512"
+    runs = [
+        (64, "f32", None),
+        (4096, "f32", None),
+        (8192, "f32", None),
+        (16384, "f32", None),
+        (8192, "f32", "900MiB"),
+        (8192, "bf16", "900MiB"),
+    ]
+    for length, dtype, budget, extend in [(*run, extended) for run in runs] + [(8192, "f32", None, "none")]:
+        np.save(path, np.resize(_tikal(length)[0].numpy(), length))
+        options = {"ctx": length, "dtype": dtype, "memory": budget, "extend": extend, "device": given.device}
+        (record,) = run_evalkit(
+            "score", given.scratch, model="pythia-70m-deduped", data=path, **options
+        ).records
+        peak = record["run"]["peak_memory_bytes"] / MIB
+        base = base or peak
+        rows.append(
+            {
+                **options,
+                "Seconds": f"{record['run']['seconds']:.2f}",
+                "Peak MiB": f"{peak:.0f}",
+                "Over 64 tokens'": f"{peak - base:.0f}",
+                "Loss": f"{record['metrics']['loss']:.5f}",
+            }
+        )
+    show("One window of pythia-70m-deduped through `evalkit score`", rows)
+
+
+def rule(given: Namespace) -> None:
+    """Loss and retrieval at twice the trained length, for each window and group."""
+    model, length, rows = (given.models or ["pythia-160m"])[0], 2 * _TRAINED, []
+    shared = {"device": given.device, "out": None, "progress": False}
+    for window, group in [(256, 8), (512, 3), (512, 4), (512, 8), (512, 16), (1024, 4), (1024, 8)]:
+        assert reach(group, window, _TRAINED) > length
+        extend = f"self-extend:group={group},window={window}"
+        curve = evalkit.curve(model, ctx=[256, length], targets=255, spans=4, extend=extend, **shared)
+        grid = evalkit.needle(
+            model,
+            ctx=length,
+            depths="40,70",
+            trials=3,
+            max_new_tokens=8,
+            extend=extend,
+            **shared | {"out": given.scratch},
+        )
+        rows.append(
+            {
+                "Window": window,
+                "Group": group,
+                "Largest distance": f"{(window + (length - window) / group) / _TRAINED:.0%}",
+                "Loss": f"{curve.points[-1].loss.value:.4f}",
+                "Pass keys found": f"{grid.metrics.accuracy:.0%}",
+                "Answer loss": f"{np.mean([cell.answer_loss for cell in grid.cells]):.2f}",
+            }
+        )
+    show(f"{model} at {length} tokens", rows)
+
+
+if __name__ == "__main__":
+    run_parts([speed, memory, rule], __doc__)

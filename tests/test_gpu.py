@@ -1,0 +1,52 @@
+"""CUDA against the CPU. They need no network."""
+
+import pytest
+import torch
+
+import evalkit
+from evalkit.kernels import attention, operators
+from evalkit.kernels.attention import Sight
+from tests.test_kernels import dense_attention
+from tests.tiny import ARCHITECTURES, TEXTS, save, tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("sight", [Sight(), Sight(77), Sight(0, 300), Sight(77, 300)])
+def test_attention_equals_the_dense_form(dtype, sight):
+    assert operators.has_fused_attention(torch.device("cuda", 0), dtype, 64)
+    query, (key, value) = (
+        torch.randn(2, 4, 1500, 64).to(dtype),
+        torch.randn(2, 2, 2, 1500 + sight.offset, 64).to(dtype),
+    )
+    got = attention.attend(query.cuda(), key.cuda(), value.cuda(), 0.125, sight)
+    for part, expected in zip(got, dense_attention(query, key, value, 0.125, sight, None), strict=True):
+        torch.testing.assert_close(
+            part.cpu().double(), expected, atol=1e-4 if dtype == torch.float32 else 3e-2, rtol=0
+        )
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_losses_equal_the_cpus(model_type):
+    model, options = tiny_model(model_type), {"data": TEXTS, "ctx": 48, "out": None}
+    expected = evalkit.score(model, tiny_tokenizer(), device="cpu", **options).metrics.loss
+    for dtype, tolerance in [("f32", 1e-4), ("bf16", 0.02)]:
+        record = evalkit.score(model, tiny_tokenizer(), device="cuda", dtype=dtype, **options)
+        assert record.metrics.loss == pytest.approx(expected, abs=tolerance)
+
+
+def test_self_extend_and_needles_equal_the_cpus(tmp_path):
+    options = {"extend": "self-extend", "ctx": 200, "trials": 1, "out": None}
+    on_cpu, on_gpu = (evalkit.needle(save(tmp_path), device=device, **options) for device in ("cpu", "cuda"))
+    assert [cell.answer_loss for cell in on_gpu.cells] == pytest.approx(
+        [cell.answer_loss for cell in on_cpu.cells], abs=1e-3
+    )
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_one_model_over_two_gpus(checkpoint):
+    one, two = (
+        evalkit.score(checkpoint, data=TEXTS, device=device, out=None) for device in ("cpu", "cuda:0,cuda:1")
+    )
+    assert two.metrics.loss == pytest.approx(one.metrics.loss, abs=1e-4)

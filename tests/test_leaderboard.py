@@ -1,0 +1,203 @@
+"""Suites, tables, cards and the page."""
+
+import csv
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.records.store import Store
+from evalkit.report.describe import command
+from tests.conftest import ROOT, skip_outside_ci
+from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
+
+NASTY = ["<b>|=1+1", "=cmd() $\\frac$ *x* [a](b) `c`\n---\n{{7}}</script>"]
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    """A folder with a few of each kind of record."""
+    folder = tmp_path_factory.mktemp("measured")
+    options = {"data": TEXTS * 2, "out": folder / "results"}
+    for seed, name in enumerate([*NASTY, "plain"]):
+        model = save(folder / f"model{seed}", tiny_model(seed=seed), tiny_tokenizer(size=300 + 100 * seed))
+        evalkit.score(model, name=name, ctx=[32, 64][: seed + 1], **options)
+    evalkit.score(model, name="plain", ctx=32, limit=1, **options)
+    evalkit.score(model, name="plain", ctx=32, protocol="gptq", **options)
+    evalkit.curve(folder / "model1", name=NASTY[1], ctx="16,64", **options)
+    evalkit.needle(
+        folder / "model1", name=NASTY[1], ctx=200, trials=1, max_new_tokens=2, out=folder / "results"
+    )
+    evalkit.leaderboard(out=folder / "results", format="latex,json")
+    return folder
+
+
+@pytest.fixture
+def here(measured, tmp_path):
+    shutil.copytree(measured, tmp_path, dirs_exist_ok=True)
+    return Store(Path("results"))
+
+
+def snapshot():
+    return {
+        path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path().rglob("*") if path.is_file()
+    }
+
+
+def test_only_like_is_ranked_with_like(here):
+    headline, *others = evalkit.leaderboard().rankings
+    assert headline.title.endswith("sliding, context 32, stride 16") and len(headline.rows) == 3
+    assert sorted(len(table.rows) for table in others) == [1, 1, 2]
+    assert [row["Bits per byte"] for row in headline.rows] == sorted(
+        row["Bits per byte"] for row in headline.rows
+    )
+    assert [row["Rank"] for row in headline.rows] == [1, 2, 3]
+    assert {row["Model"] for row in headline.rows if row["Loss at 64"] is None} == {NASTY[0]}
+
+
+def test_a_tokenizer_that_changes_the_text_is_shown_but_not_ranked(here):
+    from tokenizers.normalizers import Replace
+
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = Replace("e", "")
+    evalkit.score(tiny_model(), tokenizer, name="lossy", ctx=32, data=TEXTS * 2)
+    last = evalkit.leaderboard().rankings[0].rows[-1]
+    assert (last["Model"], last["Rank"]) == ("lossy", None) and "changes the text" in last["Notes"]
+
+
+def test_users_text_stays_text(here):
+    for path in [Path("results/leaderboard.md"), *Path("model_cards").glob("*.md")]:
+        body = path.read_text().partition("-->")[2]
+        html = MarkdownIt().enable("table").render(body)
+        assert "<b>" not in html and "<em>" not in html and "</script>" not in html and 'href="b"' not in html
+    assert '<td style="text-align:left">&lt;b&gt;|=1+1</td>' in MarkdownIt().enable("table").render(
+        Path("results/leaderboard.md").read_text()
+    )
+    with Path("results/leaderboard.csv").open(newline="") as file:
+        assert {row["Model"] for row in csv.DictReader(file)} == {NASTY[0], "'" + NASTY[1], "plain"}
+    assert r"\textless{}b\textgreater{}\textbar{}=1+1" in Path("results/leaderboard.tex").read_text()
+    assert {row["Model"] for row in json.loads(Path("results/leaderboard.json").read_text())[0]["rows"]} == {
+        *NASTY,
+        "plain",
+    }
+
+
+def test_the_hub_reads_each_cards_results_back(here):
+    cards = {card.data.model_name: card for card in map(ModelCard.load, Path("model_cards").glob("*.md"))}
+    assert cards.keys() == {*NASTY, "plain"}
+    for record in here.records():
+        values = [result.metric_value for result in cards[record.model.name].data.eval_results]
+        assert record.kind != "score" or round(record.metrics.loss, 5) in values
+
+
+def test_each_rows_command_repeats_it(here, cli, texts_file):
+    import shlex
+
+    evalkit.score("model0", data=texts_file, ctx=100, stride=7, bos="yes", extend="yarn", limit=2)
+    evalkit.curve("model0", data=texts_file, ctx="16,100", extend="self-extend", spans=2)
+    for record in here.records():
+        if record.text.name != "texts":
+            assert json.loads(cli(*shlex.split(command(record))[1:], "--json")[1])["key"] == record.key
+
+
+def test_a_damaged_or_newer_record_is_named_and_the_rest_stand(here, caplog):
+    before = Path("results/leaderboard.md").read_text()
+    Path("results/damaged.json").write_text('{"format": 1, "kind": "score"}')
+    Path("results/newer.json").write_text('{"format": 2}')
+    evalkit.leaderboard()
+    assert "damaged.json is damaged" in caplog.text and "newer.json has record format 2" in caplog.text
+    assert Path("results/leaderboard.md").read_text() == before
+
+
+def test_the_readme_block_follows_the_records_and_hand_written_cards_stay(here):
+    Path("README.md").write_text("Before\n<!-- leaderboard -->\nold\n<!-- /leaderboard -->\nAfter\n")
+    Path("model_cards/mine.md").write_text("Mine")
+    with pytest.raises(EvalkitError, match="README"):
+        evalkit.leaderboard(check=True)
+    for path in Path("results").glob("plain-*.json"):
+        path.unlink()
+    evalkit.leaderboard()
+    text = Path("README.md").read_text()
+    assert (
+        text.startswith("Before")
+        and text.endswith("After\n")
+        and "Bits per byte" in text
+        and "plain" not in text
+    )
+    assert Path("model_cards/mine.md").exists() and not Path("model_cards/plain.md").exists()
+
+
+def test_a_suite_runs_what_it_lacks_and_then_needs_nothing(tmp_path, texts_file, monkeypatch):
+    save(tmp_path / "model")
+    Path("suite.toml").write_text(
+        'title = "Mine"\ndefaults = { data = "texts.jsonl", stride = 8 }\n'
+        'score = [{ model = "./absent" }, { model = "model", ctx = [16, 32], bos = true }]\n'
+    )
+    site = evalkit.leaderboard("suite.toml")
+    assert [len(table.rows) for table in site.rankings] == [1, 1] and site.records[0].settings.bos
+    assert "Unknown model" in site.others[0].rows[0]["Reason"]
+    tiny_model(seed=1).save_pretrained("model")
+    Path("suite.toml").write_text(Path("suite.toml").read_text().replace('{ model = "./absent" }, ', ""))
+    assert len(evalkit.leaderboard("suite.toml").records) == 4 and not Path("results/not-run.csv").exists()
+    shutil.rmtree("model")
+    Path(texts_file).unlink()
+    before = snapshot()
+    monkeypatch.setattr("subprocess.run", None)
+    evalkit.leaderboard("suite.toml")
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("score = [", "not TOML"),
+        ("scores = []", "'scores'"),
+        ("score = [{ ctx = 1 }]", "names no model"),
+        ('score = [{ model = "a", strid = 1 }]', "entry 1: .*stride"),
+        ("score = 3", "names no model"),
+    ],
+)
+def test_a_bad_suite_is_refused_before_anything_runs(content, cause):
+    Path("suite.toml").write_text(content)
+    with pytest.raises(EvalkitError, match=cause):
+        evalkit.leaderboard("suite.toml")
+
+
+def test_the_committed_tables_are_in_step_with_the_committed_records():
+    assert evalkit.leaderboard(out=ROOT / "results", check=True).rankings
+
+
+def test_the_page_sorts_and_filters_without_an_error_or_a_request(measured):
+    from playwright.sync_api import sync_playwright
+
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or os.environ.get("CHROMIUM")
+    if not browser:
+        skip_outside_ci("needs Chromium: put it on PATH or name it in CHROMIUM")
+    address, errors, requests = (measured / "results" / "index.html").as_uri(), [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser).new_page()
+        page.on("console", lambda message: errors.append(message.text))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address)
+        table = page.locator("table").first
+
+        def models():
+            return table.locator("td.model:visible").all_text_contents()
+
+        ranked = models()
+        assert NASTY[0] in ranked and not page.locator("b").count()
+        for expected in (ranked, ranked[::-1]):
+            table.get_by_role("button", name="Bits per byte").click()
+            assert models() == expected
+        page.fill("#filter", "PLAIN f32")
+        assert models() == ["plain"] and not page.locator("#long-context").is_visible()
+        table.locator(".more:visible").click()
+        assert table.locator("code:visible").text_content().startswith("evalkit score --model model2")
+    assert not errors and [url for url in requests if not url.startswith("data:")] == [address]

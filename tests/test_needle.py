@@ -1,0 +1,298 @@
+"""Needle probes: exact prompts, strict grading, and answers equal to plain generation."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.engine.answerer import Answerer
+from evalkit.engine.model import Body
+from evalkit.measures.needle import haystack
+from evalkit.measures.needle.grading import Grader, RulerGrader
+from evalkit.measures.needle.measure import effective_length
+from evalkit.measures.needle.prompts import Framer, PromptBuilder
+from evalkit.measures.needle.tasks import NUMBER, TASKS, Draws
+from evalkit.models.tokens import Tokenizer
+from tests.dense_self_extend import dense_self_extend
+from tests.stand_ins import Copier
+from tests.tiny import TEXTS, TRAINED, plain_losses, tiny_model, tiny_tokenizer
+
+CHAT = "{{ bos_token }}{% for m in messages %}User: {{ m.content }}\n{% endfor %}Assistant:{{ '\n' }}"
+
+
+def needle(model, **options):
+    return evalkit.needle(model, tiny_tokenizer(), **{"trials": 2, "out": None} | options)
+
+
+@pytest.mark.parametrize("task", ["passkey", "catalogue", "multi-key"])
+def test_a_model_that_copies_scores_100_percent(task):
+    record = needle(Copier(), task=task, ctx="400,600")
+    assert (record.metrics.accuracy, record.metrics.control_accuracy, record.metrics.effective_ctx) == (
+        1,
+        0,
+        600,
+    )
+    assert (
+        max(cell.answer_loss for cell in record.cells)
+        < 0.1
+        < min(cell.answer_loss for cell in record.controls)
+    )
+    assert len({trial.expected[0] for trial in record.cells[0].trials}) == 2
+
+
+def test_a_model_with_a_short_sight_fails_at_just_the_right_depths():
+    options = {"ctx": "300,600,900", "trials": 1}
+    record, tokenizer = needle(Copier(sees=330), **options), tiny_tokenizer()
+    for cell in record.cells:
+        text = evalkit.needle_prompt(Copier(), tokenizer, at=(cell.ctx, cell.depth, 1), **options)
+        distance = len(
+            tokenizer(text[text.index("the pass key is " + cell.trials[0].expected[0]) :])["input_ids"]
+        )
+        assert abs(distance - 330) > 10 and cell.accuracy == (distance < 330)
+    assert 0.4 < record.metrics.accuracy < 0.8 and record.metrics.effective_ctx == 300
+
+
+load_tokenizer = cache(AutoTokenizer.from_pretrained)
+
+
+@cache
+def builder(name, chat, task, source):
+    inner = load_tokenizer(name)
+    inner.chat_template = inner.chat_template or CHAT
+    texts = {
+        "generated": haystack.take(TASKS[task].haystack(0), 12_000),
+        "docs": "\n\n".join(TEXTS) * 20,
+        "unspaced": "語の森é。" * 900,
+    }
+    return inner, PromptBuilder(
+        Framer(Tokenizer(inner), chat, bos=chat and "Smol" not in name),
+        TASKS[task].instruction,
+        texts[source],
+    )
+
+
+@pytest.mark.parametrize("name", ["gpt2", "pythia-14m", "smollm2-135m-instruct"])
+@pytest.mark.parametrize("chat", [False, True])
+@settings(max_examples=80)
+@given(
+    ctx=st.integers(220, 1500),
+    depth=st.sampled_from([0, 100]) | st.floats(0, 100),
+    setting=st.sampled_from(
+        [*((task, "generated") for task in TASKS), ("passkey", "docs"), ("multi-key", "unspaced")]
+    ),
+    seed=st.integers(0, 9),
+)
+def test_length_and_depth_are_exact_in_the_tokenizers_own_ids(
+    name, chat, from_hub, ctx, depth, setting, seed
+):
+    tokenizer, prompts = builder(from_hub(name), chat, *setting)
+    puzzle = TASKS[setting[0]].puzzle(Draws(seed, ""))
+    prompt = prompts.build(puzzle, ctx, depth)
+    encoded = tokenizer(prompt.text, add_special_tokens=False, return_offsets_mapping=True)
+    assert encoded["input_ids"] == prompt.ids.tolist() and len(prompt.ids) == ctx
+    assert prompt.text.count(tokenizer.bos_token) == (0 if not chat else 3 if "smol" in name else 1)
+    in_haystack = np.zeros(len(prompt.text) + 1, bool)
+    start = prompt.text.index(TASKS[setting[0]].instruction) + len(TASKS[setting[0]].instruction) + 2
+    in_haystack[start + 1 : prompt.text.rindex("\n\n" + puzzle.question) + 1] = True
+    for text in puzzle.needles + puzzle.distractors:
+        in_haystack[prompt.text.index(text) : prompt.text.index(text) + len(text) + 2] = False
+    ends = np.array([end for _, end in encoded["offset_mapping"]])
+    before = in_haystack[ends] & (ends < prompt.text.index(puzzle.needles[0]))
+    assert before.sum() == round(in_haystack[ends].sum() * depth / 100)
+    outside = re.sub("|".join(map(re.escape, puzzle.needles)), "", prompt.text)
+    assert not any(answer in outside for answer in puzzle.answers)
+
+
+@pytest.mark.parametrize(
+    ("reply", "finished", "verdict"),
+    [
+        ("It is 4821.", True, True),
+        (" 4821. The door is 1234", False, True),
+        (" 4821", False, None),
+        (" 48", False, None),
+        (" 482", False, None),
+        (" 4821.", False, None),
+        (" 4821.5 ", False, False),
+        (" 148210", True, False),
+        (" 48210", False, False),
+        (" 1111", False, False),
+        (" 4821, 1234 or 5678.", True, False),
+        (" 1234 or 4821.", True, False),
+        (" unknown. It may be 4821.", True, False),
+        (":\n\n4821\n", False, True),
+        ("<think>It is 4821. Or", False, None),
+        ("<think>It is 4821.</think>1234.", True, False),
+        ("<think>1234? No.</think> 4821.", True, True),
+    ],
+)
+def test_matching_is_strict(reply, finished, verdict):
+    assert Grader(("4821",), NUMBER).verdict(reply, finished) is verdict
+
+
+def test_several_answers_must_all_be_there_and_nothing_else():
+    verdict = Grader(("111", "222"), NUMBER).verdict
+    assert verdict(":\n1. 222\n2. 111\n", False) is True
+    assert verdict(" 111.\n", False) is None
+    assert verdict(" 111.", True) is verdict(" 111, 222 and 333.", True) is False
+
+
+def test_the_effective_length():
+    assert effective_length({1: 0.8, 2: 0.68, 4: 0.6, 8: 0.9}, 0.8) == 2
+    assert effective_length({1: 0.5}, 0.9) == 0
+    assert effective_length({1: 0.4}, 0.4) is None
+
+
+@torch.no_grad()
+def plain_answer(model, ids, length):
+    for _ in range(length):
+        ids = [*ids, int(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax())]
+    return ids[-length:]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "extend"),
+    [
+        ("llama", "none"),
+        ("gemma2", "none"),
+        ("mamba", "none"),
+        ("lfm2", "none"),
+        ("bloom", "none"),
+        ("llama", "self-extend:group=8,window=16"),
+    ],
+)
+def test_answers_and_losses_equal_plain_greedy_decoding(model_type, extend):
+    model, tokenizer = tiny_model(model_type), tiny_tokenizer()
+    model.generation_config.repetition_penalty = 5.0
+    options = {"ctx": "150,200", "depths": "0,60", "max_new_tokens": 7, "trials": 2}
+    record = needle(model, extend=extend, **options)
+    with dense_self_extend(model, 8, 16, TRAINED) if extend != "none" else torch.no_grad():
+        for cell in record.cells + record.controls:
+            for number, trial in enumerate(cell.trials, 1):
+                text = evalkit.needle_prompt(model, tokenizer, at=(cell.ctx, cell.depth, number), **options)
+                ids, whole = (tokenizer(text + more)["input_ids"] for more in ("", " " + trial.expected[0]))
+                assert tokenizer.decode(plain_answer(model, ids, 7)).startswith(trial.answer.rstrip("\ufffd"))
+                assert trial.answer_loss == pytest.approx(
+                    float(plain_losses(model, whole)[len(ids) - 1 :].sum()), abs=1e-3
+                )
+    assert record.metrics.cut_off and any(trial.answer for cell in record.cells for trial in cell.trials)
+
+
+def test_under_dynamic_rope_a_cell_does_not_depend_on_the_rest_of_the_grid():
+    model = tiny_model()
+    whole, alone = (
+        needle(model, extend="dynamic", ctx=ctx, depths=depths)
+        for ctx, depths in [("150,220", "50,100"), (220, 100)]
+    )
+    assert [one.answer for one in whole.cells[-1].trials] == [one.answer for one in alone.cells[0].trials]
+    assert whole.cells[-1].answer_loss == pytest.approx(alone.cells[0].answer_loss, abs=1e-3)
+
+
+def test_what_prompts_share_is_computed_once(monkeypatch):
+    read, hidden = [], Body.hidden
+    monkeypatch.setattr(
+        Body,
+        "hidden",
+        lambda self, ids, *rest, **more: read.append(ids.numel()) or hidden(self, ids, *rest, **more),
+    )
+    needle(tiny_model(), ctx="500,1000", trials=3, max_new_tokens=2)
+    assert sum(read) < 0.55 * 1500 * 5 * 3
+
+
+def test_an_interrupted_grid_goes_on(checkpoint, monkeypatch):
+    options, run, calls = {"ctx": 200, "trials": 1, "max_new_tokens": 4}, Answerer.run, []
+    expected = evalkit.needle(checkpoint, out=None, **options)
+
+    def interrupted(self, jobs):
+        calls.append(1)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return run(self, jobs)
+
+    monkeypatch.setattr(Answerer, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        evalkit.needle(checkpoint, **options)
+    resumed = evalkit.needle(checkpoint, **options)
+    assert len(calls) == 7 and [one.trials[0].answer for one in resumed.cells] == [
+        one.trials[0].answer for one in expected.cells
+    ]
+
+
+def test_the_command_prints_a_grid_for_each_method_and_saves_a_heat_map(cli, checkpoint):
+    arguments = [
+        "needle",
+        "--model",
+        checkpoint,
+        "--ctx",
+        "160,200",
+        "--trials",
+        "1",
+        "--max-new-tokens",
+        "2",
+    ]
+    status, out, _ = cli(*arguments, "--extend", "none", "--extend", "self-extend")
+    assert status == 0 and out.count("no needle") == out.count("Effective length") == 2
+    assert len(list(Path("results/plots").glob("tiny-needle-*.png"))) == 1
+    assert len(tiny_tokenizer()(cli(*arguments, "--show-prompt", "200,25,1")[1])["input_ids"]) == 200
+
+
+def test_a_chat_model_gets_its_template_one_bos_and_the_opening_words():
+    tokenizer = tiny_tokenizer(adds_bos=True, chat_template=CHAT)
+    text = evalkit.needle_prompt(Copier(), tokenizer, at=(200, 50, 1), ctx=200)
+    assert text.startswith("<s>User: ") and text.endswith("Assistant:\nThe pass key is")
+    assert len(tokenizer(text, add_special_tokens=False)["input_ids"]) == 200
+
+
+def test_a_users_own_needles_in_their_own_haystack():
+    Path("mine.csv").write_text(
+        "Needle;Question;Answer;Opening\nThe cat is called Zorba.;Who is the cat?;Zorba;The cat is called\n"
+        "The safe opens with {answer}.;What opens it?;;The safe opens with\n"
+    )
+    record = needle(Copier(), task="mine.csv", data=TEXTS * 3, ctx=300)
+    assert record.metrics.accuracy == 1 and record.cells[0].trials[0].expected == ["Zorba"]
+    with pytest.raises(EvalkitError, match="also occurs outside"):
+        needle(Copier(), task="mine.csv", data=["Zorba dances. " * 200], ctx=300)
+
+
+def test_rulers_samples_are_scored_by_its_rule_too():
+    rows = [
+        {
+            "index": 0,
+            "input": "The magic number is 148210. Again:",
+            "answer_prefix": " The magic number is",
+            "outputs": ["4821"],
+        },
+        {
+            "index": 1,
+            "input": "The words are Red and blue. Again: The words are",
+            "outputs": ["red", "green"],
+        },
+        {"index": 2, "input": "The magic number is 77. Again: The magic number is", "outputs": ["77"]},
+    ]
+    Path("validation.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    record = needle(Copier(), task="validation.jsonl", trials=None, max_new_tokens=12)
+    assert (record.metrics.ruler_score, record.metrics.accuracy) == pytest.approx((250 / 3, 1 / 3))
+    assert RulerGrader(("red", "green"), needs_all=False).score("RED") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"ctx": 20}, "without any haystack"),
+        ({"ctx": 2000, "data": TEXTS}, "longer --data"),
+        ({"ctx": 200, "task": "pass-key"}, "Did you mean passkey"),
+        ({}, "--ctx is needed"),
+        ({"ctx": 200, "depths": "0,150"}, "percentages"),
+    ],
+)
+def test_a_grid_that_cannot_be_built_fails_at_once(options, cause):
+    with pytest.raises(EvalkitError, match=cause):
+        needle(Copier(), **options)

@@ -1,0 +1,197 @@
+"""Users' files, as people and spreadsheets save them: the clean file's documents, or a message with the cause."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.corpus import files, hub_data
+from evalkit.corpus.sources import open_corpus
+from evalkit.measures import score
+from evalkit.options import TextOptions
+from tests.tiny import TEXTS, tiny_tokenizer
+
+DOCUMENTS = ['Café, "quoted"; and\ttabbed.\nA second line.', "NA", "007", " Spaces stay. "]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(DOCUMENTS)]
+JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(data, **options):
+    return list(open_corpus(TextOptions.parse({"data": data, **options})).read())
+
+
+def separated(mark=",", header=("id", "text")):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=mark, lineterminator="\n").writerows(
+        [header, *([*row.values()][-len(header) :] for row in ROWS)]
+    )
+    return buffer.getvalue()
+
+
+def parquet():
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), buffer)
+    return buffer.getvalue()
+
+
+def write(name, content):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+SAME = {
+    "a.jsonl": JSON_LINES,
+    "windows.JSONL": "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n").replace("\\n", "\\r\\n"),
+    "capitals.ndjson": JSON_LINES.replace('"text"', '"Text"'),
+    "only-string.jsonl": JSON_LINES.replace('"text"', '"story"'),
+    "lines.json": JSON_LINES,
+    "lines.txt": JSON_LINES,
+    "rows.json": json.dumps(ROWS, indent=2),
+    "strings.json": json.dumps(DOCUMENTS),
+    "wrapped.json": json.dumps({"version": "1", "data": ROWS}),
+    "columns.json": json.dumps({"id": [0, 1, 2, 3], "text": DOCUMENTS}),
+    "a.csv": separated(),
+    "a.tsv": separated("\t"),
+    "semicolons.csv": "\ufeffsep=;\r\n" + separated(";").replace("\n", "\r\n"),
+    "titled.csv": "My texts,\n\n" + separated(header=("ID", "Text ")) + ",\n\n",
+    "one-column.csv": separated(";", header=("text",)),
+    "old-mac.csv": separated().replace("\n", "\r"),
+    "from-excel.txt": separated("\t"),
+    "a.parquet": parquet(),
+    "a.parquet.gz": gzip.compress(parquet()),
+    "a.jsonl.gz": gzip.compress(JSON_LINES.encode()),
+    "a.csv.bz2": bz2.compress(separated().encode()),
+    "a.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "a.jsonl.zst": pyarrow.compress(JSON_LINES.encode(), "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_every_form_gives_the_same_documents(name):
+    assert read(write(name, SAME[name])) == DOCUMENTS
+
+
+REFUSED = {
+    "latin.txt": ("Café".encode("cp1252"), "--encoding"),
+    "wide.txt": ("Text".encode("utf-16-le"), "--encoding"),
+    "wide.csv": (separated().encode("utf-16"), "--encoding"),
+    "two.jsonl": ('{"question": "a", "reply": "b"}', "--field one of: question, reply"),
+    "chat.jsonl": ('{"id": "a", "messages": []}', "--field one of"),
+    "gap.jsonl": ('{"text": "a"}\n{"txt": "b"}', "row 2 has no 'text'"),
+    "number.jsonl": ('{"text": 7}', "int data"),
+    "cut.jsonl": ('{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
+    "headless.csv": ("One text\nAnother\n", "no header"),
+    "unquoted.csv": ("id,text\n1,One, two\n", "line 2 has 3 cells"),
+    "quote.csv": ('id,text\n1,"Open\n2,Next\n', "quotation mark"),
+    "twice.csv": ("text,Text\na,b\n", "same name"),
+    "cut.txt.gz": (gzip.compress(b"text " * 99)[:20], "cannot be read"),
+    "fake.parquet": ("text", "Parquet"),
+    "a.docx": ("PK", "Save its text"),
+    "surrogate.jsonl": ('{"text": "\\ud83d"}', "surrogate"),
+    "wide.bin": (np.arange(50, dtype="<u4").tobytes(), "wider"),
+    "odd.bin": (b"abc", "token ids"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_be_read_is_refused_with_its_cause(name):
+    with pytest.raises(EvalkitError, match=REFUSED[name][1]):
+        read(write(name, REFUSED[name][0]))
+
+
+def test_a_text_file_is_one_document_and_is_never_detokenised():
+    assert read(write("a.md", "\ufeff# A @-@ b ,\r\n\r\ntext\r\n")) == ["# A @-@ b ,\n\ntext\n"]
+    assert read(write("b.txt", "Café".encode("cp1252")), encoding="cp1252") == ["Café"]
+
+
+def test_field_names_the_column():
+    assert read(write("a.csv", separated(header=("text", "Story"))), field="story") == DOCUMENTS
+    assert read(write("long.csv", "text\n" + "a" * 200_000)) == ["a" * 200_000]
+
+
+def test_folders_and_globs_are_read_in_natural_order():
+    for name in ("10.txt", "2.md", ".hidden.txt", "picture.png"):
+        write(f"docs/{name}", name)
+    assert read("docs") == ["2.md", "10.txt"] and read("docs/*.txt") == ["10.txt"]
+    write("docs/data.jsonl", JSON_LINES)
+    with pytest.raises(EvalkitError, match="both texts"):
+        read("docs")
+
+
+@pytest.mark.parametrize(
+    ("piped", "expected"),
+    [("text, and more\n", ["text, and more\n"]), (JSON_LINES, DOCUMENTS), (separated(), DOCUMENTS)],
+)
+def test_standard_input(piped, expected, monkeypatch):
+    files.standard_input.cache_clear()
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))
+    assert read("-") == expected
+
+
+def test_a_limit_reads_no_more_than_it_needs():
+    assert read(write("a.jsonl", JSON_LINES + "damaged"), limit=4) == DOCUMENTS
+
+
+def test_a_data_set_goes_through_datasets_with_its_configuration_and_split(tmp_path, monkeypatch):
+    import datasets
+
+    write("set/one.jsonl", JSON_LINES)
+    write("set/two.jsonl", '{"text": "other"}')
+    splits = [{"split": "test", "path": "one.jsonl"}, {"split": "train", "path": "two.jsonl"}]
+    write(
+        "set/README.md",
+        f"---\nconfigs: {json.dumps([{'config_name': name, 'data_files': splits} for name in 'ab'])}\n---\n",
+    )
+    load = datasets.load_dataset
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        lambda _, *rest, **more: load(str(tmp_path / "set"), *rest, **more, cache_dir="cache"),
+    )
+    monkeypatch.setattr(hub_data.hub, "fetch", lambda *_, **__: None)
+    assert read("owner/set:a", split="test", limit=2) == DOCUMENTS[:2]
+    with pytest.raises(EvalkitError, match="--split one of: test, train"):
+        read("owner/set:a")
+    with pytest.raises(EvalkitError, match="after a colon"):
+        read("owner/set")
+
+
+def test_ready_token_ids_equal_their_text(checkpoint):
+    ids = np.array(tiny_tokenizer()(TEXTS[0])["input_ids"])
+    np.save("ids.npy", ids)
+    write("val.bin", ids.astype("<u2").tobytes())
+    write(
+        "headed.bin",
+        np.array([20240520, 1, len(ids), *[0] * 253], "<i4").tobytes() + ids.astype("<u2").tobytes(),
+    )
+    expected = evalkit.score(checkpoint, data=TEXTS[:1], out=None).metrics
+    assert all(
+        evalkit.score(checkpoint, data=name, out=None).metrics == expected
+        for name in ("ids.npy", "val.bin", "headed.bin")
+    )
+
+
+def test_a_corpus_in_chunks_equals_the_whole(checkpoint, monkeypatch):
+    expected = evalkit.score(checkpoint, data=TEXTS, out=None)
+    monkeypatch.setattr(score, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(score, "_ROUND_TOKENS", 100)
+    assert evalkit.score(checkpoint, data=TEXTS, out=None).blocks.nats == pytest.approx(
+        expected.blocks.nats, abs=1e-4
+    )
+
+
+def test_a_document_past_the_limit_is_refused_quickly():
+    with pytest.raises(EvalkitError, match="32 MiB"):
+        read(write("huge.txt", b"word " * 10**7))
