@@ -51,9 +51,7 @@ def _text(given: Namespace, *sizes: int) -> str:
     """Documents of about these many tokens."""
     article = next(islice(wikitext.articles("validation"), _TIKAL, None))
     path = given.scratch / "text.json"
-    path.write_text(
-        json.dumps([article[index * 100 :][: int(4.6 * size)] for index, size in enumerate(sizes)])
-    )
+    path.write_text(json.dumps([article[index * 100 :][: int(4.6 * size)] for index, size in enumerate(sizes)]))
     return str(path)
 
 
@@ -61,9 +59,7 @@ def targets(given: Namespace) -> None:
     rows = _with_and_without(given, ["1GiB"], model="pythia-160m", ctx=2048, limit=given.articles)
     rows += _with_and_without(given, ["1.5GiB"], model="smollm2-135m", ctx=8192, data=_text(given, 11_000))
     folder = write_checkpoint("pythia-1b", given.scratch / "pythia-1b-shape")
-    rows += _with_and_without(
-        given, ["2GiB"], model=folder, tokenizer="pythia-14m", ctx=2048, data=_text(given, 2600)
-    )
+    rows += _with_and_without(given, ["2GiB"], model=folder, tokenizer="pythia-14m", ctx=2048, data=_text(given, 2600))
     show("With and without a budget", rows)
 
 
@@ -80,16 +76,12 @@ def large_corpus(given: Namespace) -> None:
     folder = write_checkpoint("one-layer", given.scratch / "one-layer")
     for copies in (1, 10):
         path = given.scratch / "corpus.jsonl"
-        path.write_text(
-            "".join(json.dumps(f"{copy} {text}") + "\n" for copy in range(copies) for text in articles)
-        )
+        path.write_text("".join(json.dumps(f"{copy} {text}") + "\n" for copy in range(copies) for text in articles))
         measured = run_evalkit(
             "score", given.scratch, model=folder, tokenizer="pythia-14m", data=path, stride=2048, device="cpu"
         )
         tokens = measured.records[0]["metrics"]["tokens_scored"]
-        rows.append(
-            {"Copies": copies, "Tokens": f"{tokens:,}", "Peak MiB": f"{measured.peak_bytes / MIB:,.0f}"}
-        )
+        rows.append({"Copies": copies, "Tokens": f"{tokens:,}", "Peak MiB": f"{measured.peak_bytes / MIB:,.0f}"})
     show("The validation split, and ten times as much, on a model too small to hide the difference", rows)
 
 

@@ -55,9 +55,7 @@ def _finished_windows(out: Path) -> int:
     return 0
 
 
-def _interrupt(
-    command: list[str], out: Path, delay: float, after_progress: bool, how: int = signal.SIGKILL
-) -> int:
+def _interrupt(command: list[str], out: Path, delay: float, after_progress: bool, how: int = signal.SIGKILL) -> int:
     """Returns the number of windows that survived."""
     before, process = (
         _finished_windows(out),
@@ -80,17 +78,13 @@ def _row(what: str, survived: list[int], command: list[str], expected: dict) -> 
     return {
         "Run": what,
         "Windows kept after each kill": ", ".join(map(str, survived)),
-        "Counts equal": all(
-            metrics[name] == expected[name] for name in ("windows", "tokens_scored", "bytes_scored")
-        ),
+        "Counts equal": all(metrics[name] == expected[name] for name in ("windows", "tokens_scored", "bytes_scored")),
         "Loss difference": f"{metrics['loss'] - expected['loss']:+.0e}",
     }
 
 
 def kills(given: Namespace) -> None:
-    (plain,) = run_evalkit(
-        "score", given.scratch, model="pythia-14m", limit=2 * given.articles, device="cpu"
-    ).records
+    (plain,) = run_evalkit("score", given.scratch, model="pythia-14m", limit=2 * given.articles, device="cpu").records
     random, rows = Random(0), []
     for run in range(_KILLS // _KILLS_A_RUN):
         out = given.scratch / str(run)
@@ -106,9 +100,7 @@ def kills(given: Namespace) -> None:
         _interrupt(_command(given, out, 2), out, 0.2, True),
         _interrupt(_command(given, out, 1, "640MiB"), out, 0.2, True, signal.SIGINT),
     ]
-    rows.append(
-        _row("2 ranks, 1, then 3; other budgets", survived, _command(given, out, 3, "1GiB"), plain["metrics"])
-    )
+    rows.append(_row("2 ranks, 1, then 3; other budgets", survived, _command(given, out, 3, "1GiB"), plain["metrics"]))
     show(f"pythia-14m, {plain['metrics']['windows']} windows", rows)
 
 

@@ -39,9 +39,7 @@ def needles(given: Namespace) -> None:
     plain, ours = time.perf_counter() - start, record["run"]["seconds"]
     same = sum(
         answer == trial["answer"]
-        for answer, trial in zip(
-            answers, (t for cell in record["cells"] for t in cell["trials"]), strict=True
-        )
+        for answer, trial in zip(answers, (t for cell in record["cells"] for t in cell["trials"]), strict=True)
     )
     row = {
         "generate, s": f"{plain:.1f}",

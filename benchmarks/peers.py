@@ -121,9 +121,7 @@ def lm_eval(given: Namespace) -> None:
         return print("\nlm-eval is not on PATH.")
     pages, rows = given.scratch / "pages.jsonl", []
     pages.write_text(
-        "".join(
-            json.dumps({"page": page.raw}) + "\n" for page in wikitext.VIEWS["pages"]("test") if page.strip()
-        )
+        "".join(json.dumps({"page": page.raw}) + "\n" for page in wikitext.VIEWS["pages"]("test") if page.strip())
     )
     its_code = "lm_eval.tasks.wikitext.preprocess_wikitext"
     (given.scratch / "pages.yaml").write_text(
@@ -154,12 +152,8 @@ def lm_eval(given: Namespace) -> None:
                 *(["--limit", limit] if limit else []),
             ]
         )
-        bits = json.loads(next(results.rglob("results*.json")).read_text())["results"]["pages"][
-            "bits_per_byte,none"
-        ]
-        ours = run_evalkit(
-            "score", given.scratch, model=model, protocol="lm-eval", limit=limit, device=given.device
-        )
+        bits = json.loads(next(results.rglob("results*.json")).read_text())["results"]["pages"]["bits_per_byte,none"]
+        ours = run_evalkit("score", given.scratch, model=model, protocol="lm-eval", limit=limit, device=given.device)
         metrics = ours.records[0]["metrics"]
         loss = bits * math.log(2) * metrics["bytes_scored"] / metrics["tokens_scored"]
         rows.append(

@@ -30,9 +30,7 @@ class Measured:
 
 def run_measured(command: list) -> Measured:
     start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", _REPORTER, *map(str, command)], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-S", "-c", _REPORTER, *map(str, command)], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
     stdout, _, peak = done.stdout.rstrip().rpartition("\n")

@@ -23,9 +23,7 @@ _TRAINED = 2048
 
 def _tikal(length: int) -> torch.Tensor:
     text = next(islice(wikitext.articles("validation"), 25, None))
-    return AutoTokenizer.from_pretrained(hub_id("pythia-14m"))(text, return_tensors="pt").input_ids[
-        :, :length
-    ]
+    return AutoTokenizer.from_pretrained(hub_id("pythia-14m"))(text, return_tensors="pt").input_ids[:, :length]
 
 
 @torch.no_grad()
@@ -85,9 +83,7 @@ def memory(given: Namespace) -> None:
     for length, dtype, budget, extend in [(*run, extended) for run in runs] + [(8192, "f32", None, "none")]:
         np.save(path, np.resize(_tikal(length)[0].numpy(), length))
         options = {"ctx": length, "dtype": dtype, "memory": budget, "extend": extend, "device": given.device}
-        (record,) = run_evalkit(
-            "score", given.scratch, model="pythia-70m-deduped", data=path, **options
-        ).records
+        (record,) = run_evalkit("score", given.scratch, model="pythia-70m-deduped", data=path, **options).records
         peak = record["run"]["peak_memory_bytes"] / MIB
         base = base or peak
         rows.append(

@@ -20,9 +20,7 @@ from evalkit.units import MIB
 
 
 def scored(given: Namespace, **options: object) -> list[dict]:
-    return run_evalkit(
-        "score", given.scratch, device=given.device, **{"limit": given.articles} | options
-    ).records
+    return run_evalkit("score", given.scratch, device=given.device, **{"limit": given.articles} | options).records
 
 
 def rate(record: dict) -> float:
@@ -75,11 +73,7 @@ def beside_the_guide(
 
 def guide(given: Namespace) -> None:
     models = {model: FIVE_MODELS.get(model, 2048) for model in given.models or FIVE_MODELS}
-    rows = [
-        row
-        for model, ctx in models.items()
-        for row in beside_the_guide(given, model, ["f32", "bf16"], ctx=ctx)
-    ]
+    rows = [row for model, ctx in models.items() for row in beside_the_guide(given, model, ["f32", "bf16"], ctx=ctx)]
     show(
         f"Beside the guide's F32 loop, on {given.articles} articles",
         sorted(rows, key=lambda row: row["dtype"] != "f32"),
@@ -112,9 +106,7 @@ def short_documents(given: Namespace) -> None:
     (text,) = tokenizer.encode(["".join(wikitext.articles("validation"))])
     starts = (random.randrange(len(text.ids) - 200) for _ in range(10_000))
     path = given.scratch / "short.json"
-    path.write_text(
-        json.dumps([tokenizer.decode(text.ids[at : at + random.randint(20, 200)]) for at in starts])
-    )
+    path.write_text(json.dumps([tokenizer.decode(text.ids[at : at + random.randint(20, 200)]) for at in starts]))
     (short,), (long,) = (
         scored(given, model=model, data=path, limit=None),
         scored(given, model=model, stride=2048, limit=None),

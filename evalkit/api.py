@@ -41,9 +41,7 @@ def needle(model: Any, tokenizer: Any = None, **options: Any) -> Any:
     return _one_or_list(list(needle_records(model, tokenizer, NeedleOptions.parse(options))))
 
 
-def needle_prompt(
-    model: Any, tokenizer: Any = None, *, at: tuple[int, float | None, int], **options: Any
-) -> str:
+def needle_prompt(model: Any, tokenizer: Any = None, *, at: tuple[int, float | None, int], **options: Any) -> str:
     """The prompt at (length, depth, trial) of the `needle` run with these options. Depth None is the control."""
     return prompt_text(model, tokenizer, NeedleOptions.parse(options), *at)
 
@@ -53,9 +51,7 @@ def compare(first: Any, second: Any = None, *, tokenizer: Any = None, **options:
     if second is None:
         return compare_set_ups(first, tokenizer, CompareOptions.parse(options))
     if options:
-        raise EvalkitError(
-            f"Two records are compared as they are. Leave out --{min(options).replace('_', '-')}."
-        )
+        raise EvalkitError(f"Two records are compared as they are. Leave out --{min(options).replace('_', '-')}.")
     return compare_records(_score_record(first), _score_record(second))
 
 
@@ -104,9 +100,7 @@ def _save_plots(options: MeasureOptions, wanted: list[pictures.Picture]) -> None
 def _score_record(given: Any) -> ScoreRecord:
     record = read_record(Path(given).expanduser()) if isinstance(given, str | Path) else given
     if not isinstance(record, ScoreRecord):
-        raise EvalkitError(
-            "Only records of `score` can be compared. For two models, use --model and --against."
-        )
+        raise EvalkitError("Only records of `score` can be compared. For two models, use --model and --against.")
     return record
 
 

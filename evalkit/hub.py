@@ -20,9 +20,7 @@ def fetch(repo: str, filename: str, revision: str | None = None, repo_type: str 
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     def download(offline: bool) -> Path:
-        return Path(
-            hf_hub_download(repo, filename, revision=revision, repo_type=repo_type, local_files_only=offline)
-        )
+        return Path(hf_hub_download(repo, filename, revision=revision, repo_type=repo_type, local_files_only=offline))
 
     def cached() -> Path | None:
         try:

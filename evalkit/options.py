@@ -66,9 +66,7 @@ def _encoding(name: str) -> str:
     try:
         io.TextIOWrapper(io.BytesIO(), name)
     except (LookupError, ValueError) as error:
-        raise EvalkitError(
-            f"{name!r} is no text encoding. Common ones are cp1252, latin-1 and utf-16."
-        ) from error
+        raise EvalkitError(f"{name!r} is no text encoding. Common ones are cp1252, latin-1 and utf-16.") from error
     return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
 
@@ -108,9 +106,7 @@ class Options(BaseModel):
         flag = "--" + name.replace("_", "-")
         if faults[0]["type"] == "extra_forbidden":
             close = get_close_matches(name, cls.model_fields, n=1)
-            raise EvalkitError(
-                f"There is no option {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
-            )
+            raise EvalkitError(f"There is no option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
         if faults[0]["type"] == "missing":
             raise EvalkitError(f"{flag} is needed. {cls.model_fields[name].description}")
         for fault in faults:
@@ -132,9 +128,7 @@ class TextOptions(Options):
     split: str | None = option(None, "The data set's split. Default: validation.", "SPLIT")
     limit: PositiveInt | None = option(None, "Use the first N documents only.", "N")
     field: str | None = option(None, "The column that holds the text.", "NAME")
-    encoding: Annotated[str, AfterValidator(_encoding)] = option(
-        "utf-8-sig", "Of your files. Default: UTF-8.", "NAME"
-    )
+    encoding: Annotated[str, AfterValidator(_encoding)] = option("utf-8-sig", "Of your files. Default: UTF-8.", "NAME")
 
 
 class ModelOptions(Options):
@@ -161,9 +155,7 @@ class MeasureOptions(TextOptions, ModelOptions):
 
     tokenizer: NameOrPath | None = option(None, "Take the tokenizer from another model or folder.", "NAME")
     name: str | None = option(None, "The model's name in records and tables.", "NAME")
-    bos: Switch = option(
-        "auto", "auto, yes or no: start each window with a beginning-of-sequence token.", "WHEN"
-    )
+    bos: Switch = option("auto", "auto, yes or no: start each window with a beginning-of-sequence token.", "WHEN")
     model_arg: Repeated = option((), "An argument for a factory. Repeat it for several.", "NAME=VALUE")
     out: Path | None = option(Path("results"), "The folder of records.", "DIR")
     force: bool = option(False, "Measure again even if there is a stored record.")
@@ -201,9 +193,7 @@ class CurveOptions(MeasureOptions):
     targets: Length | None = option(
         None, "Target tokens in a span. Default: half the shortest context, at most 512.", "N"
     )
-    key_model: NameOrPath | None = option(
-        None, "The reference model that picks LongPPL's key tokens.", "MODEL"
-    )
+    key_model: NameOrPath | None = option(None, "The reference model that picks LongPPL's key tokens.", "MODEL")
 
 
 class NeedleOptions(MeasureOptions):
@@ -217,9 +207,7 @@ class NeedleOptions(MeasureOptions):
     depths: Annotated[tuple[float, ...], BeforeValidator(_depths)] = option(
         (0, 25, 50, 75, 100), "Depths in percent. Default: 0,25,50,75,100.", "D[,D...]"
     )
-    trials: Annotated[int, Field(ge=1, le=10_000)] | None = option(
-        None, "Trials in each cell. Default: 10.", "N"
-    )
+    trials: Annotated[int, Field(ge=1, le=10_000)] | None = option(None, "Trials in each cell. Default: 10.", "N")
     seed: int = option(0, "Seeds the needles and the generated haystack.", "N")
     chat: Switch = option("auto", "auto, yes or no: use the tokenizer's chat template.", "WHEN")
     max_new_tokens: Length | None = option(None, "The longest answer. Default: by the task.", "N")
@@ -240,7 +228,5 @@ class LeaderboardOptions(Options):
     format: Annotated[tuple[Literal["latex", "json"], ...], BeforeValidator(_items)] = option(
         (), "latex, json or both: tables to write besides Markdown and CSV.", "FORM[,FORM]"
     )
-    check: bool = option(
-        False, "Run and write nothing; fail if a table or card is out of step with the records."
-    )
+    check: bool = option(False, "Run and write nothing; fail if a table or card is out of step with the records.")
     force: bool = option(False, "Run every entry again.")

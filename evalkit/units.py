@@ -17,8 +17,7 @@ def parse_length(value: str | int) -> int:
     tokens = float(match[1]) * (1024 if match[2] else 1) if match else 0.0
     if not tokens.is_integer() or not 1 <= tokens <= LONGEST_CONTEXT:
         raise EvalkitError(
-            f"{value!r} is not a length. Give a whole number of tokens up to {LONGEST_CONTEXT}, "
-            "such as 2048 or 2k."
+            f"{value!r} is not a length. Give a whole number of tokens up to {LONGEST_CONTEXT}, such as 2048 or 2k."
         )
     return int(tokens)
 

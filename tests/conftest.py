@@ -46,9 +46,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def wikitext():
     folder = Path(os.environ.get("EVALKIT_DATA_DIR", "."))
     if not (folder / "wiki.valid.raw").is_file():
-        skip_outside_ci(
-            "needs WikiText: set EVALKIT_DATA_DIR to the folder of wiki.valid.raw and wiki.test.raw"
-        )
+        skip_outside_ci("needs WikiText: set EVALKIT_DATA_DIR to the folder of wiki.valid.raw and wiki.test.raw")
     return folder
 
 

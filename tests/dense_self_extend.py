@@ -26,18 +26,14 @@ def dense_self_extend(model, group, window, trained):
         far[:] = rotate(query, key, *for_queries)[0], rotate(query, key, *for_keys)[1]
         return rotate(query, key, cos, sin, *rest, **keywords)
 
-    def attention(
-        module, query, key, value, mask, scaling, softcap=None, sliding_window=None, s_aux=None, **_
-    ):
+    def attention(module, query, key, value, mask, scaling, softcap=None, sliding_window=None, s_aux=None, **_):
         def repeated(part):
             return part.repeat_interleave(query.shape[1] // part.shape[1], 1)
 
         scores = query @ repeated(key).mT * scaling
         if far and not (sliding_window and sliding_window <= trained):
             positions = torch.arange(query.shape[2], device=query.device)
-            scores = scores.where(
-                positions[:, None] - positions < window, far[0] @ repeated(far[1]).mT * scaling
-            )
+            scores = scores.where(positions[:, None] - positions < window, far[0] @ repeated(far[1]).mT * scaling)
         far.clear()
         scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + mask
         if s_aux is not None:

@@ -16,9 +16,7 @@ class Copier(torch.nn.Module):
     def forward(self, ids):
         logits = torch.zeros(*ids.shape, VOCABULARY)
         for row, tokens in enumerate(ids.numpy()):
-            matched = np.zeros(
-                len(tokens) + 1, int
-            )  # How many tokens before each place equal the latest ones.
+            matched = np.zeros(len(tokens) + 1, int)  # How many tokens before each place equal the latest ones.
             for at, token in enumerate(tokens):
                 start = max(0, at - self.sees)
                 matched[start + 1 : at + 1] = np.where(tokens[start:at] == token, matched[start:at] + 1, 0)

@@ -43,13 +43,7 @@ def test_a_checkpoint_equals_its_own_forward(model_type, tmp_path):
 def test_common_architectures_get_every_shortcut(model_type):
     """Otherwise the test above would only show that falling back works."""
     shortcuts = shortcuts_of(tiny_model(model_type))
-    assert (
-        shortcuts.finish
-        and shortcuts.attention
-        and shortcuts.fuses
-        and shortcuts.skips_unscored
-        and shortcuts.pads
-    )
+    assert shortcuts.finish and shortcuts.attention and shortcuts.fuses and shortcuts.skips_unscored and shortcuts.pads
     assert shortcuts.reads_rows and shortcuts.memory is Memory.REWINDS
 
 

@@ -83,9 +83,7 @@ class LargestTensor(TorchDispatchMode):
 def test_nothing_is_length_by_length(model_type, extend):
     with LargestTensor() as largest:
         text = [" ".join(TEXTS) * 12]
-        record = evalkit.score(
-            tiny_model(model_type), tiny_tokenizer(), data=text, ctx=4096, extend=extend, out=None
-        )
+        record = evalkit.score(tiny_model(model_type), tiny_tokenizer(), data=text, ctx=4096, extend=extend, out=None)
     assert record.metrics.tokens_in_full_windows and largest.elements < 0.6 * 4096**2
 
 
@@ -101,18 +99,12 @@ def config_only(tmp_path):
 @pytest.mark.parametrize(("ctx", "memory"), [("32k", "16GiB"), ("8k", "8GiB"), ("2k", "3GiB")])
 def test_mistral_7b_is_planned_for_a_gpu_that_is_not_here(config_only, ctx, memory):
     report = evalkit.plan(config_only("mistral-7b"), ctx=ctx, memory=memory, device="cuda")
-    assert (
-        report.dtype == "bf16"
-        and report.streamed_layers
-        and report.predicted_peak_bytes <= parse_size(memory)
-    )
+    assert report.dtype == "bf16" and report.streamed_layers and report.predicted_peak_bytes <= parse_size(memory)
 
 
 def test_smaller_budgets_give_up_speed_in_order(config_only):
     folder = config_only("llama-3.2-1b")
-    reports = [
-        evalkit.plan(folder, memory=f"{size}GiB", device="cuda", dtype="f32") for size in (40, 8, 4.5, 2)
-    ]
+    reports = [evalkit.plan(folder, memory=f"{size}GiB", device="cuda", dtype="f32") for size in (40, 8, 4.5, 2)]
     assert [report.step for report in reports[:2]] == ["full speed", "smaller batches"]
     assert [(one.widen_on_use, one.streamed_layers > 0) for one in reports[2:]] == [
         (True, False),
@@ -122,9 +114,7 @@ def test_smaller_budgets_give_up_speed_in_order(config_only):
 
 
 def test_two_gpus_hold_what_one_cannot(config_only):
-    one, two = (
-        evalkit.plan(config_only("mistral-7b"), memory="12GiB", device=d) for d in ("cuda", "cuda:0,cuda:1")
-    )
+    one, two = (evalkit.plan(config_only("mistral-7b"), memory="12GiB", device=d) for d in ("cuda", "cuda:0,cuda:1"))
     assert one.streamed_layers and not two.streamed_layers
 
 
@@ -136,9 +126,7 @@ def test_an_impossible_budget_is_refused_before_the_weights_with_one_that_works(
     with pytest.raises(EvalkitError) as refusal:
         evalkit.plan(folder, ctx="8k", memory="1GiB", device="cuda")
     enough = re.search(r"--memory (\w+)", str(refusal.value))[1]
-    assert evalkit.plan(
-        folder, ctx="8k", memory=enough, device="cuda"
-    ).predicted_peak_bytes > 0.85 * parse_size(enough)
+    assert evalkit.plan(folder, ctx="8k", memory=enough, device="cuda").predicted_peak_bytes > 0.85 * parse_size(enough)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from Linux")

@@ -71,8 +71,7 @@ def test_whatever_can_change_the_number_runs_again(tmp_path, monkeypatch):
 
     assert ran()
     assert not any(
-        ran(**same)
-        for same in [{}, {"ctx": 64, "stride": 32, "dtype": "f32"}, {"memory": "8GiB"}, {"limit": 3}]
+        ran(**same) for same in [{}, {"ctx": 64, "stride": 32, "dtype": "f32"}, {"memory": "8GiB"}, {"limit": 3}]
     )
     changes = [
         {"ctx": 32},
@@ -83,8 +82,7 @@ def test_whatever_can_change_the_number_runs_again(tmp_path, monkeypatch):
         {"data": TEXTS[::-1]},
     ]
     assert all(
-        ran(**change)
-        for change in [*changes, {"extend": "linear:factor=2"}, {"protocol": "gptq"}, {"force": True}]
+        ran(**change) for change in [*changes, {"extend": "linear:factor=2"}, {"protocol": "gptq"}, {"force": True}]
     )
     tiny_model(seed=1).save_pretrained(folder)
     assert ran()
@@ -130,12 +128,8 @@ def pickled_code(folder):
 BROKEN_MODELS = {
     "an encoder": lambda folder: tiny_model("bert").bert.save_pretrained(folder),
     "missing weights": lambda folder: (folder / "model.safetensors").unlink(),
-    "lacks the tensor model.norm.weight": lambda folder: edit_weights(
-        folder, lambda w: w.pop("model.norm.weight")
-    ),
-    "another shape": lambda folder: edit_weights(
-        folder, lambda w: w.update({"model.norm.weight": torch.ones(3)})
-    ),
+    "lacks the tensor model.norm.weight": lambda folder: edit_weights(folder, lambda w: w.pop("model.norm.weight")),
+    "another shape": lambda folder: edit_weights(folder, lambda w: w.update({"model.norm.weight": torch.ones(3)})),
     "not finite": lambda folder: edit_weights(folder, lambda w: w["lm_head.weight"][7].fill_(torch.nan)),
     "cannot be loaded": lambda folder: (folder / "model.safetensors").write_bytes(b"half a download"),
     "--tokenizer": lambda folder: [path.unlink() for path in folder.glob("tokenizer*")],
@@ -190,15 +184,11 @@ def test_the_trained_length_comes_from_a_nested_config():
     from tests.tiny import randomised, tiny_config
 
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = AutoConfig.for_model(
-        "gemma3", text_config=tiny_config("gemma3_text").to_dict(), vision_config=vision
-    )
+    config = AutoConfig.for_model("gemma3", text_config=tiny_config("gemma3_text").to_dict(), vision_config=vision)
     assert evalkit.score(randomised(config), tiny_tokenizer(), data=TEXTS).settings.ctx == 64
 
 
-def test_a_rope_model_past_its_trained_length_is_marked_and_short_documents_are_counted(
-    cli, checkpoint, texts_file
-):
+def test_a_rope_model_past_its_trained_length_is_marked_and_short_documents_are_counted(cli, checkpoint, texts_file):
     out = cli("score", "--model", checkpoint, "--data", texts_file, "--ctx", "1k")[1]
     assert "past its trained length of 64" in out and "0 tokens (0%) were scored in a full window" in out
 
@@ -216,9 +206,7 @@ def test_lengths_and_sizes():
 @pytest.mark.parametrize("parse", [parse_length, parse_size, parse_extension])
 @given(
     st.lists(
-        st.sampled_from(
-            ["yarn", "self-extend", ":", "group=", "factor=", "9" * 30, "1", ".", "k", "GiB", ",", "nan"]
-        )
+        st.sampled_from(["yarn", "self-extend", ":", "group=", "factor=", "9" * 30, "1", ".", "k", "GiB", ",", "nan"])
         | st.text(max_size=2)
     )
 )

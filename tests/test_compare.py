@@ -12,9 +12,7 @@ from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 
 def test_kl_equals_a_dense_float64_form(checkpoint, tmp_path):
     other = tiny_model(seed=1)
-    found = evalkit.compare(
-        checkpoint, against={"model": save(tmp_path / "other", other)}, data=TEXTS, ctx=400
-    )
+    found = evalkit.compare(checkpoint, against={"model": save(tmp_path / "other", other)}, data=TEXTS, ctx=400)
     with torch.no_grad():
         inputs = [torch.tensor([tiny_tokenizer()(text)["input_ids"]]) for text in TEXTS]
         log_p, log_q = (
@@ -23,16 +21,10 @@ def test_kl_equals_a_dense_float64_form(checkpoint, tmp_path):
         )
     kl = (log_p.exp() * (log_p - log_q)).sum(1)
     assert found.divergence.kl.value == pytest.approx(float(kl.mean()), abs=1e-5)
-    assert [gap.kl for gap in found.divergence.worst_tokens] == pytest.approx(
-        kl.topk(10).values.tolist(), abs=1e-4
-    )
+    assert [gap.kl for gap in found.divergence.worst_tokens] == pytest.approx(kl.topk(10).values.tolist(), abs=1e-4)
     assert all(gap.context + gap.token in TEXTS[gap.document - 1] for gap in found.divergence.worst_tokens)
-    assert found.divergence.top1_agreement == pytest.approx(
-        float((log_p.argmax(1) == log_q.argmax(1)).double().mean())
-    )
-    alone = [
-        evalkit.score(model, data=TEXTS, ctx=400).metrics.loss for model in (checkpoint, tmp_path / "other")
-    ]
+    assert found.divergence.top1_agreement == pytest.approx(float((log_p.argmax(1) == log_q.argmax(1)).double().mean()))
+    alone = [evalkit.score(model, data=TEXTS, ctx=400).metrics.loss for model in (checkpoint, tmp_path / "other")]
     assert [found.first.loss, found.second.loss] == pytest.approx(alone, abs=1e-5)
     assert found.difference.value == pytest.approx(alone[1] - alone[0], abs=1e-5)
 
@@ -59,9 +51,7 @@ def test_records_of_different_tokenizers_compare_by_bytes(cli, checkpoint, tmp_p
     first, second = (evalkit.score(model, data=TEXTS * 3) for model in (checkpoint, other))
     found = evalkit.compare(first, second)
     assert found.unit == "bits a byte" and found.difference.is_significant
-    assert found.difference.value == pytest.approx(
-        second.metrics.bits_per_byte - first.metrics.bits_per_byte, abs=0.05
-    )
+    assert found.difference.value == pytest.approx(second.metrics.bits_per_byte - first.metrics.bits_per_byte, abs=0.05)
     assert "bits a byte" in cli("compare", *Path("results").glob("*.json"))[1]
 
 

@@ -20,8 +20,7 @@ def test_every_point_scores_the_same_tokens(bos):
     record = evalkit.curve(model, tokenizer, data=TEXTS, ctx="16,40,100", spans=2)
     endings = [tokenizer(text, add_special_tokens=False)["input_ids"] for text in (TEXTS[0], TEXTS[2])]
     losses = {
-        ctx: np.array([plain_losses(model, [0] * bos + ids[bos - ctx :]) for ids in endings])
-        for ctx in (16, 40, 100)
+        ctx: np.array([plain_losses(model, [0] * bos + ids[bos - ctx :]) for ids in endings]) for ctx in (16, 40, 100)
     }
     assert (record.metrics.documents, record.metrics.tokens_scored, record.span_documents) == (2, 16, [0, 2])
     for point in record.points:
@@ -64,9 +63,7 @@ def test_long_ppl_is_over_the_references_key_tokens(tmp_path):
 
 
 def test_key_tokens_carry_over_by_the_text_they_cover():
-    marked = carry_over(
-        np.array([False, True, True, False]), np.array([0, 3, 5, 9, 12]), np.array([1, 4, 7, 9, 10])
-    )
+    marked = carry_over(np.array([False, True, True, False]), np.array([0, 3, 5, 9, 12]), np.array([1, 4, 7, 9, 10]))
     assert marked.tolist() == [False, True, True, False]
 
 

@@ -22,9 +22,7 @@ def test_attention_equals_the_dense_form(dtype, sight):
     )
     got = attention.attend(query.cuda(), key.cuda(), value.cuda(), 0.125, sight)
     for part, expected in zip(got, dense_attention(query, key, value, 0.125, sight, None), strict=True):
-        torch.testing.assert_close(
-            part.cpu().double(), expected, atol=1e-4 if dtype == torch.float32 else 3e-2, rtol=0
-        )
+        torch.testing.assert_close(part.cpu().double(), expected, atol=1e-4 if dtype == torch.float32 else 3e-2, rtol=0)
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
@@ -46,7 +44,5 @@ def test_self_extend_and_needles_equal_the_cpus(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_one_model_over_two_gpus(checkpoint):
-    one, two = (
-        evalkit.score(checkpoint, data=TEXTS, device=device, out=None) for device in ("cpu", "cuda:0,cuda:1")
-    )
+    one, two = (evalkit.score(checkpoint, data=TEXTS, device=device, out=None) for device in ("cpu", "cuda:0,cuda:1"))
     assert two.metrics.loss == pytest.approx(one.metrics.loss, abs=1e-4)

@@ -117,8 +117,7 @@ def on_ranks(count, *arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, f"--nproc-per-node={count}", "-m", "evalkit", *arguments, "--json", "--device=cpu"]
     return [
-        json.loads(line)
-        for line in subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
+        json.loads(line) for line in subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
     ]
 
 

@@ -24,9 +24,7 @@ def dense_attention(query, key, value, scale, sight, cap):
 
 ROUTES = {
     "chosen": attention.attend,
-    "fused": lambda query, key, value, scale, sight, cap: attention._attend_fused(
-        query, key, value, scale, sight
-    ),
+    "fused": lambda query, key, value, scale, sight, cap: attention._attend_fused(query, key, value, scale, sight),
     "by head": lambda *arguments: attention._attend_explicitly(*arguments, by_head=True),
     "portable": lambda *arguments: attention._attend_explicitly(*arguments, by_head=False),
 }
@@ -80,7 +78,5 @@ def test_the_tiled_head_equals_cross_entropy(rows, tile, finish, offset):
     hidden, weight, targets = torch.randn(rows, 16), 2 * torch.randn(101, 16), torch.randint(101, (rows,))
     bias = torch.randn(101) + offset
     head = TiledHead(weight.detach, bias, finish, Plan(head_rows=tile[0], head_columns=tile[1]))
-    expected = F.cross_entropy(
-        finish.apply_(F.linear(hidden, weight, bias).double()), targets, reduction="none"
-    )
+    expected = F.cross_entropy(finish.apply_(F.linear(hidden, weight, bias).double()), targets, reduction="none")
     np.testing.assert_allclose(head.losses(hidden, targets), expected, atol=2e-4 if offset else 2e-5)

@@ -31,9 +31,7 @@ def measured(tmp_path_factory):
     evalkit.score(model, name="plain", ctx=32, limit=1, **options)
     evalkit.score(model, name="plain", ctx=32, protocol="gptq", **options)
     evalkit.curve(folder / "model1", name=NASTY[1], ctx="16,64", **options)
-    evalkit.needle(
-        folder / "model1", name=NASTY[1], ctx=200, trials=1, max_new_tokens=2, out=folder / "results"
-    )
+    evalkit.needle(folder / "model1", name=NASTY[1], ctx=200, trials=1, max_new_tokens=2, out=folder / "results")
     evalkit.leaderboard(out=folder / "results", format="latex,json")
     return folder
 
@@ -45,18 +43,14 @@ def here(measured, tmp_path):
 
 
 def snapshot():
-    return {
-        path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path().rglob("*") if path.is_file()
-    }
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path().rglob("*") if path.is_file()}
 
 
 def test_only_like_is_ranked_with_like(here):
     headline, *others = evalkit.leaderboard().rankings
     assert headline.title.endswith("sliding, context 32, stride 16") and len(headline.rows) == 3
     assert sorted(len(table.rows) for table in others) == [1, 1, 2]
-    assert [row["Bits per byte"] for row in headline.rows] == sorted(
-        row["Bits per byte"] for row in headline.rows
-    )
+    assert [row["Bits per byte"] for row in headline.rows] == sorted(row["Bits per byte"] for row in headline.rows)
     assert [row["Rank"] for row in headline.rows] == [1, 2, 3]
     assert {row["Model"] for row in headline.rows if row["Loss at 64"] is None} == {NASTY[0]}
 
@@ -124,12 +118,7 @@ def test_the_readme_block_follows_the_records_and_hand_written_cards_stay(here):
         path.unlink()
     evalkit.leaderboard()
     text = Path("README.md").read_text()
-    assert (
-        text.startswith("Before")
-        and text.endswith("After\n")
-        and "Bits per byte" in text
-        and "plain" not in text
-    )
+    assert text.startswith("Before") and text.endswith("After\n") and "Bits per byte" in text and "plain" not in text
     assert Path("model_cards/mine.md").exists() and not Path("model_cards/plain.md").exists()
 
 

@@ -41,11 +41,7 @@ def test_a_model_that_copies_scores_100_percent(task):
         0,
         600,
     )
-    assert (
-        max(cell.answer_loss for cell in record.cells)
-        < 0.1
-        < min(cell.answer_loss for cell in record.controls)
-    )
+    assert max(cell.answer_loss for cell in record.cells) < 0.1 < min(cell.answer_loss for cell in record.controls)
     assert len({trial.expected[0] for trial in record.cells[0].trials}) == 2
 
 
@@ -54,9 +50,7 @@ def test_a_model_with_a_short_sight_fails_at_just_the_right_depths():
     record, tokenizer = needle(Copier(sees=330), **options), tiny_tokenizer()
     for cell in record.cells:
         text = evalkit.needle_prompt(Copier(), tokenizer, at=(cell.ctx, cell.depth, 1), **options)
-        distance = len(
-            tokenizer(text[text.index("the pass key is " + cell.trials[0].expected[0]) :])["input_ids"]
-        )
+        distance = len(tokenizer(text[text.index("the pass key is " + cell.trials[0].expected[0]) :])["input_ids"])
         assert abs(distance - 330) > 10 and cell.accuracy == (distance < 330)
     assert 0.4 < record.metrics.accuracy < 0.8 and record.metrics.effective_ctx == 300
 
@@ -86,14 +80,10 @@ def builder(name, chat, task, source):
 @given(
     ctx=st.integers(220, 1500),
     depth=st.sampled_from([0, 100]) | st.floats(0, 100),
-    setting=st.sampled_from(
-        [*((task, "generated") for task in TASKS), ("passkey", "docs"), ("multi-key", "unspaced")]
-    ),
+    setting=st.sampled_from([*((task, "generated") for task in TASKS), ("passkey", "docs"), ("multi-key", "unspaced")]),
     seed=st.integers(0, 9),
 )
-def test_length_and_depth_are_exact_in_the_tokenizers_own_ids(
-    name, chat, from_hub, ctx, depth, setting, seed
-):
+def test_length_and_depth_are_exact_in_the_tokenizers_own_ids(name, chat, from_hub, ctx, depth, setting, seed):
     tokenizer, prompts = builder(from_hub(name), chat, *setting)
     puzzle = TASKS[setting[0]].puzzle(Draws(seed, ""))
     prompt = prompts.build(puzzle, ctx, depth)
@@ -189,8 +179,7 @@ def test_answers_and_losses_equal_plain_greedy_decoding(model_type, extend):
 def test_under_dynamic_rope_a_cell_does_not_depend_on_the_rest_of_the_grid():
     model = tiny_model()
     whole, alone = (
-        needle(model, extend="dynamic", ctx=ctx, depths=depths)
-        for ctx, depths in [("150,220", "50,100"), (220, 100)]
+        needle(model, extend="dynamic", ctx=ctx, depths=depths) for ctx, depths in [("150,220", "50,100"), (220, 100)]
     )
     assert [one.answer for one in whole.cells[-1].trials] == [one.answer for one in alone.cells[0].trials]
     assert whole.cells[-1].answer_loss == pytest.approx(alone.cells[0].answer_loss, abs=1e-3)

@@ -59,9 +59,7 @@ class HomeMade(nn.Module):
 
 def test_any_module_from_ids_to_logits():
     record = evalkit.score(HomeMade(), tiny_tokenizer(), data=TEXTS, ctx=40)
-    assert record.metrics.loss == pytest.approx(
-        plain_loss(HomeMade().eval(), tiny_tokenizer(), TEXTS, 40), abs=1e-5
-    )
+    assert record.metrics.loss == pytest.approx(plain_loss(HomeMade().eval(), tiny_tokenizer(), TEXTS, 40), abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -110,9 +108,7 @@ def test_an_adapter_saved_or_live(checkpoint):
     losses = {evalkit.score(checkpoint, data=TEXTS).metrics.loss}
     for seed in (0, 1):
         torch.manual_seed(seed)
-        settings = LoraConfig(
-            target_modules=["q_proj", "up_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
-        )
+        settings = LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
         adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(checkpoint), settings).eval()
         adapted.save_pretrained("adapter")
         expected = pytest.approx(plain_loss(adapted, tiny_tokenizer(), TEXTS, 64), abs=1e-5)
@@ -144,9 +140,7 @@ def test_a_gguf_file_is_scored_as_transformers_loads_it(checkpoint):
     names, form = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), gguf.GGMLQuantizationType.Q8_0
     for name, weight in model.state_dict().items():
         data = gguf.quantize(weight.numpy(), form) if weight.ndim == 2 else weight.numpy()
-        writer.add_tensor(
-            names.get_name(name, [".weight"]), data, raw_dtype=form if weight.ndim == 2 else None
-        )
+        writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=form if weight.ndim == 2 else None)
     for step in (
         writer.write_header_to_file,
         writer.write_kv_data_to_file,

@@ -44,9 +44,7 @@ def test_the_patch_equals_the_dense_form(name, group, window):
     stock = model(IDS).logits
     with dense_self_extend(model, group, window, TRAINED):
         expected = model(IDS, use_cache=False).logits
-    assert (
-        name == "mistral" or (expected - stock).abs().max() > 0.02
-    )  # Its layers all slide, and are left alone.
+    assert name == "mistral" or (expected - stock).abs().max() > 0.02  # Its layers all slide, and are left alone.
     with evalkit.self_extend(model, group=group, window=window):
         assert_close(model(IDS).logits, expected)
         cache = DynamicCache(config=model.config)
@@ -76,13 +74,9 @@ def test_generate_with_padding_and_chunked_prefill(model_type):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padding_changes_no_logit(side):
     model = tiny_model()
-    batch = torch.nn.utils.rnn.pad_sequence(
-        [IDS[0], IDS[0, :61]], batch_first=True, padding_value=1, padding_side=side
-    )
+    batch = torch.nn.utils.rnn.pad_sequence([IDS[0], IDS[0, :61]], batch_first=True, padding_value=1, padding_side=side)
     with evalkit.self_extend(model, group=4, window=16):
-        assert_close(
-            model(batch, attention_mask=batch != 1).logits[1][batch[1] != 1], model(IDS[:, :61]).logits[0]
-        )
+        assert_close(model(batch, attention_mask=batch != 1).logits[1][batch[1] != 1], model(IDS[:, :61]).logits[0])
 
 
 def test_it_never_sees_the_future_and_never_trains_silently():
@@ -165,17 +159,12 @@ def test_rope_scaling_equals_transformers_and_keeps_the_other_settings(method, r
         ctx=160,
         extend=["none", method],
     )
-    assert (
-        record.metrics.loss == pytest.approx(expected, abs=1e-5)
-        and abs(unscaled.metrics.loss - expected) > 1e-4
-    )
+    assert record.metrics.loss == pytest.approx(expected, abs=1e-5) and abs(unscaled.metrics.loss - expected) > 1e-4
 
 
 def test_rope_that_is_already_scaled_is_not_overwritten():
     with pytest.raises(EvalkitError, match="already scaled"):
-        evalkit.score(
-            tiny_model("llama", **ROPE_MODELS["llama 3"][1]), tiny_tokenizer(), data=TEXTS, extend="yarn"
-        )
+        evalkit.score(tiny_model("llama", **ROPE_MODELS["llama 3"][1]), tiny_tokenizer(), data=TEXTS, extend="yarn")
 
 
 def test_a_researchers_own_method_joins_the_comparison_and_always_runs_afresh(checkpoint, tmp_path):

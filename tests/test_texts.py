@@ -187,9 +187,7 @@ def test_a_corpus_in_chunks_equals_the_whole(checkpoint, monkeypatch):
     expected = evalkit.score(checkpoint, data=TEXTS, out=None)
     monkeypatch.setattr(score, "_CHUNK_BYTES", 100)
     monkeypatch.setattr(score, "_ROUND_TOKENS", 100)
-    assert evalkit.score(checkpoint, data=TEXTS, out=None).blocks.nats == pytest.approx(
-        expected.blocks.nats, abs=1e-4
-    )
+    assert evalkit.score(checkpoint, data=TEXTS, out=None).blocks.nats == pytest.approx(expected.blocks.nats, abs=1e-4)
 
 
 def test_a_document_past_the_limit_is_refused_quickly():

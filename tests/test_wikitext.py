@@ -25,9 +25,7 @@ def test_articles_are_those_of_the_published_table(wikitext):
     if not path.exists():
         pytest.skip("needs BakaLLM's detokenised articles as wiki.valid.articles.jsonl in EVALKIT_DATA_DIR")
     rows = [json.loads(line) for line in path.read_text().splitlines()]
-    assert list(corpus.articles("validation")) == [
-        row if isinstance(row, str) else row["text"] for row in rows
-    ]
+    assert list(corpus.articles("validation")) == [row if isinstance(row, str) else row["text"] for row in rows]
 
 
 def test_both_ways_of_cutting_the_test_split(wikitext):
@@ -38,18 +36,13 @@ def test_both_ways_of_cutting_the_test_split(wikitext):
 
 def test_detokenising():
     line = ' = = A 1 @,@ 000 @-@ foot wall ( built 3 @.@ 5 / 4 ) , " so called " ; Bob \'s [ x ] R & D for $ 5 . = = \n'
-    assert (
-        corpus.detokenise([line])
-        == '== A 1,000-foot wall(built 3.5/4), "so called"; Bob\'s [x] R&D for $5. =='
-    )
+    assert corpus.detokenise([line]) == '== A 1,000-foot wall(built 3.5/4), "so called"; Bob\'s [x] R&D for $5. =='
 
 
 def test_golden_loss_of_pythia_14m(wikitext, from_hub):
     model = from_hub("pythia-14m")
     assert evalkit.score(model, limit=3, **PYTHIA_14M).metrics.loss == pytest.approx(4.06653, abs=1e-4)
-    assert evalkit.score(model, limit=3, dtype="bf16", **PYTHIA_14M).metrics.loss == pytest.approx(
-        4.06653, abs=3e-3
-    )
+    assert evalkit.score(model, limit=3, dtype="bf16", **PYTHIA_14M).metrics.loss == pytest.approx(4.06653, abs=3e-3)
     assert evalkit.score(model, limit=3, dtype="bf16-native", **PYTHIA_14M).metrics.loss > 4.1
 
 
@@ -62,9 +55,7 @@ def test_another_text_under_wikitexts_name_is_refused(tmp_path, monkeypatch):
 
 def test_windows_line_ends_leave_wikitext_as_it_is(wikitext, tmp_path, monkeypatch):
     expected = list(corpus.articles("validation"))
-    (tmp_path / "wiki.valid.raw").write_bytes(
-        (wikitext / "wiki.valid.raw").read_bytes().replace(b"\n", b"\r\n")
-    )
+    (tmp_path / "wiki.valid.raw").write_bytes((wikitext / "wiki.valid.raw").read_bytes().replace(b"\n", b"\r\n"))
     monkeypatch.setenv("EVALKIT_DATA_DIR", str(tmp_path))
     assert list(corpus.articles("validation")) == expected
 
@@ -129,9 +120,7 @@ def test_the_hub_gives_the_wanted_split_only_and_then_the_cache_does(wikitext, h
 
 
 def test_pg19_has_a_book_a_row(hub):
-    path = (
-        f"/datasets/{hub_data.PG19_REPO}/resolve/{hub_data.PG19_REVISION}/{hub_data.PG19_FILES['validation']}"
-    )
+    path = f"/datasets/{hub_data.PG19_REPO}/resolve/{hub_data.PG19_REVISION}/{hub_data.PG19_FILES['validation']}"
     hub.files[path] = parquet(["One book.", "Another."])
     assert run_python(survey("pg19"), **hub.environment).stdout.startswith("2 ")
 

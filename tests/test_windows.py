@@ -25,9 +25,7 @@ shapes = st.tuples(st.integers(0, 200), st.integers(2, 40)).flatmap(
 
 
 def score(texts, tokenizer=None, **options):
-    return evalkit.score(
-        MODEL, tokenizer or tiny_tokenizer(), **{"data": texts, "ctx": 32, "out": None} | options
-    )
+    return evalkit.score(MODEL, tokenizer or tiny_tokenizer(), **{"data": texts, "ctx": 32, "out": None} | options)
 
 
 @given(shapes)
@@ -82,16 +80,12 @@ def test_batched_documents_equal_each_alone_and_a_real_eos_is_a_target():
     np.save("ids.npy", rows)
     documents = score("ids.npy", ctx=64).documents
     assert documents.tokens == [4, 16, 39, 2]
-    assert documents.nats == pytest.approx(
-        [float(plain_losses(MODEL, row[row >= 0]).sum()) for row in rows], abs=1e-4
-    )
+    assert documents.nats == pytest.approx([float(plain_losses(MODEL, row[row >= 0]).sum()) for row in rows], abs=1e-4)
 
 
 def test_a_sweep_equals_separate_runs_and_computes_prefixes_once(monkeypatch):
     read, hidden = [], Body.hidden
-    monkeypatch.setattr(
-        Body, "hidden", lambda self, ids, *rest: read.append(ids.numel()) or hidden(self, ids, *rest)
-    )
+    monkeypatch.setattr(Body, "hidden", lambda self, ids, *rest: read.append(ids.numel()) or hidden(self, ids, *rest))
     text = [" ".join(TEXTS) * 3]
     separate = [score(text, ctx=ctx).metrics for ctx in (16, 32, 64)]
     read_separately = sum(read)
@@ -115,9 +109,7 @@ def test_a_model_that_uses_a_bos_gets_exactly_one_in_every_window(settings, expe
     tokenizer = tiny_tokenizer(**settings)
     record = score(TEXTS, tokenizer)
     assert record.settings.bos == expected
-    assert record.metrics.loss == pytest.approx(
-        plain_loss(MODEL, tokenizer, TEXTS, 32, bos=expected), abs=1e-5
-    )
+    assert record.metrics.loss == pytest.approx(plain_loss(MODEL, tokenizer, TEXTS, 32, bos=expected), abs=1e-5)
     overridden = score(TEXTS, tokenizer, bos="no" if expected else "yes").metrics.loss
     assert overridden == pytest.approx(plain_loss(MODEL, tokenizer, TEXTS, 32, bos=not expected), abs=1e-5)
 

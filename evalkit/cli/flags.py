@@ -22,9 +22,7 @@ _MODEL = typer.Option(
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 Json = Annotated[bool, typer.Option("--json", help="Print records as JSON, one a line.")]
-Records = Annotated[
-    list[str] | None, typer.Argument(metavar="[RECORD RECORD]", help="Two records of `score`.")
-]
+Records = Annotated[list[str] | None, typer.Argument(metavar="[RECORD RECORD]", help="Two records of `score`.")]
 SuiteFile = Annotated[str | None, typer.Argument(metavar="[SUITE.toml]", help="Without one, nothing is run.")]
 ShowPrompt = Annotated[
     str | None,

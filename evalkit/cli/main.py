@@ -31,9 +31,7 @@ from evalkit.options import (
     ScoreOptions,
 )
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _print_version(asked: bool) -> None:
@@ -44,9 +42,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _start(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """How well a language model predicts text, and how much context it can really use."""
     process.prepare(quiet=is_follower())
@@ -113,11 +109,7 @@ def leaderboard(suite: SuiteFile = None, **given: Any) -> None:
     site = leaderboard(suite, **given)
     for table in [] if given.get("check") else [*site.rankings[:1], *site.others]:
         print(f"{table.title}\n\n{table.to_text()}\n")
-    print(
-        "The tables are in step with the records."
-        if given.get("check")
-        else f"The page: {site.out / 'index.html'}"
-    )
+    print("The tables are in step with the records." if given.get("check") else f"The page: {site.out / 'index.html'}")
 
 
 @app.command()

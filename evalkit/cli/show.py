@@ -95,8 +95,7 @@ def curve(record: CurveRecord) -> str:
             f"LongPPL is over {metrics.key_tokens:,} key tokens, picked by {metrics.key_model}."
             if metrics.key_model
             else "",
-            "Loss by position: "
-            + ", ".join(f"{one.loss:.2f} at {one.start}-{one.stop - 1}" for one in octaves),
+            "Loss by position: " + ", ".join(f"{one.loss:.2f} at {one.start}-{one.stop - 1}" for one in octaves),
             f"No significant gain past {metrics.saturation_ctx} tokens."
             if metrics.saturation_ctx < settings.ctx[-1]
             else "It still gains at the longest context.",
@@ -115,12 +114,9 @@ def needle(record: NeedleRecord) -> str:
     lines = [f"{settings.trials} trials a cell, seed {settings.seed}, {style}, {_set_up(settings)}"]
     if settings.depths:
         rows = [
-            [f"{depth:g}%", *(_cell(one) for one in record.cells if one.depth == depth)]
-            for depth in settings.depths
+            [f"{depth:g}%", *(_cell(one) for one in record.cells if one.depth == depth)] for depth in settings.depths
         ]
-        lines += _grid(
-            [*rows, ["no needle", *map(_cell, record.controls)]], ["depth", *map(str, settings.ctx)]
-        )
+        lines += _grid([*rows, ["no needle", *map(_cell, record.controls)]], ["depth", *map(str, settings.ctx)])
         lines.append("Each cell: accuracy [95% interval], and the right answer's loss in nats.")
         length = (
             "undefined, as the unpatched model is under 50% at the shortest"
@@ -133,11 +129,7 @@ def needle(record: NeedleRecord) -> str:
             f"RULER score {metrics.ruler_score:.2f} (rule: {settings.ruler_match}), up to {settings.ctx[0]} tokens"
         )
         lines.append(f"Strict accuracy [95% interval] and answer loss: {_cell(record.cells[0])}")
-    cut_off = (
-        f"{metrics.cut_off} answers were cut off at {settings.max_new_tokens} tokens."
-        if metrics.cut_off
-        else ""
-    )
+    cut_off = f"{metrics.cut_off} answers were cut off at {settings.max_new_tokens} tokens." if metrics.cut_off else ""
     title = f"{record.model.name}: {settings.task}" + (f" in {record.text.label}" if settings.depths else "")
     return _block(title, [*lines, cut_off, _past_trained(settings, settings.ctx[-1])])
 
@@ -159,9 +151,7 @@ def comparison(found: Comparison) -> str:
         f"B - A: {found.difference:+.5f} {found.unit} (95%, paired over {found.resampled_units} pieces): {verdict}",
     ]
     if found.documents:
-        rows = [
-            [one.number, f"{one.bytes:,}", f"{one.first:.4f}", f"{one.second:.4f}"] for one in found.documents
-        ]
+        rows = [[one.number, f"{one.bytes:,}", f"{one.first:.4f}", f"{one.second:.4f}"] for one in found.documents]
         lines += ["Documents that differ most:", *_grid(rows, ["document", "bytes", "A", "B"])]
     if apart := found.divergence:
         lines.append(f"KL(A || B) {apart.kl:.5f} nats a token; top-1 agreement {apart.top1_agreement:.2%}")

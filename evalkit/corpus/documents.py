@@ -42,9 +42,7 @@ class Corpus:
     read: Callable[[], Iterator[Document]]
 
     @classmethod
-    def survey(
-        cls, name: str, split: str | None, limit: int | None, read: Callable[[], Iterable[Document]]
-    ) -> Self:
+    def survey(cls, name: str, split: str | None, limit: int | None, read: Callable[[], Iterable[Document]]) -> Self:
         """Read the text once, to learn its hash and size. Blank documents are dropped."""
 
         def filled() -> Iterator[Document]:

@@ -47,21 +47,15 @@ def find_files(pattern: str) -> list[Path]:
     if not path.is_dir():
         matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
         return sorted((match for match in matches if not match.is_dir()), key=natural_order)
-    visible = [
-        f for f in path.rglob("*") if f.is_file() and not any(p[0] == "." for p in f.relative_to(path).parts)
-    ]
-    prose, tables = (
-        [f for f in visible if format_suffix(f) in kind] for kind in (_PROSE_SUFFIXES, TABLE_SUFFIXES)
-    )
+    visible = [f for f in path.rglob("*") if f.is_file() and not any(p[0] == "." for p in f.relative_to(path).parts)]
+    prose, tables = ([f for f in visible if format_suffix(f) in kind] for kind in (_PROSE_SUFFIXES, TABLE_SUFFIXES))
     if prose and tables:
         raise EvalkitError(
             f"{pattern} holds both texts ({prose[0].name}) and tables ({tables[0].name}). "
             f"Choose with a glob, as in --data '{path / '**' / ('*' + ''.join(tables[0].suffixes[-2:]))}'."
         )
     if not prose and not tables:
-        raise EvalkitError(
-            f"{pattern} holds no text files or tables. For other files give a glob: '{path / '*.py'}'."
-        )
+        raise EvalkitError(f"{pattern} holds no text files or tables. For other files give a glob: '{path / '*.py'}'.")
     if skipped := len(visible) - len(prose + tables):
         log.info(
             "%d files in %s are neither text nor tables, and are left out. A glob takes any file.",
@@ -100,14 +94,8 @@ def texts_of(rows: Iterable[Row], field: str | None, place: str) -> Iterator[str
         column = column or _text_column(folded, field, place)
         value = row[field] if field in row else folded.get(column, ...)
         if value is not None and not isinstance(value, str):
-            fault = (
-                f"has no {column!r}"
-                if value is ...
-                else f"has {type(value).__name__} data in {column!r}, not text"
-            )
-            raise EvalkitError(
-                f"{place}, row {number} {fault}. Mend the row, or name another column with --field."
-            )
+            fault = f"has no {column!r}" if value is ... else f"has {type(value).__name__} data in {column!r}, not text"
+            raise EvalkitError(f"{place}, row {number} {fault}. Mend the row, or name another column with --field.")
         yield re.sub("\r\n?", "\n", (value or "").lstrip("\ufeff"))
 
 

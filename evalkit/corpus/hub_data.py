@@ -22,9 +22,7 @@ def pg19(split: str) -> Iterator[str]:
     try:
         path = hub.fetch(PG19_REPO, PG19_FILES[split], PG19_REVISION, "dataset")
     except hub.HubError as error:
-        raise EvalkitError(
-            f"PG-19 cannot be had: {error}. Connect to the Hub, or give --data a book."
-        ) from error
+        raise EvalkitError(f"PG-19 cannot be had: {error}. Connect to the Hub, or give --data a book.") from error
     return texts_of(parquet_rows(path), "text", "pg19")
 
 
@@ -35,9 +33,7 @@ def stream_data_set(name: str, split: str | None, field: str | None) -> tuple[st
         hub.fetch(repo, "README.md", repo_type="dataset")
     except hub.HubError as error:
         if not error.lacks_file:
-            raise EvalkitError(
-                f"{name} is no file here, and no data set: {error}. Check the name."
-            ) from error
+            raise EvalkitError(f"{name} is no file here, and no data set: {error}. Check the name.") from error
     from datasets import load_dataset
 
     try:

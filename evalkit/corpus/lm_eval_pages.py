@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from evalkit.corpus.documents import Page
 
 _HEADING = re.compile(r"\s*= (?!=)(.* )?(?<!= )=\s*")
-_PAIRS = ("()", "[]", "{}", '""', "''")
+_OPENING, _CLOSING = "([{\"'", ")]}\"'"
 
 
 def pages(lines: Iterable[str]) -> Iterator[Page]:
@@ -33,7 +33,7 @@ def _tidy(text: str) -> str:
         text = text.replace(f" @{mark}@ ", mark)
     for mark in ":;.!?,":
         text = text.replace(f" {mark} ", f"{mark} ")
-    for opening, closing in _PAIRS:
+    for opening, closing in zip(_OPENING, _CLOSING, strict=True):
         text = re.sub(
             rf"\{opening}[^\{closing}]*\{closing}",
             lambda pair: pair[0][0] + pair[0][1:-1].strip() + pair[0][-1],

@@ -39,11 +39,7 @@ def _find(options: TextOptions, default_split: str, limit: int | None) -> tuple[
         assert isinstance(data, str)
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", data) or Path(data).parent.is_dir():
             close = get_close_matches(data, BUILT_IN, n=1)
-            hint = (
-                f"Did you mean {close[0]}?"
-                if close
-                else f"Give a path, {', '.join(BUILT_IN)} or a Hub data set."
-            )
+            hint = f"Did you mean {close[0]}?" if close else f"Give a path, {', '.join(BUILT_IN)} or a Hub data set."
             raise EvalkitError(f"There is no file {data}. {hint}")
         split, texts = hub_data.stream_data_set(data, split, options.field)
         copy = files.spool(islice((text for text in texts if text.strip()), limit + 1 if limit else None))
@@ -68,9 +64,7 @@ def _find_local(options: TextOptions) -> tuple[str, Reader] | None:
     def read() -> Iterator[Document]:
         for path in paths:
             is_ids = path.suffix.lower() in TOKEN_SUFFIXES
-            yield from (
-                read_token_file(path) if is_ids else files.read_file(path, options.field, options.encoding)
-            )
+            yield from (read_token_file(path) if is_ids else files.read_file(path, options.field, options.encoding))
 
     return paths[0].name if data == "-" else Path(data).expanduser().absolute().name, read
 

@@ -60,9 +60,7 @@ def _as_row(value: Any, place: str) -> Row:
     if isinstance(value, str):
         return {"text": value}
     if not isinstance(value, dict):
-        raise EvalkitError(
-            f"{place} holds {type(value).__name__} data. Each row must be an object or a string."
-        )
+        raise EvalkitError(f"{place} holds {type(value).__name__} data. Each row must be an object or a string.")
     return value
 
 
@@ -117,8 +115,7 @@ def _separator_of(line: str, columns: Sequence[str]) -> str | None:
     """The separator under which the line is a header with one of the columns."""
     wanted = {name.casefold() for name in columns}
     splits = {
-        mark: next(csv.reader([line[:10_000]], delimiter=mark, skipinitialspace=True), [])
-        for mark in _SEPARATORS
+        mark: next(csv.reader([line[:10_000]], delimiter=mark, skipinitialspace=True), []) for mark in _SEPARATORS
     }
     headers = [mark for mark, cells in splits.items() if wanted & {cell.strip().casefold() for cell in cells}]
     best = max(headers, key=lambda mark: len(splits[mark]), default=None)

@@ -43,9 +43,7 @@ class Answerer:
     def run(self, jobs: Sequence[Question]) -> list[Values]:
         reader, self._reader = self._reader, None  # If this fails midway, what it remembers is dropped.
         if reader is None or reader.body is not self.engine.body:
-            reader = Reader(
-                self.engine.body, self.engine.body.shortcuts.memory, self.engine.request.cached_tokens
-            )
+            reader = Reader(self.engine.body, self.engine.body.shortcuts.memory, self.engine.request.cached_tokens)
         results = [self._answer(reader, job) for job in jobs]
         self._reader = reader
         return results

@@ -32,9 +32,7 @@ class Comparer:
         ]
 
     def run(self, jobs: Sequence[Job]) -> list[Values]:
-        (hidden, targets, places), (other_hidden, _, other_places) = (
-            one.predictions(jobs) for one in self._scorers
-        )
+        (hidden, targets, places), (other_hidden, _, other_places) = (one.predictions(jobs) for one in self._scorers)
         rows, other_rows = (torch.from_numpy(np.concatenate(its)) for its in (places, other_places))
         first, second = (scorer.engine.head for scorer in self._scorers)
         step = max(16, _LOGITS_AT_ONCE // max(first.vocabulary, second.vocabulary))
@@ -43,9 +41,7 @@ class Comparer:
             for mine, theirs in zip(rows.split(step), other_rows.split(step), strict=True)
         ]
         values = torch.cat(parts, dim=1).cpu().numpy()
-        return [
-            part.ravel() for part in np.split(values, np.cumsum([len(its) for its in places])[:-1], axis=1)
-        ]
+        return [part.ravel() for part in np.split(values, np.cumsum([len(its) for its in places])[:-1], axis=1)]
 
 
 def divergence(logits: Tensor, other_logits: Tensor, targets: Tensor) -> Tensor:

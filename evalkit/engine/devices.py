@@ -22,9 +22,7 @@ def parse_devices(text: str) -> tuple[torch.device, ...]:
     names = [name.strip().lower() for name in text.split(",")]
     if not all(re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]?))?", name) for name in names):
         raise EvalkitError(f"Unknown device {text!r}. Give cpu, cuda, cuda:1, cuda:0,cuda:1 or mps.")
-    if len(names) > 1 and (
-        len(set(names)) < len(names) or not all(name.startswith("cuda:") for name in names)
-    ):
+    if len(names) > 1 and (len(set(names)) < len(names) or not all(name.startswith("cuda:") for name in names)):
         raise EvalkitError(f"{text!r} does not list different GPUs. Write them as in cuda:0,cuda:1.")
     return tuple(torch.device(name) for name in names)
 

@@ -12,6 +12,7 @@ from evalkit.engine import devices
 from evalkit.engine.footprint import Footprint, Shape
 from evalkit.engine.head import Finish, Head
 from evalkit.engine.model import Body, Shortcuts, build_head, head_name
+from evalkit.engine.plan import Plan
 from evalkit.engine.planner import fitting_plans, ladder
 from evalkit.engine.probe import probe
 from evalkit.errors import EvalkitError
@@ -68,6 +69,7 @@ def least_memory(source: Source, request: Request) -> int:
 class Engine:
     body: Body
     head: Head
+    _plans: list[Plan]  # Those that fit, the current one first.
 
     def __init__(self, source: Source, request: Request, tokens: int) -> None:
         """`tokens` is the size of the tokenizer's vocabulary."""
@@ -107,14 +109,11 @@ class Engine:
         return True
 
     def _plan(self) -> None:
-        self._plans = fitting_plans(
-            self.footprint, self.request.settings.dtype, self.request.devices, self._budget
-        )
+        self._plans = fitting_plans(self.footprint, self.request.settings.dtype, self.request.devices, self._budget)
 
     def _build(self) -> None:
         self.plan, settings = self._plans[0], self.request.settings
-        if self.__dict__.pop("head", None) or self.__dict__.get("body"):
-            self.__dict__.pop("body", None)
+        if [vars(self).pop(part) for part in ("body", "head") if part in vars(self)]:  # The last plan's go first.
             gc.collect()
             torch.cuda.empty_cache()
         log.info("Plan: %s, with a peak of about %s.", self.plan.step, format_size(self.predicted_peak))

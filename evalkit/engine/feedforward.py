@@ -54,11 +54,7 @@ class FeedForward(nn.Module):
 def trace(module: nn.Module) -> fx.Graph | None:
     """The module's forward as a graph, if every step of it provably treats each token alone."""
     children = dict(module.named_children())
-    if (
-        sum(type(child) in _LINEARS for child in children.values()) < 2
-        or module._parameters
-        or module._buffers
-    ):
+    if sum(type(child) in _LINEARS for child in children.values()) < 2 or module._parameters or module._buffers:
         return None
     if any(has_user_code(part) for part in (module, *children.values())):
         return None
@@ -89,7 +85,7 @@ def _is_token_wise(node: fx.Node, children: dict[str, nn.Module]) -> bool:
         kind = type(children[str(node.target)])
         return kind in _LINEARS or kind in _FUSED_ACTIVATIONS or kind.__module__ == activations.__name__
     if node.op == "call_method":
-        last_axis = node.kwargs.get("dim", node.args[-1]) == -1
+        last_axis = bool(node.kwargs.get("dim", node.args[-1]) == -1)
         return node.target in ("clamp", "contiguous") or (node.target == "chunk" and last_axis)
     if node.target is operator.getitem:
         return isinstance(node.args[0], fx.Node) and node.args[0].target == "chunk"

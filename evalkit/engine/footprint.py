@@ -104,13 +104,7 @@ def _layer_needs(layer: nn.Module, config: Any) -> tuple[int, int, int]:
 
 
 def _outputs(module: nn.Module) -> int:
-    return (
-        module.nf
-        if isinstance(module, Conv1D)
-        else module.out_features
-        if isinstance(module, nn.Linear)
-        else 0
-    )
+    return module.nf if isinstance(module, Conv1D) else module.out_features if isinstance(module, nn.Linear) else 0
 
 
 @dataclass(frozen=True)
@@ -132,11 +126,7 @@ class Footprint:
         slack = _ALLOCATOR_SLACK if plan.device.type == "cpu" else 1.15
         working = slack * max(self._in_layers(plan), self._in_head(plan)) + self._cached(plan)
         return int(
-            self.baseline
-            + _RUNNING_BYTES[plan.device.type]
-            + kernel_cache_bytes(plan.device)
-            + weights
-            + working
+            self.baseline + _RUNNING_BYTES[plan.device.type] + kernel_cache_bytes(plan.device) + weights + working
         )
 
     def _resident(self, plan: Plan, device: torch.device) -> int:

@@ -17,9 +17,7 @@ from evalkit.kernels import operators
 from evalkit.models.weights import Fetch
 
 _LOG2_E = float(np.float32(math.log2(math.e)))
-Tile = tuple[
-    slice, slice, Tensor
-]  # Rows, vocabulary columns, and their logits in F32, which are the caller's.
+Tile = tuple[slice, slice, Tensor]  # Rows, vocabulary columns, and their logits in F32, which are the caller's.
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,7 @@ class Job:
     def id(self) -> bytes:
         """By content, so that finished work is recognised whatever the batches or ranks were."""
         header = np.array([len(self.tokens), self.first], np.int64)
-        return xxhash.xxh3_128_digest(
-            b"".join(part.tobytes() for part in (header, self.tokens, self.targets))
-        )
+        return xxhash.xxh3_128_digest(b"".join(part.tobytes() for part in (header, self.tokens, self.targets)))
 
 
 class Batch(NamedTuple):

@@ -57,6 +57,4 @@ class Journal:
                 f"{self._path} cannot be written: {error}. Make room there, and the same command goes on."
             ) from error
         except sqlite3.DatabaseError as error:
-            raise EvalkitError(
-                f"{self._path} is damaged. Delete it: it holds unfinished runs only."
-            ) from error
+            raise EvalkitError(f"{self._path} is damaged. Delete it: it holds unfinished runs only.") from error

@@ -18,9 +18,7 @@ class Keep(Enum):
 
 
 class Weight:
-    def __init__(
-        self, fetch: Fetch, dtype: torch.dtype, device: torch.device, keep: Keep, pack: bool = False
-    ) -> None:
+    def __init__(self, fetch: Fetch, dtype: torch.dtype, device: torch.device, keep: Keep, pack: bool = False) -> None:
         self.dtype, self.device = dtype, device
         self._fetch = fetch
         self._ready: Tensor | None = None
@@ -66,9 +64,7 @@ def held(weights: Iterable[Weight]) -> Iterator[None]:
 class Linear(nn.Module):
     """Multiplies in the weight's dtype, and returns `stream_dtype`."""
 
-    def __init__(
-        self, matrix: Weight, shape: tuple[int, int], bias: Tensor | None, stream_dtype: torch.dtype
-    ) -> None:
+    def __init__(self, matrix: Weight, shape: tuple[int, int], bias: Tensor | None, stream_dtype: torch.dtype) -> None:
         super().__init__()
         self.matrix, self.bias, self.stream_dtype = matrix, bias, stream_dtype
         self.out_features, self.in_features = shape

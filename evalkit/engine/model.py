@@ -98,17 +98,13 @@ class Body:
 
     def _choose_attention(self) -> None:
         for config in interface.configs_of(self.module):
-            if hasattr(config, "rescale_every") and not getattr(
-                self.module.base_model, "layers_are_rescaled", False
-            ):
+            if hasattr(config, "rescale_every") and not getattr(self.module.base_model, "layers_are_rescaled", False):
                 config.rescale_every = 0  # RWKV would divide its weights in place, to suit FP16.
             config._experts_implementation_internal = "eager"
         if self.shortcuts.attention:
             interface.use_attention(self.module, interface.IMPLEMENTATION)
         elif interface.takes_custom_attention(self.module) and not self.shortcuts.keeps_attention:
-            interface.use_attention(
-                self.module, "eager"
-            )  # The only stock form that has every model's features.
+            interface.use_attention(self.module, "eager")  # The only stock form that has every model's features.
 
     def _extend(self, extension: Extension, trained: int | None) -> None:
         rotary = limits.rotary_modules(self.module).values()
@@ -173,9 +169,7 @@ class Body:
 
 
 def _state(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: copy.copy(value) if isinstance(value, dict) else value for name, value in attributes.items()
-    }
+    return {name: copy.copy(value) if isinstance(value, dict) else value for name, value in attributes.items()}
 
 
 def build_head(loaded: Loaded, body: Body, vocabulary: int) -> Head:
@@ -183,9 +177,7 @@ def build_head(loaded: Loaded, body: Body, vocabulary: int) -> Head:
     if body.tap is None or name is None:
         return OwnHead(lambda logits: logits, vocabulary, plan)
     if finish is None:
-        own: Callable[[Tensor], Tensor] = ShadowBuilder(loaded, plan, {}, fuse=False, read_rows=False).build(
-            name
-        )
+        own: Callable[[Tensor], Tensor] = ShadowBuilder(loaded, plan, {}, fuse=False, read_rows=False).build(name)
         return OwnHead(lambda hidden: body.after_head(own(hidden[None])[0]), vocabulary, plan)
     has_bias = getattr(loaded.structure.get_submodule(name), "bias", None) is not None
     bias = loaded.weights[f"{name}.bias"]() if has_bias else None

@@ -28,9 +28,7 @@ class PieceScorer:
             )
 
     def batches(self, jobs: Sequence[Job]) -> list[Batch]:
-        return sorted(
-            (Batch([index], len(job.tokens)) for index, job in enumerate(jobs)), key=lambda one: -one.cost
-        )
+        return sorted((Batch([index], len(job.tokens)) for index, job in enumerate(jobs)), key=lambda one: -one.cost)
 
     def run(self, jobs: Sequence[Job]) -> list[Values]:
         return [self._score(job) for job in jobs]

@@ -16,9 +16,7 @@ from evalkit.units import MIB, format_size
 _MARGIN = 1.08
 
 
-def fitting_plans(
-    footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...], budget: int
-) -> list[Plan]:
+def fitting_plans(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...], budget: int) -> list[Plan]:
     """Every plan that fits, fastest first."""
     peaks = {plan: footprint.peak(plan) * _MARGIN for plan in ladder(footprint, dtype, devices)}
     fitting = [plan for plan, peak in peaks.items() if peak <= budget]
@@ -34,13 +32,9 @@ def fitting_plans(
 
 def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]) -> Iterator[Plan]:
     if devices[0].type == "cpu":  # Sizes that stay near the processor's caches.
-        plan = Plan(
-            dtype, devices[0], batch_tokens=2048, head_rows=2048, head_columns=1024, slice_tokens=2048
-        )
+        plan = Plan(dtype, devices[0], batch_tokens=2048, head_rows=2048, head_columns=1024, slice_tokens=2048)
     else:
-        plan = Plan(
-            dtype, devices[0], batch_tokens=32768, head_rows=4096, head_columns=16384, slice_tokens=32768
-        )
+        plan = Plan(dtype, devices[0], batch_tokens=32768, head_rows=4096, head_columns=16384, slice_tokens=32768)
     if len(devices) > 1:
         plan = replace(plan, layer_devices=_spread(footprint, devices))
     yield plan
@@ -50,9 +44,7 @@ def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]
         yield (plan := replace(plan, head_columns=plan.head_columns // 2, step="smaller head tiles"))
     yield (plan := replace(plan, head_rows=1024, step="smaller head tiles"))
     while plan.slice_tokens > 512:
-        yield (
-            plan := replace(plan, slice_tokens=plan.slice_tokens // 2, step="feed-forward layers in slices")
-        )
+        yield (plan := replace(plan, slice_tokens=plan.slice_tokens // 2, step="feed-forward layers in slices"))
     if dtype == "f32" and footprint.storage.bytes_each == 2:
         plan = replace(plan, widen_on_use=True, step="16-bit weights, widened a layer at a time")
         yield replace(plan, slice_tokens=2048)

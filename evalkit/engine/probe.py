@@ -47,9 +47,7 @@ def probe(
     keeps_attention = patched or interface.has_users_attention(loaded.structure)
     # A model that multiplies by its table itself would get NaN from one that is read by rows.
     reads_rows = isinstance(loaded.structure, PreTrainedModel) and not patched
-    own = Shortcuts(
-        head_name(loaded.structure) is not None, reads_rows=reads_rows, keeps_attention=keeps_attention
-    )
+    own = Shortcuts(head_name(loaded.structure) is not None, reads_rows=reads_rows, keeps_attention=keeps_attention)
 
     def body(shortcuts: Shortcuts) -> Body:
         return Body(loaded, plan, shortcuts, Extension(), trained)
@@ -94,9 +92,7 @@ def probe(
     if extension.method == "self-extend":
         if not shortcuts.attention or trained is None:
             kind = type(loaded.structure).__name__
-            raise EvalkitError(
-                f"Self-Extend cannot be applied: evalkit's attention does not reproduce {kind}'s."
-            )
+            raise EvalkitError(f"Self-Extend cannot be applied: evalkit's attention does not reproduce {kind}'s.")
         watched = body(shortcuts)
         rotations = find_rotations(watched.module, watched.hidden, device, trained)
         shortcuts = replace(shortcuts, rotations=rotations)
@@ -166,7 +162,5 @@ def _find_finish(body: Body, model: nn.Module) -> tuple[Finish | None, int]:
         return None, got.shape[-1]
     scale, ceiling = float(got[0, 0]) * 2**20, float(got[1, 0])
     finish = Finish(scale, ceiling if ceiling < 2**20 else None)
-    explained = (
-        scale > 0 and ceiling > 0 and torch.allclose(finish.apply_(given[2:]), got[2:], rtol=1e-5, atol=1e-5)
-    )
+    explained = scale > 0 and ceiling > 0 and torch.allclose(finish.apply_(given[2:]), got[2:], rtol=1e-5, atol=1e-5)
     return (finish if explained else None), vocabulary

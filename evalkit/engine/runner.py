@@ -77,10 +77,7 @@ class Runner:
                 "if they do not, try --dtype f32."
             )
         each_token = (time.perf_counter() - start) / _size(jobs)
-        return [
-            (job, Done(values, each_token * len(job.tokens)))
-            for job, values in zip(jobs, results, strict=True)
-        ]
+        return [(job, Done(values, each_token * len(job.tokens))) for job, values in zip(jobs, results, strict=True)]
 
     def _run_here(self, jobs: list[Job]) -> list[Values]:
         """A batch was cut for the leader's first plan, and is cut again for any other."""

@@ -65,26 +65,18 @@ class Scorer:
             for index in one.jobs:
                 job = jobs[index]
                 require_known_tokens(job, vocabulary)
-                codes[index] = (
-                    row * length + job.first + np.arange(len(job.targets))
-                ) * vocabulary + job.targets
+                codes[index] = (row * length + job.first + np.arange(len(job.targets))) * vocabulary + job.targets
         distinct, places = np.unique(np.concatenate(codes), return_inverse=True)
-        positions, targets = torch.from_numpy(np.stack(np.divmod(distinct, vocabulary))).to(
-            self.engine.plan.device
-        )
+        positions, targets = torch.from_numpy(np.stack(np.divmod(distinct, vocabulary))).to(self.engine.plan.device)
         hidden = self.engine.body.hidden(torch.from_numpy(ids), first)
         wanted = hidden[positions // length, positions % length - first]
         return wanted, targets, np.split(places, np.cumsum([len(its) for its in codes])[:-1])
 
     def _passes(self, jobs: Sequence[Job]) -> list[_Pass]:
         body = self.engine.body
-        classes = {
-            length: frequency_class(body.module, length) for length in {len(job.tokens) for job in jobs}
-        }
+        classes = {length: frequency_class(body.module, length) for length in {len(job.tokens) for job in jobs}}
         # In this order, a sequence comes right after one that it is a prefix of.
-        order = sorted(
-            ((classes[len(j.tokens)], j.tokens.tobytes(), i) for i, j in enumerate(jobs)), reverse=True
-        )
+        order = sorted(((classes[len(j.tokens)], j.tokens.tobytes(), i) for i, j in enumerate(jobs)), reverse=True)
         passes: list[_Pass] = []
         carrier = b""
         for frequencies, tokens, index in order:

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Callable
 from functools import cache, partial
 from types import MethodType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from accelerate.utils import send_to_device
@@ -31,7 +31,7 @@ def is_plain_linear(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D) and not feedforward.has_user_code(module)
 
 
-def is_table(module: nn.Module) -> bool:
+def is_table(module: nn.Module) -> TypeGuard[nn.Embedding]:
     return isinstance(module, nn.Embedding) and module.max_norm is None and module.weight.numel() >= LARGE
 
 
@@ -152,9 +152,7 @@ class ShadowBuilder:
 
     def _fill(self, shadow: Any, module: Any, prefix: str, device: torch.device, keep: Keep) -> None:
         plan = self._plan
-        experts = hasattr(module, "num_experts") and any(
-            p.ndim == 3 for p in module.parameters(recurse=False)
-        )
+        experts = hasattr(module, "num_experts") and any(p.ndim == 3 for p in module.parameters(recurse=False))
         dtype = plan.product_dtype if experts else plan.stream_dtype
         parameters = shadow._parameters = _LazyParameters()
         for name, parameter in module._parameters.items():
@@ -166,7 +164,7 @@ class ShadowBuilder:
                 parameters[name] = placeholder(parameter.shape, dtype, device)
                 fetch = self._loaded.weights[prefix + name]
                 if self._read_rows and is_table(module) and name == "weight":
-                    shadow.__class__, shadow.fetch = _reading_rows(type(module)), fetch
+                    shadow.__class__, shadow.fetch = _reading_rows(module.__class__), fetch
                 else:
                     its_keep = Keep.STORED if keep is Keep.READY and dtype != plan.product_dtype else keep
                     parameters.weights[name] = Weight(fetch, dtype, device, its_keep)
@@ -196,9 +194,7 @@ def _hold_during_forward(module: nn.Module, weights: list[Weight]) -> None:
     module.forward = holding
 
 
-def _in_dtype(
-    forward: Callable[..., Tensor], dtype: torch.dtype, x: Tensor, *rest: Any, **keywords: Any
-) -> Tensor:
+def _in_dtype(forward: Callable[..., Tensor], dtype: torch.dtype, x: Tensor, *rest: Any, **keywords: Any) -> Tensor:
     return forward(x.to(dtype), *rest, **keywords).to(x.dtype)
 
 

@@ -63,9 +63,7 @@ def resolve_extension(asked: Extension, rope: str | None, trained: int | None, w
         raise EvalkitError(f"{method} needs the trained length, which the config lacks. Give --trained-ctx.")
     if method == "self-extend":
         if rope in ("dynamic", "longrope"):
-            raise EvalkitError(
-                f"Self-Extend needs fixed RoPE frequencies, and this model's {rope} ones vary."
-            )
+            raise EvalkitError(f"Self-Extend needs fixed RoPE frequencies, and this model's {rope} ones vary.")
         return _resolve_self_extend(asked, trained, wanted)
     if rope != "default":
         raise EvalkitError(f"The model's RoPE is already scaled ({rope}), and {method} would overwrite that.")

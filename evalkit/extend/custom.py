@@ -19,9 +19,7 @@ def apply_custom(loaded: Loaded, settings: Settings, ctx: int, device: torch.dev
     for name, tensor in (*loaded.structure.named_parameters(), *loaded.structure.named_buffers()):
         stored = loaded.weights[name]()
         own = stored.to(device, torch.float32 if stored.is_floating_point() else None, copy=True)
-        copies[id(tensor)] = (
-            nn.Parameter(own, requires_grad=False) if isinstance(tensor, nn.Parameter) else own
-        )
+        copies[id(tensor)] = nn.Parameter(own, requires_grad=False) if isinstance(tensor, nn.Parameter) else own
     model = copy.deepcopy(loaded.structure, copies).eval()
     try:
         returned = function(model, ctx, settings.trained_ctx)

@@ -85,9 +85,7 @@ def find_rotations(
     return rotations
 
 
-def _watch(
-    model: nn.Module, forward: Callable[..., Any], positions: Tensor
-) -> dict[str, tuple[Tensor, Tensor]]:
+def _watch(model: nn.Module, forward: Callable[..., Any], positions: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
     """Each attention layer's queries and keys, as [heads, positions, width]."""
     seen: dict[str, tuple[Tensor, Tensor]] = {}
 
@@ -99,9 +97,7 @@ def _watch(
         interface.configure(module, attender=partial(record, name))
     config = text_config(model)
     token = next(
-        id
-        for id in range(config.vocab_size // 3, config.vocab_size)
-        if id != getattr(config, "pad_token_id", None)
+        id for id in range(config.vocab_size // 3, config.vocab_size) if id != getattr(config, "pad_token_id", None)
     )
     ids = torch.full((len(positions), 1), token, device=positions.device)
     try:

@@ -15,9 +15,7 @@ def scale_rope(model: nn.Module, extension: Extension, trained: int) -> None:
     config, factor = text_config(model), extension.factor
     assert factor is not None
     if not rope_settings(config):
-        raise EvalkitError(
-            f"{type(model).__name__} does not use transformers' RoPE code, so it cannot be scaled."
-        )
+        raise EvalkitError(f"{type(model).__name__} does not use transformers' RoPE code, so it cannot be scaled.")
     by_layer_type = (
         config.rope_parameters if "rope_theta" not in config.rope_parameters else {"": config.rope_parameters}
     )
@@ -46,11 +44,7 @@ def refresh_rope(model: nn.Module) -> None:
         if not hasattr(module, "rope_type"):
             continue
         fresh = _rebuilt(module)
-        pairs = [
-            (buffer, fresh.get_buffer(name))
-            for name, buffer in module.named_buffers()
-            if name in fresh._buffers
-        ]
+        pairs = [(buffer, fresh.get_buffer(name)) for name, buffer in module.named_buffers() if name in fresh._buffers]
         rounded = any(
             all(torch.equal(old.float(), new.to(dtype).float()) for old, new in pairs)
             for dtype in (torch.bfloat16, torch.float16)

@@ -60,9 +60,7 @@ class SelfExtend:
         far_queries, far_keys = query.shape[2] - first, length - window - first_key
         if far_queries <= 0:
             return near
-        query_turns = turns_to_groups(
-            self.rotation, length - far_queries, length, group, window - window // group
-        )
+        query_turns = turns_to_groups(self.rotation, length - far_queries, length, group, window - window // group)
         key_turns = turns_to_groups(self.rotation, first_key, length - window, group, 0)
         far = attend(
             self.rotation.turn(query[:, :, first:], query_turns),
@@ -139,9 +137,7 @@ def self_extend(
     wanted = parse_length(ctx) if ctx is not None else 1 if group else _DEFAULT_STRETCH * (trained or 1)
     extension = resolve_extension(asked, rope_type(model), trained, wanted)
     assert trained is not None
-    implementations = [
-        (config, config._attn_implementation_internal) for config in interface.configs_of(model)
-    ]
+    implementations = [(config, config._attn_implementation_internal) for config in interface.configs_of(model)]
     try:
         interface.use_attention(model, interface.IMPLEMENTATION)
         install(model, _probe(model, trained), extension, trained)
@@ -159,9 +155,7 @@ def _probe(model: nn.Module, trained: int) -> dict[str, Rotation]:
     modes = [(module, module.training) for module in model.modules()]
     device = next(model.parameters()).device
     try:
-        return find_rotations(
-            model.eval(), model, torch.device("cpu") if device.type == "meta" else device, trained
-        )
+        return find_rotations(model.eval(), model, torch.device("cpu") if device.type == "meta" else device, trained)
     except (AttributeError, TypeError) as error:
         raise EvalkitError(f"Self-Extend cannot run this model's attention: {first_line(error)}.") from error
     finally:

@@ -49,18 +49,12 @@ class Sight:
         return self.allowed is None and (self.window is None or self.window >= self.offset + queries)
 
 
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight, cap: float | None = None
-) -> Attended:
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight, cap: float | None = None) -> Attended:
     """Attention by the fastest route that this device has. `cap` soft-caps the scores."""
     if _by_head_is_faster(query, key, sight):
         return _attend_explicitly(query, key, value, scale, sight, cap, by_head=True)
     width = query.shape[-1]
-    if (
-        cap is None
-        and value.shape[-1] == width
-        and operators.has_fused_attention(query.device, query.dtype, width)
-    ):
+    if cap is None and value.shape[-1] == width and operators.has_fused_attention(query.device, query.dtype, width):
         return _attend_fused(query, key, value, scale, sight)
     return _attend_explicitly(query, key, value, scale, sight, cap, by_head=False)
 
@@ -74,9 +68,7 @@ def attend_for_output(
         grouped = key.shape[1] != query.shape[1]
         arguments = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, grouped)
         if torch.backends.cuda.can_use_flash_attention(arguments):
-            return F.scaled_dot_product_attention(
-                query, key, value, is_causal=True, scale=scale, enable_gqa=grouped
-            )
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
     return attend(query, key, value, scale, sight, cap).output
 
 
@@ -107,9 +99,7 @@ def _empty_result(query: Tensor, value: Tensor) -> Attended:
 def _attend_fused(query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight) -> Attended:
     def over(rows: slice, keys: slice, causal: bool, bias: Tensor | None = None) -> Attended:
         return Attended(
-            *operators.fused_attention(
-                query[:, :, rows], key[:, :, keys], value[:, :, keys], scale, causal, bias
-            )
+            *operators.fused_attention(query[:, :, rows], key[:, :, keys], value[:, :, keys], scale, causal, bias)
         )
 
     queries, everyone = query.shape[2], slice(None)

@@ -28,9 +28,7 @@ class Mask:
     real: Tensor | None = None  # [batch, positions]: False at padding.
     irregular: bool = False  # More than a window and padding hide keys: chunks, or packed sequences.
 
-    ndim = (
-        4  # With a static cache, `generate` makes the mask itself, and the model takes it for a finished one.
-    )
+    ndim = 4  # With a static cache, `generate` makes the mask itself, and the model takes it for a finished one.
 
     def contiguous(self) -> "Mask":
         return self
@@ -107,9 +105,7 @@ def _mask(
         return attention_mask
     first_query, first_key = int(q_offset), int(kv_offset)
     seen = first_query + q_length
-    real = (
-        None if attention_mask is None or bool(attention_mask[:, :seen].all()) else attention_mask[:, :seen]
-    )
+    real = None if attention_mask is None or bool(attention_mask[:, :seen].all()) else attention_mask[:, :seen]
 
     def allowed(rows: slice, keys: slice, padding: Tensor | None = attention_mask) -> Tensor:
         return sdpa_mask(
@@ -126,9 +122,7 @@ def _mask(
         )
 
     sight = Sight(first_query - first_key, local_size)
-    irregular = mask_function is not causal_mask_function and not _is_band(
-        sight, allowed, q_length, kv_length
-    )
+    irregular = mask_function is not causal_mask_function and not _is_band(sight, allowed, q_length, kv_length)
     if irregular or real is not None:
         sight = replace(sight, allowed=allowed)
     return Mask(sight, first_key, real, irregular)
@@ -142,9 +136,7 @@ def _is_band(sight: Sight, allowed: Callable[..., Tensor], queries: int, keys: i
         got = allowed(slice(row, row + 1), slice(0, keys), None)
         distance = row + sight.offset - torch.arange(keys, device=got.device)
         if bool((got & (distance < 0)).any()):
-            raise EvalkitError(
-                "The model attends to later tokens, so it cannot predict them. Give a causal one."
-            )
+            raise EvalkitError("The model attends to later tokens, so it cannot predict them. Give a causal one.")
         if not bool((got == ((distance >= 0) & (distance < (sight.window or keys)))).all()):
             return False
     return True
@@ -203,9 +195,7 @@ def _attend_layer(
     return nn.functional.pad(output, (0, 0, 0, 0, skipped, 0)) if skipped else output.contiguous()
 
 
-def attend_plainly(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask, cap: float | None
-) -> Attended:
+def attend_plainly(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask, cap: float | None) -> Attended:
     return attend(query, key, value, scale, mask.sight, cap)
 
 

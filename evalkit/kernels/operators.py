@@ -14,7 +14,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
 }
-_POST_OPS = {
+_POST_OPS: dict[str | None, tuple[str, list[float], str]] = {
     None: ("none", [], ""),
     "gelu": ("gelu", [], "none"),
     "gelu_tanh": ("gelu", [], "tanh"),
@@ -31,9 +31,7 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
         return False
     if not torch.cpu.get_capabilities().get("avx2"):
         return False
-    return dtype == torch.float32 or (
-        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 @cache
@@ -74,11 +72,7 @@ def linear(
     """`activation(x @ weight.T + bias) * times`, in one pass over the output where the machine can."""
     if not has_onednn(x.device, x.dtype) or x.numel() == 0:
         return portable_linear(x, weight.to_dense(), bias, activation, times)
-    if (
-        times is not None
-        and activation is None
-        and times.dtype == x.dtype == (x if bias is None else bias).dtype
-    ):
+    if times is not None and activation is None and times.dtype == x.dtype == (x if bias is None else bias).dtype:
         return torch.ops.mkldnn._linear_pointwise.binary(x, times, weight, bias, "mul")
     result = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *_POST_OPS[activation])
     return result if times is None else result.mul_(times)
@@ -102,9 +96,7 @@ def fused_attention(
 ) -> tuple[Tensor, Tensor]:
     """torch's fused attention with each query's log-sum-exp, which its public function does not return."""
     batch, heads, queries, _ = query.shape
-    if (
-        key.shape[1] != heads and not causal and bias is None
-    ):  # Heads that share keys are then just more queries.
+    if key.shape[1] != heads and not causal and bias is None:  # Heads that share keys are then just more queries.
         stacked = query.reshape(batch, key.shape[1], -1, query.shape[-1])
         output, log_sum = fused_attention(stacked, key, value, scale, causal)
         return output.reshape(batch, heads, queries, -1), log_sum.reshape(batch, heads, queries)
@@ -123,9 +115,7 @@ def fused_attention(
     return output, log_sum[..., :queries]
 
 
-def portable_attention(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor
-) -> tuple[Tensor, Tensor]:
+def portable_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor) -> tuple[Tensor, Tensor]:
     scores = query.float() @ key.float().mT * scale + bias
     return scores.softmax(-1) @ value.float(), scores.logsumexp(-1)
 

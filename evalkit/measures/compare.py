@@ -35,12 +35,8 @@ def compare_set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> Comp
     if other_model is model and other_tokenizer is None:
         other_tokenizer = tokenizer
     if unpairable := changes.keys() & TextOptions.model_fields.keys():
-        raise EvalkitError(
-            f"--against cannot change {min(unpairable)}: both set-ups must read the same text."
-        )
-    kept = {
-        name: value for name, value in given.items() if other_model is model or name not in _MODEL_OPTIONS
-    }
+        raise EvalkitError(f"--against cannot change {min(unpairable)}: both set-ups must read the same text.")
+    kept = {name: value for name, value in given.items() if other_model is model or name not in _MODEL_OPTIONS}
     sides = (
         (model, tokenizer, ScoreOptions.parse(given)),
         (other_model, other_tokenizer, ScoreOptions.parse(kept | changes)),
@@ -89,9 +85,7 @@ def _measure(
 
     def both(first: "Engine") -> Comparer:
         still_to_come = max(0, first.predicted_peak - room_for_other - devices.used_bytes(first.plan.device))
-        return Comparer(
-            first, other.engine(other.request(other_settings, ctx, longest, reserved=still_to_come))
-        )
+        return Comparer(first, other.engine(other.request(other_settings, ctx, longest, reserved=still_to_come)))
 
     room_for_other = least_memory(other.subject.source, other.request(other_settings, ctx, longest))
     tallies = Tally(settings, session.text), Tally(other_settings, other.text)
@@ -124,9 +118,7 @@ class _Gaps:
         if not values:
             return
         first, second, kl, agree = np.concatenate(values, axis=1)
-        tokens = np.concatenate(
-            [np.arange(window.scored.start, window.scored.stop) for window in scored.windows]
-        )
+        tokens = np.concatenate([np.arange(window.scored.start, window.scored.stop) for window in scored.windows])
         window_of = np.repeat(np.arange(len(values)), [len(window.scored) for window in scored.windows])
         piece_of = window_of if self._by_window else np.zeros_like(window_of)
         self._kl.add(piece_of[-1] + 1, piece_of, kl, np.zeros_like(piece_of))

@@ -57,9 +57,7 @@ def curve_all(model: Any, tokenizer: Any, options: CurveOptions) -> list[CurveRe
         raise EvalkitError("A curve needs at least two contexts, as in --ctx 256,1k,4k.")
     targets = options.targets or min(options.ctx[0] // 2, _MOST_TARGETS)
     if targets >= options.ctx[0]:
-        raise EvalkitError(
-            f"{targets} targets leave no context at --ctx {options.ctx[0]}. Use fewer --targets."
-        )
+        raise EvalkitError(f"{targets} targets leave no context at --ctx {options.ctx[0]}. Use fewer --targets.")
     extensions = [parse_extension(text) for text in options.extend]
     session = Session(model, tokenizer, options, open_corpus(options))
     reference = session.for_other_model(options.key_model) if options.key_model else None
@@ -75,9 +73,7 @@ def curve_all(model: Any, tokenizer: Any, options: CurveOptions) -> list[CurveRe
     )
     keys = {settings: session.key("curve", settings) for settings in lines}
     spans = cache(lambda: _choose_spans(session, options.ctx[-1], options.spans, targets))
-    key_tokens = cache(
-        lambda: _key_tokens(reference, spans(), options.ctx, list(keys.values())) if reference else None
-    )
+    key_tokens = cache(lambda: _key_tokens(reference, spans(), options.ctx, list(keys.values())) if reference else None)
     records = []
     for settings, key in keys.items():
         record = session.stored(CurveRecord, key, settings)
@@ -90,7 +86,8 @@ def curve_all(model: Any, tokenizer: Any, options: CurveOptions) -> list[CurveRe
 
 def _choose_spans(session: Session, longest: int, wanted: int, targets: int) -> list[Span]:
     """Spread evenly over the first documents that are long enough, each with `longest` tokens up to its end."""
-    documents, most = [], 0
+    documents: list[tuple[int, Encoded]] = []
+    most = 0
     for index, text in enumerate(session.corpus.read()):
         if len(documents) < wanted:
             (encoded,) = session.subject.tokenizer.encode([text])
@@ -152,9 +149,7 @@ def _measure(
                 ctx=ctx,
                 loss=resampled.estimate(row),
                 gain=resampled.difference(0, row),
-                long_ppl=exp_or_none(losses[row][is_key].mean())
-                if is_key is not None and is_key.any()
-                else None,
+                long_ppl=exp_or_none(losses[row][is_key].mean()) if is_key is not None and is_key.any() else None,
                 span_nats=losses[row].sum(axis=1).round(6).tolist(),
             )
             for row, ctx in enumerate(settings.ctx)
@@ -180,9 +175,7 @@ def _by_position(windows: list[Values]) -> list[PositionBin]:
     stop = losses.shape[1] + 1
     edges = [1, *(edge for power in range(8, 50) if (edge := round(2 ** (power / 2))) < stop), stop]
     parts = [(start, end, losses[:, start - 1 : end - 1]) for start, end in pairwise(edges)]
-    return [
-        PositionBin(start=start, stop=end, loss=part.mean(), tokens=part.size) for start, end, part in parts
-    ]
+    return [PositionBin(start=start, stop=end, loss=part.mean(), tokens=part.size) for start, end, part in parts]
 
 
 def _reference_settings(reference: Session, contexts: tuple[int, ...]) -> tuple[Settings, int]:
@@ -195,9 +188,7 @@ def _reference_settings(reference: Session, contexts: tuple[int, ...]) -> tuple[
     return reference.subject.settings(Extension(), long), long
 
 
-def _key_tokens(
-    reference: Session, spans: list[Span], contexts: tuple[int, ...], keys: list[str]
-) -> NDArray[np.bool_]:
+def _key_tokens(reference: Session, spans: list[Span], contexts: tuple[int, ...], keys: list[str]) -> NDArray[np.bool_]:
     """[spans, targets]: which tokens lie wholly inside text that the reference marks as key."""
     from evalkit.engine.scorer import Scorer
 
@@ -230,9 +221,7 @@ def _same_text(span: Span, encoded: Encoded) -> Span:
     return Span(span.document, encoded, range(start, stop))
 
 
-def carry_over(
-    marked: NDArray[np.bool_], edges: NDArray[np.int64], onto: NDArray[np.int64]
-) -> NDArray[np.bool_]:
+def carry_over(marked: NDArray[np.bool_], edges: NDArray[np.int64], onto: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Which tokens with the byte edges `onto` lie wholly inside marked tokens with the byte edges `edges`."""
     marked_before = np.interp(onto, edges, np.append(0, np.cumsum(marked * np.diff(edges))))
     return (np.diff(onto) > 0) & (np.diff(marked_before) >= np.diff(onto) - 1e-6)

@@ -48,17 +48,11 @@ def plan(model: Any, **options: Any) -> PlanReport:
     ctx = asked.ctx or default_ctx(facts, asked)
     settings = resolve_settings(facts, asked, extension, ctx, "auto")
     imagined = asked.device and asked.memory
-    chosen = (
-        devices.parse_devices(asked.device)
-        if asked.device and imagined
-        else devices.choose_devices(asked.device)
-    )
+    chosen = devices.parse_devices(asked.device) if asked.device and imagined else devices.choose_devices(asked.device)
     budget = asked.memory or min(map(devices.usable_bytes, chosen))
     baseline = devices.CUDA_OVERHEAD if chosen[0].type == "cuda" else 0
     if chosen[0].type == "cpu":
-        baseline = (
-            devices.used_bytes(chosen[0]) + _TOKENIZER_BYTES_EACH * text_config(source.structure).vocab_size
-        )
+        baseline = devices.used_bytes(chosen[0]) + _TOKENIZER_BYTES_EACH * text_config(source.structure).vocab_size
     footprint = expected_footprint(source, Request(settings, ctx, ctx, chosen, budget), baseline)
     best = fitting_plans(footprint, settings.dtype, chosen, budget)[0]
     return PlanReport(

@@ -44,9 +44,7 @@ def score_all(model: Any, tokenizer: Any, options: ScoreOptions) -> list[ScoreRe
     for settings in wanted:
         # A user's extension is told the context, so each context is another model.
         by_model[digest(settings.extension, settings.extension.is_custom and settings.ctx)].append(settings)
-    records = {
-        its: record for group in by_model.values() for its, record in _score_group(session, group).items()
-    }
+    records = {its: record for group in by_model.values() for its, record in _score_group(session, group).items()}
     return [records[settings] for settings in wanted]
 
 
@@ -56,15 +54,11 @@ def prepare(model: Any, tokenizer: Any, options: ScoreOptions) -> tuple[Session,
     if options.stride and not protocol.has_stride:
         raise EvalkitError(f"The {options.protocol} protocol has disjoint chunks. Leave out --stride.")
     if options.ctx == "full" and options.protocol != "sliding":
-        raise EvalkitError(
-            f"The {options.protocol} protocol has windows of a set length. Give --ctx a number."
-        )
+        raise EvalkitError(f"The {options.protocol} protocol has windows of a set length. Give --ctx a number.")
     session = Session(model, tokenizer, options, open_corpus(options, protocol.view, protocol.split))
     contexts: tuple[int | Literal["full"], ...] = ("full",) if options.ctx == "full" else options.ctx or ()
     contexts = contexts or (default_ctx(session.subject.info, options, protocol.largest_default_ctx),)
-    return session, list(
-        dict.fromkeys(_settings(session, options, one, ctx) for one in extensions for ctx in contexts)
-    )
+    return session, list(dict.fromkeys(_settings(session, options, one, ctx) for one in extensions for ctx in contexts))
 
 
 def _settings(
@@ -100,9 +94,7 @@ def _score_group(session: Session, group: list[ScoreSettings]) -> dict[ScoreSett
     return records
 
 
-def _measure(
-    session: Session, todo: list[ScoreSettings], keys: list[str]
-) -> dict[ScoreSettings, ScoreRecord]:
+def _measure(session: Session, todo: list[ScoreSettings], keys: list[str]) -> dict[ScoreSettings, ScoreRecord]:
     from evalkit.engine.pieces import PieceScorer
     from evalkit.engine.scorer import Scorer
 
@@ -118,14 +110,9 @@ def _measure(
     seconds = dict.fromkeys(todo, 1e-9)
     with running as runner:
         for scored in score_documents(session, runner, todo):
-            tallies[scored.settings].add(
-                scored.document, scored.windows, [done.values for done in scored.results]
-            )
+            tallies[scored.settings].add(scored.document, scored.windows, [done.values for done in scored.results])
             seconds[scored.settings] += sum(done.seconds for done in scored.results)
-        runs = {
-            settings: session.describe_run(runner, seconds[settings] / sum(seconds.values()))
-            for settings in todo
-        }
+        runs = {settings: session.describe_run(runner, seconds[settings] / sum(seconds.values())) for settings in todo}
     records = {its: build_record(session, its, tallies[its], runs[its], todo) for its in todo}
     for settings, record in records.items():
         if session.store:
@@ -152,9 +139,7 @@ def build_record(
 
 def windows_of(length: int, settings: ScoreSettings) -> list[Window]:
     ctx, stride = (length + 2, 1) if settings.ctx == "full" else (settings.ctx, settings.stride)
-    return list(
-        islice(PROTOCOLS[settings.protocol].layout(length, ctx, stride, settings.bos), settings.max_windows)
-    )
+    return list(islice(PROTOCOLS[settings.protocol].layout(length, ctx, stride, settings.bos), settings.max_windows))
 
 
 def score_documents(session: Session, runner: "Runner", wanted: list[ScoreSettings]) -> Iterator[Scored]:

@@ -47,9 +47,7 @@ class Session:
     def for_other_model(self, model: str) -> "Session":
         """The same text, budget and folder, without the options that describe this model."""
         own = ("revision", "trained_ctx", "tokenizer", "name", "bos", "model_arg")
-        options = self.options.model_copy(
-            update={name: MeasureOptions.model_fields[name].default for name in own}
-        )
+        options = self.options.model_copy(update={name: MeasureOptions.model_fields[name].default for name in own})
         return Session(model, None, options, self.corpus)
 
     def key(self, kind: str, settings: Settings) -> str:
@@ -59,11 +57,7 @@ class Session:
     def stored(self, kind: type[AnyRecord], key: str, settings: Settings) -> AnyRecord | None:
         if len(set(self.ranks.gather(key))) > 1:
             raise EvalkitError("The ranks do not have the same model, text and options. Give each the same.")
-        found = (
-            self.store.find(key)
-            if self.store and self.can_reuse(settings) and not self.options.force
-            else None
-        )
+        found = self.store.find(key) if self.store and self.can_reuse(settings) and not self.options.force else None
         record = cast(AnyRecord | None, self.ranks.from_leader(found))
         if record is None:
             return None
@@ -133,9 +127,7 @@ class Session:
             stack.enter_context(devices.bounded(request.devices, request.budget))
             peak = stack.enter_context(PeakMeter(request.devices))
             its_worker = worker(self.engine(request))
-            progress = stack.enter_context(
-                Progress(self.subject.info.name, self.options.progress and self.ranks.leads)
-            )
+            progress = stack.enter_context(Progress(self.subject.info.name, self.options.progress and self.ranks.leads))
             yield Runner(its_worker, journal, self.ranks, progress, peak)
 
     def finish(self, keys: list[str]) -> None:
@@ -172,6 +164,4 @@ def for_record(settings: AnySettings) -> AnySettings:
     """Without the path of a user's extension, which belongs to this machine."""
     if not settings.extension.is_custom:
         return settings
-    return settings.model_copy(
-        update={"extension": Extension(method=without_folders(settings.extension.method))}
-    )
+    return settings.model_copy(update={"extension": Extension(method=without_folders(settings.extension.method))})

@@ -40,20 +40,16 @@ class Subject:
             raise EvalkitError("--model-arg is for a factory: --model file.py:function.")
         elif not self.is_callers:
             self._saved = find_saved(str(model), options.revision)
-        self._live = None if self._saved else model
+        self._live: Any = None if self._saved else model
         if tokenizer is None and not self._saved:
             tokenizer = getattr(model, "name_or_path", None) or None
             if tokenizer is None:
-                raise EvalkitError(
-                    "This model does not say which tokenizer is its own. Name one with --tokenizer."
-                )
+                raise EvalkitError("This model does not say which tokenizer is its own. Name one with --tokenizer.")
         named = isinstance(tokenizer, str | Path)
         self._borrowed: Location | None = locate(str(tokenizer), None, _TOKENIZER_FILES) if named else None
         self._live_tokenizer = None if named else tokenizer
         if self._live_tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
-            raise EvalkitError(
-                f"A {type(tokenizer).__name__} is no transformers tokenizer. Pass one, or its name."
-            )
+            raise EvalkitError(f"A {type(tokenizer).__name__} is no transformers tokenizer. Pass one, or its name.")
 
     @property
     def can_be_keyed(self) -> bool:
@@ -65,9 +61,7 @@ class Subject:
         from evalkit.models.checkpoint import Checkpoint
         from evalkit.models.live import LiveModel
 
-        return (
-            Checkpoint(self._saved, self._options.trust_remote_code) if self._saved else LiveModel(self._live)
-        )
+        return Checkpoint(self._saved, self._options.trust_remote_code) if self._saved else LiveModel(self._live)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -103,11 +97,7 @@ class Subject:
         )
 
     def _default_name(self, source: str) -> str:
-        if (
-            self._saved
-            and not self._saved.named.commit
-            and re.fullmatch(r"[a-z]*[-_]?[0-9]+|final|best|last", source)
-        ):
+        if self._saved and not self._saved.named.commit and re.fullmatch(r"[a-z]*[-_]?[0-9]+|final|best|last", source):
             return f"{Path(self._saved.named.path).parent.name}/{source}"  # Every run has a checkpoint-500.
         return source.replace(".py:", ".") if self._factory else names.short_name(source)
 
@@ -115,9 +105,7 @@ class Subject:
         """The name and the hash of a tokenizer that did not come with the model."""
         if self._live_tokenizer is not None:
             return type(self._live_tokenizer).__name__, digest(self._live_tokenizer.get_vocab())
-        if self._borrowed and not (
-            self._saved and self._borrowed == self._saved.checkpoint == self._saved.tokenizer
-        ):
+        if self._borrowed and not (self._saved and self._borrowed == self._saved.checkpoint == self._saved.tokenizer):
             return self._borrowed.public_name, self._borrowed.fingerprint(weights=False)
         return None, None
 
@@ -125,9 +113,7 @@ class Subject:
         from evalkit.models.limits import read_facts
 
         facts = read_facts(self.source.structure, self.tokenizer)
-        return (
-            facts.model_copy(update={"quantization": "gguf"}) if self._saved and self._saved.gguf else facts
-        )
+        return facts.model_copy(update={"quantization": "gguf"}) if self._saved and self._saved.gguf else facts
 
     def settings(self, extension: Extension, ctx: int) -> Settings:
         """Resolve what was left open, for inputs of up to `ctx` tokens."""
@@ -144,9 +130,7 @@ def default_ctx(facts: ModelFacts, options: ModelOptions, largest: int | None = 
     return max(2, min(trained, largest or trained))
 
 
-def resolve_settings(
-    facts: ModelFacts, options: ModelOptions, extension: Extension, ctx: int, bos: str
-) -> Settings:
+def resolve_settings(facts: ModelFacts, options: ModelOptions, extension: Extension, ctx: int, bos: str) -> Settings:
     trained = options.trained_ctx or facts.trained_ctx
     resolved = resolve_extension(extension, facts.rope, trained, ctx)
     if facts.max_ctx is not None and ctx > facts.max_ctx:

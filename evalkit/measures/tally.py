@@ -94,9 +94,7 @@ class Tally:
             self._words += _words_ending_in(data, starts, stops)
         cuts = block_starts(data, self._block_bytes)
         cuts = cuts[
-            : np.searchsorted(
-                cuts, stops[-1] if self._is_cut_short and len(stops) else len(data) + _SEARCH_BYTES
-            )
+            : np.searchsorted(cuts, stops[-1] if self._is_cut_short and len(stops) else len(data) + _SEARCH_BYTES)
         ]
         self.blocks.add(len(cuts), np.searchsorted(cuts, starts, side="right") - 1, losses, stops - starts)
         self._nats += losses.sum(dtype=np.float64)

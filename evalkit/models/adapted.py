@@ -22,9 +22,7 @@ def with_adapter(base: nn.Module, adapter: Location) -> nn.Module:
     with warnings.catch_warnings(record=True, action="always") as raised:
         model = PeftModel.from_pretrained(base, adapter.path, revision=adapter.commit)
     # PEFT only warns, and goes on with fresh weights.
-    if missing := [
-        str(warning.message) for warning in raised if "missing adapter keys" in str(warning.message)
-    ]:
+    if missing := [str(warning.message) for warning in raised if "missing adapter keys" in str(warning.message)]:
         raise EvalkitError(f"{adapter.public_name} is incomplete. {missing[0][:300]}")
     return unwrap(model)
 
@@ -38,7 +36,5 @@ def unwrap(model: Any) -> nn.Module:
         return model
     settings = model.active_peft_config
     if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
-        raise EvalkitError(
-            "This adapter works through the prompt, which would shift every window. Give one like LoRA."
-        )
+        raise EvalkitError("This adapter works through the prompt, which would shift every window. Give one like LoRA.")
     return model.get_base_model()

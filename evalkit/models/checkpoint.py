@@ -53,9 +53,7 @@ def _explained(what: str) -> Iterator[None]:
 def _how_to_load(location: Location, trust_remote_code: bool, gguf: str | None) -> dict[str, Any]:
     if gguf:
         require_package("gguf", "gguf", "A GGUF file")
-    return {"revision": location.commit, "trust_remote_code": trust_remote_code} | (
-        {"gguf_file": gguf} if gguf else {}
-    )
+    return {"revision": location.commit, "trust_remote_code": trust_remote_code} | ({"gguf_file": gguf} if gguf else {})
 
 
 def load_tokenizer(location: Location, trust_remote_code: bool, gguf: str | None = None) -> Tokenizer:
@@ -66,9 +64,7 @@ def load_tokenizer(location: Location, trust_remote_code: bool, gguf: str | None
     ):
         raise EvalkitError(f"{location.public_name} has no tokenizer. Name one with --tokenizer.")
     with _explained(f"The tokenizer of {location.public_name}"):
-        tokenizer = AutoTokenizer.from_pretrained(
-            location.path, **_how_to_load(location, trust_remote_code, gguf)
-        )
+        tokenizer = AutoTokenizer.from_pretrained(location.path, **_how_to_load(location, trust_remote_code, gguf))
         # For a folder without tokenizer files, transformers makes an empty tokenizer of the model's type.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise EvalkitError(f"{location.public_name} has no tokenizer. Name one with --tokenizer.")
@@ -130,19 +126,15 @@ class Checkpoint:
         empty = self._empty_model(torch.bfloat16) if native else self.structure
         saved_names = empty.state_dict().keys()
         buffers = empty.named_buffers(remove_duplicate=False)
-        computed: dict[str, Fetch] = {
-            name: buffer.detach for name, buffer in buffers if name not in saved_names
-        }
+        computed: dict[str, Fetch] = {name: buffer.detach for name, buffer in buffers if name not in saved_names}
         if not on_disk:  # Its modules may no longer be the config's.
             return Loaded(model, from_module(model) | computed)
-        weights = {
-            name: buffer.detach for name, buffer in empty.named_buffers(remove_duplicate=False)
-        } | _offloaded(model)
+        weights = {name: buffer.detach for name, buffer in empty.named_buffers(remove_duplicate=False)} | _offloaded(
+            model
+        )
         _fill_in_tied(empty, weights)
         # transformers does not check the shapes of weights that it leaves on disk.
-        self._refuse(
-            _MISSHAPEN, [name for name, one in empty.named_parameters() if weights[name]().shape != one.shape]
-        )
+        self._refuse(_MISSHAPEN, [name for name, one in empty.named_parameters() if weights[name]().shape != one.shape])
         return Loaded(empty, weights)
 
     def _require_complete(self, report: dict[str, Any]) -> None:
@@ -217,10 +209,7 @@ def _offloaded(model: nn.Module) -> dict[str, Fetch]:
     """accelerate's index of where each weight lies in the checkpoint's files."""
     maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
     index = next(found for found in maps if found is not None).dataset.index
-    return {
-        name: from_file(Path(entry["safetensors_file"]), entry["weight_name"])
-        for name, entry in index.items()
-    }
+    return {name: from_file(Path(entry["safetensors_file"]), entry["weight_name"]) for name, entry in index.items()}
 
 
 def _fill_in_tied(structure: nn.Module, weights: dict[str, Fetch]) -> None:

@@ -96,9 +96,7 @@ def _quantization(model: nn.Module) -> str | None:
         return None
     described = settings if isinstance(settings, dict) else settings.to_dict()
     method = described.get("quant_method", "quantized")
-    bits = (
-        4 if described.get("load_in_4bit") else 8 if described.get("load_in_8bit") else described.get("bits")
-    )
+    bits = 4 if described.get("load_in_4bit") else 8 if described.get("load_in_8bit") else described.get("bits")
     return f"{getattr(method, 'value', method)}" + (f" {bits}-bit" if bits else "")
 
 
@@ -106,8 +104,6 @@ def _has_position_table(model: nn.Module, length: int | None) -> bool:
     """A learned or precomputed table with a row for each position. Some keep a few spare rows."""
     if length is None:
         return False
-    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)] + list(
-        model.buffers()
-    )
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)] + list(model.buffers())
     sized_by_config = hasattr(text_config(model), "max_seq_len")  # MPT builds its ALiBi table on each call.
     return sized_by_config or any(0 <= size - length <= 4 for table in tables for size in table.shape)

@@ -12,9 +12,7 @@ from evalkit.models.weights import Loaded, Storage, from_module
 class LiveModel:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
-            raise EvalkitError(
-                f"A {type(model).__name__} is no model. Give a name, a folder or an nn.Module."
-            )
+            raise EvalkitError(f"A {type(model).__name__} is no model. Give a name, a folder or an nn.Module.")
         self.structure = unwrap(model)
         self._weights = from_module(self.structure)
 

@@ -55,18 +55,14 @@ class Location:
             raise EvalkitError(f"{name} of {self.path} cannot be had: {error}.") from error
 
 
-def locate(
-    name: str, revision: str | None = None, needs_one_of: tuple[str, ...] = ("config.json",)
-) -> Location:
+def locate(name: str, revision: str | None = None, needs_one_of: tuple[str, ...] = ("config.json",)) -> Location:
     """Resolve a short name, a folder or a Hub id. A short name wins: write `./gpt2` for such a folder."""
     repo, folder = names.hub_id(name), Path(name).expanduser()
     if repo == name and name and folder.is_dir():
         if revision:
             raise EvalkitError(f"{name} is a folder, which has no revisions. Leave out --revision.")
         if not any((folder / file).is_file() for file in needs_one_of):
-            raise EvalkitError(
-                f"{name} has no {needs_one_of[0]}. Give a folder that `save_pretrained` wrote."
-            )
+            raise EvalkitError(f"{name} has no {needs_one_of[0]}. Give a folder that `save_pretrained` wrote.")
         return Location(str(folder.resolve()))
     close = names.suggestion(name)
     hint = f"Did you mean {close}?" if close else "Give a short name, a Hub id (owner/name) or a folder."

@@ -8,11 +8,7 @@ _HUB_IDS = [
     *(f"EleutherAI/pythia-{size}{edition}" for size in _PYTHIA_SIZES for edition in ("", "-deduped")),
     *(f"openai-community/gpt2{size}" for size in ("", "-medium", "-large", "-xl")),
     "distilbert/distilgpt2",
-    *(
-        f"HuggingFaceTB/SmolLM2-{size}{tuning}"
-        for size in ("135M", "360M", "1.7B")
-        for tuning in ("", "-Instruct")
-    ),
+    *(f"HuggingFaceTB/SmolLM2-{size}{tuning}" for size in ("135M", "360M", "1.7B") for tuning in ("", "-Instruct")),
     "cerebras/Cerebras-GPT-111M",
     "cerebras/Cerebras-GPT-256M",
     "cerebras/btlm-3b-8k-base",

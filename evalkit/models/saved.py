@@ -33,15 +33,11 @@ class Saved:
     @property
     def tokenizer(self) -> Location:
         """An adapter may bring a tokenizer of its own."""
-        return (
-            self.adapter if self.adapter and self.adapter.file("tokenizer_config.json") else self.checkpoint
-        )
+        return self.adapter if self.adapter and self.adapter.file("tokenizer_config.json") else self.checkpoint
 
     def fingerprint(self) -> str:
         if self.gguf:
-            return digest(
-                self.checkpoint.commit or hash_file(Path(self.checkpoint.path, self.gguf)), self.gguf
-            )
+            return digest(self.checkpoint.commit or hash_file(Path(self.checkpoint.path, self.gguf)), self.gguf)
         own = self.checkpoint.fingerprint()
         return digest(own, self.adapter.fingerprint()) if self.adapter else own
 
@@ -66,9 +62,7 @@ def find_saved(name: str, revision: str | None) -> Saved:
         )
     location = locate(name, revision, ("config.json", ADAPTER_CONFIG))
     # On the Hub a config settles it, without a request for a file that is seldom there.
-    adapter_config = (
-        None if location.commit and location.file("config.json") else location.file(ADAPTER_CONFIG)
-    )
+    adapter_config = None if location.commit and location.file("config.json") else location.file(ADAPTER_CONFIG)
     if adapter_config is None:
         return Saved(location)
     try:
@@ -76,9 +70,7 @@ def find_saved(name: str, revision: str | None) -> Saved:
         base = locate(described["base_model_name_or_path"], described.get("revision"))
     except (ValueError, KeyError, TypeError) as error:
         cause = str(error) if isinstance(error, EvalkitError) else "Set base_model_name_or_path there."
-        raise EvalkitError(
-            f"The base model that {name}'s {ADAPTER_CONFIG} names cannot be found. {cause}"
-        ) from error
+        raise EvalkitError(f"The base model that {name}'s {ADAPTER_CONFIG} names cannot be found. {cause}") from error
     return Saved(base, adapter=location)
 
 

@@ -100,9 +100,7 @@ class Tokenizer:
         encoded = []
         for text, its_starts in zip(texts, starts, strict=True):
             whole = _stitch([next(pieces) for _ in its_starts]) or self._encode_pieces([text])[0]
-            encoded.append(
-                Encoded(text, whole.ids, self._byte_edges(text, whole), self._restores(text, whole.ids))
-            )
+            encoded.append(Encoded(text, whole.ids, self._byte_edges(text, whole), self._restores(text, whole.ids)))
         return encoded
 
     def encode_prompt(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
@@ -129,9 +127,7 @@ class Tokenizer:
                 verbose=False,
             )
             for row, ids in enumerate(found["input_ids"]):
-                spans = (
-                    found["offset_mapping"][row] if with_spans else self._guess_spans(ids, texts[start + row])
-                )
+                spans = found["offset_mapping"][row] if with_spans else self._guess_spans(ids, texts[start + row])
                 pieces.append(_Piece(np.array(ids, np.int32), np.array(spans, np.int64).reshape(-1, 2)))
         return pieces
 

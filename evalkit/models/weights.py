@@ -59,7 +59,5 @@ def from_module(model: nn.Module) -> dict[str, Fetch]:
             elif offloaded is not None:
                 weights[full_name] = partial(offloaded.__getitem__, name)
             else:
-                raise EvalkitError(
-                    f"{full_name} has no values: it is on the meta device. Load the weights first."
-                )
+                raise EvalkitError(f"{full_name} has no values: it is on the meta device. Load the weights first.")
     return weights

@@ -30,9 +30,7 @@ def compare_records(first: ScoreRecord, second: ScoreRecord) -> Comparison:
             "prepared by different protocols. Score both on the same."
         )
     pair = first, second
-    same_tokens = all(
-        getattr(first, sums).tokens == getattr(second, sums).tokens for sums in ("documents", "blocks")
-    )
+    same_tokens = all(getattr(first, sums).tokens == getattr(second, sums).tokens for sums in ("documents", "blocks"))
     same_tokens &= first.documents.bytes == second.documents.bytes
     unit: Literal["nats a token", "bits a byte"] = "nats a token" if same_tokens else "bits a byte"
     if not same_tokens:
@@ -42,16 +40,12 @@ def compare_records(first: ScoreRecord, second: ScoreRecord) -> Comparison:
     def sizes(record: ScoreRecord, part: str) -> list[int]:
         return getattr(record, part).tokens if same_tokens else getattr(record, part).bytes
 
-    blocks = Resampled(
-        [np.multiply(one.blocks.nats, factor) for one in pair], [sizes(one, "blocks") for one in pair]
-    )
+    blocks = Resampled([np.multiply(one.blocks.nats, factor) for one in pair], [sizes(one, "blocks") for one in pair])
     difference = blocks.difference(1, 0)
     if same_tokens:  # The blocks leave out each document's first word, which these two can be compared on.
         difference = difference.model_copy(update={"value": second.metrics.loss - first.metrics.loss})
     rates = [factor * np.divide(one.documents.nats, np.maximum(sizes(one, "documents"), 1)) for one in pair]
-    gaps = np.where(
-        np.minimum(first.documents.tokens, second.documents.tokens) > 0, np.abs(rates[1] - rates[0]), 0
-    )
+    gaps = np.where(np.minimum(first.documents.tokens, second.documents.tokens) > 0, np.abs(rates[1] - rates[0]), 0)
     return Comparison(
         first=describe(first),
         second=describe(second),
@@ -84,9 +78,7 @@ def covers_same_text(first: ScoreRecord, second: ScoreRecord) -> bool:
 def require_same_coverage(first: ScoreRecord, second: ScoreRecord) -> None:
     for record in (first, second):
         if not record.metrics.lossless:
-            raise EvalkitError(
-                f"{record.model.name}'s tokenizer drops or changes text, so its bytes do not compare."
-            )
+            raise EvalkitError(f"{record.model.name}'s tokenizer drops or changes text, so its bytes do not compare.")
     if not covers_same_text(first, second):
         raise EvalkitError(
             "The records scored different parts of the text. Score both under `sliding`, which covers it all."

@@ -154,9 +154,7 @@ class ScoreRecord(BaseRecord):
     metrics: ScoreMetrics
     documents: Sums
     blocks: Sums  # Cut at the same bytes for every model: the units that are resampled.
-    shared_with_ctx: list[
-        int | str
-    ]  # Contexts scored in the same run, whose shared windows flatter `run.seconds`.
+    shared_with_ctx: list[int | str]  # Contexts scored in the same run, whose shared windows flatter `run.seconds`.
 
     @property
     def longest_context(self) -> int:
@@ -172,9 +170,7 @@ class Estimate(Part):
         return self.margin is not None and abs(self.value) > self.margin
 
     def __format__(self, spec: str) -> str:
-        return f"{self.value:{spec}}" + (
-            "" if self.margin is None else f" ± {self.margin:{spec.lstrip('+')}}"
-        )
+        return f"{self.value:{spec}}" + ("" if self.margin is None else f" ± {self.margin:{spec.lstrip('+')}}")
 
 
 class CurveSettings(Settings):

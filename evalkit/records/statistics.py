@@ -53,9 +53,7 @@ class Resampled:
         return Estimate(value=float(self.values[row]), margin=margin)
 
     def difference(self, row: int, other: int) -> Estimate:
-        margin = (
-            None if self._spread is None else float(np.linalg.norm(self._spread[row] - self._spread[other]))
-        )
+        margin = None if self._spread is None else float(np.linalg.norm(self._spread[row] - self._spread[other]))
         return Estimate(value=float(self.values[row] - self.values[other]), margin=margin)
 
     def beaten_by(self) -> NDArray[np.bool_]:
@@ -63,9 +61,7 @@ class Resampled:
         if self._spread is None:
             return np.zeros((len(self.values),) * 2, bool)
         products = self._spread @ self._spread.T
-        margins = np.sqrt(
-            np.maximum(0, np.add.outer(products.diagonal(), products.diagonal()) - 2 * products)
-        )
+        margins = np.sqrt(np.maximum(0, np.add.outer(products.diagonal(), products.diagonal()) - 2 * products))
         return np.subtract.outer(self.values, self.values) > margins + 1e-9
 
     def ranks(self) -> list[int]:

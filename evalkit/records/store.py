@@ -59,9 +59,7 @@ def read_record(path: Path) -> Record:
     except OSError as error:
         raise EvalkitError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise EvalkitError(
-            f"{path.name} is damaged or is not a record. Delete it or measure again."
-        ) from error
+        raise EvalkitError(f"{path.name} is damaged or is not a record. Delete it or measure again.") from error
     raise EvalkitError(f"{path.name} has record format {version}, newer than {FORMAT}. Upgrade evalkit.")
 
 
@@ -99,9 +97,7 @@ class Store:
         return None
 
     def records(self) -> list[Record]:
-        return list(
-            self._read(sorted(path for path in self.folder.glob("*.json") if path.stem != "leaderboard"))
-        )
+        return list(self._read(sorted(path for path in self.folder.glob("*.json") if path.stem != "leaderboard")))
 
     def _read(self, paths: Iterable[Path]) -> Iterator[Record]:
         for path in paths:

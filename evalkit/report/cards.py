@@ -25,9 +25,7 @@ def _results(record: BaseRecord) -> Iterator[EvalResult]:
             settings["extension"] = str(record.settings.extension)  # type: ignore[attr-defined]
             yield EvalResult(
                 task_type="text-generation",
-                dataset_type="Salesforce/wikitext"
-                if record.text.name == "wikitext-103"
-                else record.text.name,
+                dataset_type="Salesforce/wikitext" if record.text.name == "wikitext-103" else record.text.name,
                 dataset_name=record.text.label,
                 dataset_split=record.text.split,
                 # The Hub groups results by data set and configuration, and a cut text must not join the whole.
@@ -41,9 +39,7 @@ def _results(record: BaseRecord) -> Iterator[EvalResult]:
 
 def front_matter(name: str, records: list[BaseRecord]) -> str:
     results = [result for record in records for result in _results(record)]
-    return ModelCardData(model_name=name, eval_results=results or None, tags=["evalkit"]).to_yaml(
-        line_break="\n"
-    )
+    return ModelCardData(model_name=name, eval_results=results or None, tags=["evalkit"]).to_yaml(line_break="\n")
 
 
 def facts(record: BaseRecord) -> Table:
@@ -55,18 +51,12 @@ def facts(record: BaseRecord) -> Table:
         "Architecture": model.architecture,
         "Parameters": f"{model.parameters:,}",
         "Trained length": model.trained_ctx and str(model.trained_ctx),
-        "Positions": f"RoPE ({model.rope})"
-        if model.rope
-        else f"a table of {model.max_ctx}"
-        if model.max_ctx
-        else None,
+        "Positions": f"RoPE ({model.rope})" if model.rope else f"a table of {model.max_ctx}" if model.max_ctx else None,
         "Quantisation": model.quantization,
         "Trained on": model.trained_on,
         "Tokenizer": model.tokenizer,
     }
-    return Table(
-        "facts", "", "", [{"Property": name, "Value": value} for name, value in values.items() if value]
-    )
+    return Table("facts", "", "", [{"Property": name, "Value": value} for name, value in values.items() if value])
 
 
 def by_model(tables: list[Table]) -> dict[tuple[str, str], list[Table]]:
@@ -77,8 +67,6 @@ def by_model(tables: list[Table]) -> dict[tuple[str, str], list[Table]]:
             if records:
                 tables_of_model = found.setdefault(describe.identity(records[0].model), {})
                 own = tables_of_model.setdefault(table.name, replace(table, rows=[], records=[]))
-                own.rows.append(
-                    {column: value for column, value in row.items() if column not in ("Model", "Rank")}
-                )
+                own.rows.append({column: value for column, value in row.items() if column not in ("Model", "Rank")})
                 own.records.append(records)
     return {model: list(its.values()) for model, its in found.items()}

@@ -44,11 +44,7 @@ def precision(model: ModelInfo, settings: Settings) -> str:
 
 def count(number: float) -> str:
     return (
-        f"{number / 1e9:.1f}B"
-        if number >= 1e9
-        else f"{number / 1e6:.0f}M"
-        if number >= 1e7
-        else f"{number / 1e6:.2g}M"
+        f"{number / 1e9:.1f}B" if number >= 1e9 else f"{number / 1e6:.0f}M" if number >= 1e7 else f"{number / 1e6:.2g}M"
     )
 
 
@@ -85,10 +81,7 @@ def command(record: Any) -> str:
     flags["extend"] = None if settings.extension.method == "none" else str(settings.extension)
     pairs = [*flags.items(), *(("model_arg", argument) for argument in model.arguments)]
     words = [
-        word
-        for name, value in pairs
-        if value is not None
-        for word in ("--" + name.replace("_", "-"), _listed(value))
+        word for name, value in pairs if value is not None for word in ("--" + name.replace("_", "-"), _listed(value))
     ]
     return shlex.join(["evalkit", record.kind, *words])
 

@@ -29,9 +29,7 @@ def effective_length(record: NeedleRecord) -> int | str:
 
 def long_context(needles: list[NeedleRecord], curves: list[CurveRecord], names: Names) -> Table | None:
     widest = {_method(curve): curve for curve in sorted(curves, key=lambda curve: curve.settings.ctx[-1])}
-    pairs: list[tuple[NeedleRecord | None, CurveRecord | None]] = [
-        (one, widest.get(_method(one))) for one in needles
-    ]
+    pairs: list[tuple[NeedleRecord | None, CurveRecord | None]] = [(one, widest.get(_method(one))) for one in needles]
     used = {id(curve) for _, curve in pairs}
     pairs += [(None, curve) for curve in curves if id(curve) not in used]
     rows = [(_row(needle, curve, names), [one for one in (needle, curve) if one]) for needle, curve in pairs]

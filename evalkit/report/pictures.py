@@ -23,15 +23,11 @@ class Picture:
 
     def save(self, out: Path) -> Path:
         path = out / FOLDER / self.file_name
-        stamp = _STAMP + digest(
-            [(one.key, one.model.name, one.run.finished) for one in self.records], self.arguments
-        )
+        stamp = _STAMP + digest([(one.key, one.model.name, one.run.finished) for one in self.records], self.arguments)
         if not path.is_file() or stamp.encode() not in path.read_bytes():
             from evalkit.report import plots
 
-            write_atomically(
-                path, plots.as_png(getattr(plots, self.drawer)(self.records, *self.arguments), stamp)
-            )
+            write_atomically(path, plots.as_png(getattr(plots, self.drawer)(self.records, *self.arguments), stamp))
         return path
 
 
@@ -51,22 +47,16 @@ def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Pictu
     return [
         Picture(name, f"Context curves of {its[0].model.name}", its, "context_curves")
         if isinstance(its[0], CurveRecord)
-        else Picture(
-            name, f"Needle retrieval of {its[0].model.name}: {its[0].settings.task}", its, "heat_maps"
-        )
+        else Picture(name, f"Needle retrieval of {its[0].model.name}: {its[0].settings.task}", its, "heat_maps")
         for name, its in sorted(groups.items())
     ]
 
 
 def of_sizes(records: Sequence[ScoreRecord], title: str) -> Picture:
     """One point for each model: its F32 run, if it has one."""
-    preferred = sorted(
-        records, key=lambda one: (one.settings.dtype == "f32", one.settings.extension.method == "none")
-    )
+    preferred = sorted(records, key=lambda one: (one.settings.dtype == "f32", one.settings.extension.method == "none"))
     each = {(one.model.name, one.model.fingerprint): one for one in preferred}
-    return Picture(
-        "loss-by-size.png", "Bits per byte against size", list(each.values()), "loss_by_size", (title,)
-    )
+    return Picture("loss-by-size.png", "Bits per byte against size", list(each.values()), "loss_by_size", (title,))
 
 
 def of_steps(records: Sequence[ScoreRecord], steps: Sequence[int | None]) -> Picture:

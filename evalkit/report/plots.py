@@ -51,9 +51,7 @@ def _length_axis(axes: Axes, ticks: Sequence[int], label: str) -> None:
 
 def loss_by_size(records: Sequence[ScoreRecord], title: str) -> Figure:
     drawing, (axes,) = figure(width=7.2, height=4.0)
-    points = sorted(
-        (record.metrics.bits_per_byte, record.model.parameters, record.model.name) for record in records
-    )
+    points = sorted((record.metrics.bits_per_byte, record.model.parameters, record.model.name) for record in records)
     axes.scatter([size for _, size, _ in points], [bits for bits, _, _ in points], color=COLOURS[0], zorder=3)
     axes.set_xscale("log")
     axes.margins(x=0.25, y=0.1)
@@ -61,16 +59,9 @@ def loss_by_size(records: Sequence[ScoreRecord], title: str) -> Figure:
     for bits, size, name in points if len(points) <= _MOST_LABELS else []:
         height = max(bits, height + gap)  # Labels are pushed apart, and a line leads back to the point.
         line = {"arrowstyle": "-", "color": "#adb5bd", "relpos": (0, 0.5)}
-        axes.annotate(
-            plain(name), (size, bits), (size * 1.12, height), va="center", fontsize=8.5, arrowprops=line
-        )
+        axes.annotate(plain(name), (size, bits), (size * 1.12, height), va="center", fontsize=8.5, arrowprops=line)
     low, high = axes.get_xlim()
-    ticks = [
-        step * 10.0**power
-        for power in range(2, 13)
-        for step in (1, 2, 5)
-        if low <= step * 10.0**power <= high
-    ]
+    ticks = [step * 10.0**power for power in range(2, 13) for step in (1, 2, 5) if low <= step * 10.0**power <= high]
     axes.set_xticks(ticks[:: 1 + len(ticks) // 9] or [points[0][1]])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: describe.count(value)))
@@ -105,14 +96,10 @@ def context_curves(records: Sequence[CurveRecord]) -> Figure:
         style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)], "markersize": 4}
         contexts, label = record.settings.ctx, plain(str(record.settings.extension))
         by_context.plot(contexts, [point.loss.value for point in record.points], "o-", label=label, **style)
-        gains, margins = zip(
-            *((point.gain.value, point.gain.margin or 0) for point in record.points), strict=True
-        )
+        gains, margins = zip(*((point.gain.value, point.gain.margin or 0) for point in record.points), strict=True)
         gain.errorbar(np.multiply(contexts, 1.03**index), gains, margins, fmt="o-", capsize=2, **style)
         bins = record.positions[1:] or record.positions
-        by_position.plot(
-            [(one.start * one.stop) ** 0.5 for one in bins], [one.loss for one in bins], ".-", **style
-        )
+        by_position.plot([(one.start * one.stop) ** 0.5 for one in bins], [one.loss for one in bins], ".-", **style)
     best = max(point.gain.value + (point.gain.margin or 0) for record in records for point in record.points)
     low, high = gain.get_ylim()
     if high - low > _ZOOM_NATS + best:
@@ -141,9 +128,7 @@ def context_curves(records: Sequence[CurveRecord]) -> Figure:
 def heat_maps(records: Sequence[NeedleRecord]) -> Figure:
     first = records[0]
     contexts, depths = first.settings.ctx, first.settings.depths
-    drawing, panels = figure(
-        len(records), max(3.9, 1.2 + 0.8 * len(contexts)), 1.5 + 0.5 * max(3, len(depths))
-    )
+    drawing, panels = figure(len(records), max(3.9, 1.2 + 0.8 * len(contexts)), 1.5 + 0.5 * max(3, len(depths)))
     for axes, record in zip(panels, records, strict=True):
         accuracy = np.array([cell.accuracy for cell in record.cells]).reshape(len(contexts), len(depths)).T
         axes.imshow(accuracy, cmap="RdYlBu", vmin=-0.15, vmax=1.15, aspect="auto")

@@ -43,8 +43,7 @@ def _matches(record: ScoreRecord, row: Published) -> bool:
         (record.model.source.lower(), record.model.tokenizer) == (row.source.lower(), None)
         and (text.name, text.split, text.limit) == ("wikitext-103", "validation", None)
         and (settings.protocol, settings.ctx, settings.stride) == ("sliding", row.ctx, row.ctx // 2)
-        and (settings.dtype, settings.bos, settings.extension.method)
-        == (row.dtype, record.model.uses_bos, "none")
+        and (settings.dtype, settings.bos, settings.extension.method) == (row.dtype, record.model.uses_bos, "none")
     )
 
 
@@ -57,9 +56,7 @@ def published(records: list[ScoreRecord]) -> Table | None:
         {
             "Model": short_name(row.source),
             "Context": row.ctx,
-            "Precision": precision(record.model, record.settings)
-            if record
-            else row.dtype.split("-")[0].upper(),
+            "Precision": precision(record.model, record.settings) if record else row.dtype.split("-")[0].upper(),
             "Published": row.loss,
             "Reproduced": record.metrics.window_mean_loss if record else None,
             "Loss per token": record.metrics.loss if record else None,

@@ -91,9 +91,7 @@ def rankings(records: list[ScoreRecord], names: Names) -> list[Table]:
         longer = [
             key
             for key in order
-            if key[0] == family
-            and key[1] > length
-            and (key[1] == math.inf or key[2] * length == stride * key[1])
+            if key[0] == family and key[1] > length and (key[1] == math.inf or key[2] * length == stride * key[1])
         ]
         _add_longer(tables[0], [groups[key] for key in sorted(longer, key=lambda key: key[1])])
     return tables
@@ -112,9 +110,7 @@ def title_of(record: ScoreRecord) -> str:
 
 
 def _ranking(records: list[ScoreRecord], names: Names) -> Table:
-    records = sorted(
-        records, key=lambda record: (record.metrics.bits_per_byte, record.model.name, record.key)
-    )
+    records = sorted(records, key=lambda record: (record.metrics.bits_per_byte, record.model.name, record.key))
     whole = [record for record in records if record.metrics.lossless and any(record.blocks.bytes)]
     ranked = [record for record in whole if covers_same_text(whole[0], record)]
     places: dict[int, tuple[int | None, float | None]] = {}
@@ -139,8 +135,7 @@ def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | No
         f"trained on {record.model.trained_on}" if record.model.trained_on else "",
         ""
         if rank
-        else "not ranked: "
-        + ("it scored other bytes" if metrics.lossless else "its tokenizer changes the text"),
+        else "not ranked: " + ("it scored other bytes" if metrics.lossless else "its tokenizer changes the text"),
     ]
     # Windows shared with another context would flatter the speed.
     speed = round(metrics.tokens_scored / run.seconds) if run.seconds and not record.shared_with_ctx else None
@@ -162,10 +157,7 @@ def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | No
 
 def _add_longer(table: Table, groups: list[list[ScoreRecord]]) -> None:
     """Put each row's loss at these longer contexts beside its own."""
-    losses = {
-        f"Loss at {group[0].settings.ctx}": {_set_up(one): one.metrics.loss for one in group}
-        for group in groups
-    }
+    losses = {f"Loss at {group[0].settings.ctx}": {_set_up(one): one.metrics.loss for one in group} for group in groups}
     table.formats.update(dict.fromkeys(losses, ".4f"))
     for index, (row, records) in enumerate(zip(table.rows, table.records, strict=True)):
         items, at = list(row.items()), list(row).index("Perplexity")

@@ -62,16 +62,12 @@ class Site:
         self.rankings = rankings.rankings(scores, self._names)
         missing = Table("not-run", "Not run", "", list(self.not_run)) if self.not_run else None
         self.others = [
-            table
-            for table in (long_context(needles, curves, self._names), published(scores), missing)
-            if table
+            table for table in (long_context(needles, curves, self._names), published(scores), missing) if table
         ]
         self.tables = [*self.rankings[:1], *self.others, *self.rankings[1:]]
         self._long_pictures = pictures.of_long_context([*curves, *needles])
         headline: Any = self.rankings[0] if self.rankings else None
-        self._size_picture = headline and pictures.of_sizes(
-            [its[0] for its in headline.records], headline.title
-        )
+        self._size_picture = headline and pictures.of_sizes([its[0] for its in headline.records], headline.title)
         self.pictures = [one for one in (self._size_picture, *self._long_pictures) if one]
         # Beside `results/` in a project's usual layout; any other folder keeps everything to itself.
         self._home = self.out.parent if self.out.resolve().name == "results" else self.out
@@ -109,9 +105,7 @@ class Site:
     def write(self, formats: Sequence[str] = ()) -> None:
         images = [base64.b64encode(picture.save(self.out).read_bytes()).decode() for picture in self.pictures]
         shown = list(zip(self.pictures, images, strict=True))
-        page = _render(
-            "page.html", title=self.title, tables=self.tables, rankings=self.rankings, pictures=shown
-        )
+        page = _render("page.html", title=self.title, tables=self.tables, rankings=self.rankings, pictures=shown)
         for path, content in (self.files(formats) | {self.out / "index.html": page}).items():
             if _read(path) != content:
                 write_atomically(path, content)
@@ -140,9 +134,7 @@ class Site:
             if _GENERATED not in (_read(paths[model]) or _GENERATED):
                 log.warning("%s was not written by evalkit, so it is left as it is.", paths[model])
                 continue
-            records = list(
-                {id(one): one for table in tables for its in table.records for one in its}.values()
-            )
+            records = list({id(one): one for table in tables for its in table.records for one in its}.values())
             files[paths[model]] = _render(
                 "card.md",
                 name=self._names[model],

@@ -59,13 +59,7 @@ class Table:
         value, form = row.get(column), self.formats.get(column, "")
         if value is None:
             return MISSING
-        return (
-            one_line(value)
-            if isinstance(value, str)
-            else form(value)
-            if callable(form)
-            else format(value, form)
-        )
+        return one_line(value) if isinstance(value, str) else form(value) if callable(form) else format(value, form)
 
     def frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.rows, columns=self.columns, dtype=object)
@@ -77,9 +71,7 @@ class Table:
         return self._tabulate("pipe", markdown_text)
 
     def to_latex(self) -> str:
-        return (
-            self._tabulate("latex_raw", lambda text: "".join(_LATEX.get(mark, mark) for mark in text)) + "\n"
-        )
+        return self._tabulate("latex_raw", lambda text: "".join(_LATEX.get(mark, mark) for mark in text)) + "\n"
 
     def _tabulate(self, form: str, escape: Callable[[str], str]) -> str:
         columns = self.columns

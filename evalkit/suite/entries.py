@@ -40,9 +40,7 @@ class Entry:
     @property
     def runs_users_code(self) -> bool:
         return any(
-            names_function(str(one))
-            for name in ("model", "extend")
-            for one in _as_list(self.options.get(name, []))
+            names_function(str(one)) for name in ("model", "extend") for one in _as_list(self.options.get(name, []))
         )
 
     def arguments(self) -> list[str]:
@@ -53,8 +51,7 @@ class Entry:
                 words += [flag] if value else ["--no-progress"] if name == "progress" else []
             else:
                 items = [
-                    {True: "yes", False: "no"}[one] if isinstance(one, bool) else str(one)
-                    for one in _as_list(value)
+                    {True: "yes", False: "no"}[one] if isinstance(one, bool) else str(one) for one in _as_list(value)
                 ]
                 words += [f"{flag}={item}" for item in (items if name in _REPEATED else [",".join(items)])]
         return words
@@ -95,9 +92,7 @@ def read_suite(path: Path) -> Suite:
         raise EvalkitError(f"{path.name} is not TOML in UTF-8: {first_line(error)}.") from error
     title, defaults = content.pop("title", None), content.pop("defaults", {})
     if unknown := content.keys() - _COMMANDS.keys():
-        raise EvalkitError(
-            f"{path.name} has {min(unknown)!r}. A suite takes title, defaults, {', '.join(_COMMANDS)}."
-        )
+        raise EvalkitError(f"{path.name} has {min(unknown)!r}. A suite takes title, defaults, {', '.join(_COMMANDS)}.")
     if not isinstance(title, str | None) or not isinstance(defaults, dict):
         raise EvalkitError(f"In {path.name}, title must be a string and defaults a table.")
     entries = [
@@ -121,20 +116,12 @@ def _with_underscores(options: dict[str, Any]) -> dict[str, Any]:
 def _entry(command: str, given: Any, defaults: dict[str, Any], place: str, folder: Path) -> Entry:
     kind = _COMMANDS[command]
     others = {name for other in _COMMANDS.values() for name in other.model_fields} - kind.model_fields.keys()
-    own = (
-        {"model": given}
-        if isinstance(given, str)
-        else _with_underscores(given)
-        if isinstance(given, dict)
-        else {}
-    )
+    own = {"model": given} if isinstance(given, str) else _with_underscores(given) if isinstance(given, dict) else {}
     options = {name: value for name, value in defaults.items() if name not in others} | own
     if not isinstance(options.get("model"), str):
         raise EvalkitError(f'{place} names no model. Write it as {{ model = "gpt2", ctx = 1024 }}.')
     if "out" in options or not isinstance(options.get("data", ""), str):
-        raise EvalkitError(
-            f"{place}: data takes one name, path or glob, and out is set by --out for all entries."
-        )
+        raise EvalkitError(f"{place}: data takes one name, path or glob, and out is set by --out for all entries.")
     try:
         kind.parse({name: value for name, value in options.items() if name != "model"})
     except EvalkitError as error:

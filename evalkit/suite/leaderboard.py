@@ -46,9 +46,7 @@ def _run_suite(suite: Suite, lock: Lock, present: set[str], out: Path, force: bo
     """Whether anything ran."""
     lock.title = suite.title or lock.title
     known, ran = lock.suites.get(suite.name, {}), False
-    outcomes = {
-        entry.signature: known[entry.signature] for entry in suite.entries if entry.signature in known
-    }
+    outcomes = {entry.signature: known[entry.signature] for entry in suite.entries if entry.signature in known}
     lock.suites[suite.name] = outcomes
     for entry in suite.entries:
         before, hashes = outcomes.get(entry.signature), entry.local_hashes()
@@ -67,9 +65,7 @@ def _run_suite(suite: Suite, lock: Lock, present: set[str], out: Path, force: bo
 def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcome:
     """In a process of its own: its peak memory is then its own, and a crash does not stop the rest."""
     model = _without_paths(entry.options.get("name") or entry.options["model"])
-    described = entry.command + (
-        f" at {_without_paths(str(entry.options['ctx']))}" if "ctx" in entry.options else ""
-    )
+    described = entry.command + (f" at {_without_paths(str(entry.options['ctx']))}" if "ctx" in entry.options else "")
     log.info("%s: %s", model, described)
     with tempfile.TemporaryDirectory() as scratch:
         message = Path(scratch, "failure")

@@ -40,6 +40,4 @@ class Lock(BaseModel):
 
     def not_run(self) -> list[dict[str, str]]:
         outcomes = (outcome for _, suite in sorted(self.suites.items()) for outcome in suite.values())
-        return [
-            {"Model": one.model, "Run": one.command, "Reason": one.failure} for one in outcomes if one.failure
-        ]
+        return [{"Model": one.model, "Run": one.command, "Reason": one.failure} for one in outcomes if one.failure]

@@ -126,9 +126,7 @@ class Grid:
 
     @cached_property
     def _haystack(self) -> str:
-        return haystack.take(
-            (text + "\n\n" for text in self.session.corpus.texts()), self._characters
-        ).lstrip()
+        return haystack.take((text + "\n\n" for text in self.session.corpus.texts()), self._characters).lstrip()
 
     @cached_property
     def _puzzles(self) -> list[Puzzle]:

@@ -33,18 +33,14 @@ def needle_all(model: Any, tokenizer: Any, options: NeedleOptions) -> list[Needl
     return [records[settings] for settings in wanted]
 
 
-def prompt_text(
-    model: Any, tokenizer: Any, options: NeedleOptions, ctx: int, depth: float | None, trial: int
-) -> str:
+def prompt_text(model: Any, tokenizer: Any, options: NeedleOptions, ctx: int, depth: float | None, trial: int) -> str:
     """The prompt of one trial, counted from 1, of the run with these options. A depth of None is the control."""
     grid = Grid(model, tokenizer, options)
     settings = grid.settings(Extension())
     if not 1 <= trial <= settings.trials:
         raise EvalkitError(f"There is no trial {trial}: they run from 1 to {settings.trials}.")
     if not grid.is_ready_made and (ctx not in settings.ctx or depth not in (*settings.depths, None)):
-        raise EvalkitError(
-            "That length and depth are not in the grid. Give the run's own --ctx and --depths too."
-        )
+        raise EvalkitError("That length and depth are not in the grid. Give the run's own --ctx and --depths too.")
     return grid.prompt(ctx, depth, trial - 1).text
 
 
@@ -95,9 +91,7 @@ def _measure(grid: Grid, settings: NeedleSettings, key: str, unpatched: NeedleRe
         for one in everything
     ]
     longest = settings.ctx[-1] + settings.max_new_tokens
-    with session.running(
-        session.request(settings, longest, cached_tokens=longest), [key], Answerer
-    ) as runner:
+    with session.running(session.request(settings, longest, cached_tokens=longest), [key], Answerer) as runner:
         results = runner.run(jobs)
         run = session.describe_run(runner)
     graded = [
@@ -106,9 +100,7 @@ def _measure(grid: Grid, settings: NeedleSettings, key: str, unpatched: NeedleRe
     ]
     cells: list[Cell] = []
     controls: list[Cell] = []
-    for (ctx, depth, is_control), its in groupby(
-        graded, lambda pair: (pair[0].ctx, pair[0].depth, pair[0].is_control)
-    ):
+    for (ctx, depth, is_control), its in groupby(graded, lambda pair: (pair[0].ctx, pair[0].depth, pair[0].is_control)):
         (controls if is_control else cells).append(_cell(ctx, depth, [trial for _, trial in its]))
     return NeedleRecord(
         key=key,
@@ -151,9 +143,7 @@ def _cell(ctx: int, depth: float | None, trials: list[Trial]) -> Cell:
 def effective_length(accuracy_by_ctx: dict[int, float], baseline: float | None) -> int | None:
     if baseline is None or baseline < _LOWEST_BASELINE:
         return None
-    kept = takewhile(
-        lambda ctx: accuracy_by_ctx[ctx] >= _KEPT_SHARE * baseline - 1e-9, sorted(accuracy_by_ctx)
-    )
+    kept = takewhile(lambda ctx: accuracy_by_ctx[ctx] >= _KEPT_SHARE * baseline - 1e-9, sorted(accuracy_by_ctx))
     return max(kept, default=0)
 
 
@@ -161,9 +151,7 @@ def _metrics(
     settings: NeedleSettings, cells: list[Cell], controls: list[Cell], unpatched: NeedleRecord | None
 ) -> NeedleMetrics:
     by_ctx = {ctx: fmean(cell.accuracy for cell in cells if cell.ctx == ctx) for ctx in settings.ctx}
-    baseline = (
-        (unpatched.metrics.accuracy_by_ctx if unpatched else by_ctx)[settings.ctx[0]] if controls else None
-    )
+    baseline = (unpatched.metrics.accuracy_by_ctx if unpatched else by_ctx)[settings.ctx[0]] if controls else None
     trials = [trial for cell in cells for trial in cell.trials]
     scores = [trial.ruler_score for trial in trials if trial.ruler_score is not None]
     return NeedleMetrics(

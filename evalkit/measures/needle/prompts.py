@@ -49,9 +49,7 @@ class Framer:
                 strftime_now=_TEMPLATE_DATE.strftime,
             )
         except Exception as error:
-            raise EvalkitError(
-                f"The chat template cannot be applied: {first_line(error)}. Use --chat no."
-            ) from error
+            raise EvalkitError(f"The chat template cannot be applied: {first_line(error)}. Use --chat no.") from error
         if text.count(_MARK) != 1:
             raise EvalkitError("The chat template does not hold the user's message once. Use --chat no.")
         return text.split(_MARK)
@@ -84,9 +82,7 @@ class PromptBuilder:
         self._filler = next(filler for filler in (" so", " a", ".", "x") if self._adds_one_token(filler))
 
     def _adds_one_token(self, filler: str) -> bool:
-        lengths = [
-            len(self._framer.tokenizer.encode_prompt("word" + filler * count)[0]) for count in range(1, 5)
-        ]
+        lengths = [len(self._framer.tokenizer.encode_prompt("word" + filler * count)[0]) for count in range(1, 5)]
         return filler == "x" or bool((np.diff(lengths) == 1).all())
 
     def build(self, puzzle: Puzzle, ctx: int, depth: float | None) -> Prompt:
@@ -103,9 +99,7 @@ class PromptBuilder:
         depths = [at for at, _ in placed]
         overhead = len(self._framer.encode("".join(fixed))[0])
         if overhead > ctx:
-            raise EvalkitError(
-                f"This task needs {overhead} tokens without any haystack. Use a --ctx above that."
-            )
+            raise EvalkitError(f"This task needs {overhead} tokens without any haystack. Use a --ctx above that.")
         if ctx - overhead > len(self._ends):
             raise EvalkitError(
                 f"The haystack has only {len(self._ends):,} tokens, too few for --ctx {ctx}. Give a longer --data."
@@ -117,9 +111,7 @@ class PromptBuilder:
             parts = [part for pair in zip(fixed, [*stretches, ""], strict=True) for part in pair]
             text = "".join(parts)
             ids, ends = self._framer.encode(text)
-            counts = np.diff(np.searchsorted(ends, np.cumsum([len(part) for part in parts]), side="right"))[
-                :-1:2
-            ]
+            counts = np.diff(np.searchsorted(ends, np.cumsum([len(part) for part in parts]), side="right"))[:-1:2]
             wanted = _shares(ctx - len(ids) + int(counts.sum()), depths)
             if len(ids) == ctx and counts.tolist() == wanted:
                 self._require_hidden(puzzle, [fixed[0], *stretches, fixed[-1]])
@@ -132,9 +124,7 @@ class PromptBuilder:
                     fillers[index], stops[index] = max(0, fillers[index] + stops[index] - shorter), shorter
                 if needs != has and not stretches[index]:
                     break
-        raise EvalkitError(
-            f"This tokenizer gives no prompt of exactly {ctx} tokens here. Use a longer --ctx."
-        )
+        raise EvalkitError(f"This tokenizer gives no prompt of exactly {ctx} tokens here. Use a longer --ctx.")
 
     def _word_end(self, tokens: int) -> int:
         """The most tokens, up to this many, that end with a word; in text without spaces, with a character."""

@@ -62,11 +62,7 @@ class TaskFile:
     def samples(self) -> Iterator[Sample]:
         for number, row in enumerate(self.rows, 1):
             answers = row.get("outputs")
-            if (
-                not isinstance(row.get("input"), str)
-                or not isinstance(answers, list)
-                or not all(answers or [""])
-            ):
+            if not isinstance(row.get("input"), str) or not isinstance(answers, list) or not all(answers or [""]):
                 raise EvalkitError(f"{self.path.name}, row {number} needs an input and a list of outputs.")
             yield Sample(row["input"] + (row.get("answer_prefix") or ""), tuple(map(str, answers)))
 
@@ -92,9 +88,7 @@ class TaskFile:
         place = f"{self.path.name}, row {number}"
         drawn = PLACEHOLDER in row["needle"]
         if lacking := [name for name in fields[: 2 if drawn else 3] if not row[name]]:
-            raise EvalkitError(
-                f"{place} has no {lacking[0]}. Each row needs a needle, a question and an answer."
-            )
+            raise EvalkitError(f"{place} has no {lacking[0]}. Each row needs a needle, a question and an answer.")
         if not drawn and not re.search(whole_words([row["answer"]]), row["needle"]):
             raise EvalkitError(f"{place}: the answer {row['answer']!r} is not in the needle. Put it there.")
         return row

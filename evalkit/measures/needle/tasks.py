@@ -42,12 +42,9 @@ class Puzzle:
 
     def placed(self, depth: float) -> list[tuple[float, str]]:
         """Further needles lie evenly between the first and the end; distractors evenly all round."""
-        needles = [
-            (depth + (100 - depth) * i / len(self.needles), text) for i, text in enumerate(self.needles)
-        ]
+        needles = [(depth + (100 - depth) * i / len(self.needles), text) for i, text in enumerate(self.needles)]
         others = [
-            ((depth + 100 * i / (len(self.distractors) + 1)) % 100, text)
-            for i, text in enumerate(self.distractors, 1)
+            ((depth + 100 * i / (len(self.distractors) + 1)) % 100, text) for i, text in enumerate(self.distractors, 1)
         ]
         return sorted(needles + others, key=lambda item: item[0])
 
@@ -67,9 +64,7 @@ class Draws:
         return self._fresh(lambda: "".join(self.random.sample(_LETTERS, count)))
 
     def code(self) -> str:
-        return self._fresh(
-            lambda: "".join(self.random.sample(_LETTERS, 3)) + str(self.random.randrange(100, 1000))
-        )
+        return self._fresh(lambda: "".join(self.random.sample(_LETTERS, 3)) + str(self.random.randrange(100, 1000)))
 
     def _fresh(self, draw: Callable[[], str]) -> str:
         while (value := draw()) in self._used or value.casefold() in self._haystack:
@@ -141,18 +136,12 @@ def _chain(draws: Draws) -> Puzzle:
 
 
 TASKS = {
-    "passkey": Task(
-        "A pass key is hidden in the text below. Find it, because you will be asked for it.", _passkey
-    ),
+    "passkey": Task("A pass key is hidden in the text below. Find it, because you will be asked for it.", _passkey),
     "catalogue": Task(
         "This is a shop's catalogue. It mentions one discount code.", _catalogue, haystack=haystack.catalogue
     ),
-    "multi-key": Task(
-        "The text below gives the codes of several lockers. You will be asked for one.", _multi_key
-    ),
-    "multi-value": Task(
-        "The text below names four winning tickets. You will be asked for all.", _multi_value, 64
-    ),
+    "multi-key": Task("The text below gives the codes of several lockers. You will be asked for one.", _multi_key),
+    "multi-value": Task("The text below names four winning tickets. You will be asked for all.", _multi_value, 64),
     "multi-query": Task(
         "The text below gives the codes of several lockers. You will be asked for two.", _multi_query, 48
     ),
