@@ -8,7 +8,7 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[adapters,gguf,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[adapters,concepts,gguf,dev]'
 	touch $@
 
 demo: $(READY)

@@ -1,6 +1,7 @@
 """Budgets on the CPU, with each peak measured from outside a fresh process."""
 
 import json
+import re
 from argparse import Namespace
 from itertools import islice
 
@@ -11,16 +12,14 @@ from evalkit.corpus import wikitext
 from evalkit.units import MIB, parse_size
 
 _TIKAL = 25  # The validation split's longest article.
-# A model, context and dtype, and the budgets that it runs under. The first run of each has none.
 _MIXES = [
-    ("pythia-14m", 8192, "f32", ["700MiB"]),
-    ("pythia-70m-deduped", 512, "f32", ["780MiB", "640MiB"]),
-    ("pythia-70m-deduped", 4096, "bf16", ["800MiB"]),
-    ("pythia-160m", 1024, "f32", ["900MiB", "720MiB"]),
-    ("pythia-160m", 2048, "bf16", ["850MiB"]),
-    ("gpt2", 1024, "f32", ["1GiB", "740MiB"]),
-    ("distilgpt2", 256, "bf16-native", ["660MiB"]),
-    ("smollm2-135m", 2048, "f32", ["980MiB", "760MiB"]),
+    ("pythia-14m", 8192, "f32"),
+    ("pythia-70m-deduped", 512, "f32"),
+    ("pythia-70m-deduped", 4096, "bf16"),
+    ("pythia-160m", 1024, "f32"),
+    ("gpt2", 1024, "f32"),
+    ("distilgpt2", 256, "bf16-native"),
+    ("smollm2-135m", 2048, "f32"),
 ]
 
 
@@ -63,11 +62,23 @@ def targets(given: Namespace) -> None:
     show("With and without a budget", rows)
 
 
+def _smallest_budget(given: Namespace, **options: object) -> int:
+    """In MiB, as the refusal of an impossible one gives it."""
+    try:
+        run_evalkit("score", given.scratch, device="cpu", memory="1MiB", **options)
+    except RuntimeError as refusal:
+        return int(re.findall(r"works is --memory (\d+)MiB", str(refusal))[0])
+    raise AssertionError("1 MiB was not refused.")
+
+
 def mixes(given: Namespace) -> None:
+    """Each without a budget, with the smallest one, and with one halfway between."""
     rows = []
-    for model, ctx, dtype, budgets in _MIXES:
-        data = _text(given, max(ctx * 5 // 4, 2500), 700, 300)
-        rows += _with_and_without(given, budgets, model=model, ctx=ctx, dtype=dtype, data=data)
+    for model, ctx, dtype in _MIXES:
+        options = {"model": model, "ctx": ctx, "dtype": dtype, "data": _text(given, max(ctx * 5 // 4, 2500), 700, 300)}
+        (unbounded, row), least = _run(given, None, **options), _smallest_budget(given, **options)
+        between = (least + max(least, unbounded["run"]["predicted_peak_bytes"] // MIB)) // 2
+        rows += [row, *(_run(given, unbounded, memory=f"{budget}MiB", **options)[1] for budget in (between, least))]
     show("Mixes of model, context, dtype and budget", rows)
 
 

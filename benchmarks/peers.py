@@ -127,7 +127,8 @@ def lm_eval(given: Namespace) -> None:
     (given.scratch / "pages.yaml").write_text(
         f"task: pages\ndataset_path: json\ndataset_kwargs: {{data_files: {{test: {json.dumps(str(pages))}}}}}\n"
         "test_split: test\noutput_type: loglikelihood_rolling\ndoc_to_text: ''\n"
-        f"doc_to_target: !function {its_code}.wikitext_detokenizer\nprocess_results: !function {its_code}.process_results\n"
+        f"doc_to_target: !function {its_code}.wikitext_detokenizer\n"
+        f"process_results: !function {its_code}.process_results\n"
         "metric_list: [{metric: word_perplexity}, {metric: byte_perplexity}, {metric: bits_per_byte}]\n"
     )
     for model in given.models or ["pythia-14m"]:

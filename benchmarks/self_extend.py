@@ -102,10 +102,10 @@ def rule(given: Namespace) -> None:
     """Loss and retrieval at twice the trained length, for each window and group."""
     model, length, rows = (given.models or ["pythia-160m"])[0], 2 * _TRAINED, []
     shared = {"device": given.device, "out": None, "progress": False}
-    for window, group in [(256, 8), (512, 3), (512, 4), (512, 8), (512, 16), (1024, 4), (1024, 8)]:
+    for window, group in [(256, 4), (512, 3), (512, 4), (512, 7), (1024, 4)]:
         assert reach(group, window, _TRAINED) > length
         extend = f"self-extend:group={group},window={window}"
-        curve = evalkit.curve(model, ctx=[256, length], targets=255, spans=4, extend=extend, **shared)
+        curve = evalkit.curve(model, ctx=[256, length], targets=255, spans=3, extend=extend, **shared)
         grid = evalkit.needle(
             model,
             ctx=length,

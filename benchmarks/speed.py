@@ -80,9 +80,7 @@ def guide(given: Namespace) -> None:
     )
     for dtype in ("f32", "bf16"):
         ratios = [float(row["Ratio"]) for row in rows if row["dtype"] == dtype]
-        print(
-            f"Geometric mean, {dtype}: {geometric_mean(ratios):.2f}; of the first four, {geometric_mean(ratios[:4]):.2f}"
-        )
+        print(f"Geometric mean, {dtype}: {geometric_mean(ratios):.2f}; first four, {geometric_mean(ratios[:4]):.2f}")
 
 
 def sweep(given: Namespace) -> None:

@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from evalkit.extend.self_extend import self_extend
     from evalkit.measures.plan import plan
     from evalkit.suite.leaderboard import leaderboard
+    from evalkit.training import concepts, train
 
 __version__ = "0.1.0"
 __all__ = [
     "EvalkitError",
     "compare",
+    "concepts",
     "curve",
     "leaderboard",
     "needle",
@@ -22,12 +24,14 @@ __all__ = [
     "plan",
     "score",
     "self_extend",
+    "train",
 ]
 
 # Imported on first use: torch and transformers take seconds, and a stored record needs neither.
 _HOMES = {
     **dict.fromkeys(("compare", "curve", "needle", "needle_prompt", "score"), "evalkit.api"),
     "leaderboard": "evalkit.suite.leaderboard",
+    **dict.fromkeys(("concepts", "train"), "evalkit.training"),
     "plan": "evalkit.measures.plan",
     "self_extend": "evalkit.extend.self_extend",
 }

@@ -1,6 +1,7 @@
 """Every option, declared once. The CLI's flags and the API's keywords are both made from these classes."""
 
 import codecs
+import copy
 import io
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -230,3 +231,47 @@ class LeaderboardOptions(Options):
     )
     check: bool = option(False, "Run and write nothing; fail if a table or card is out of step with the records.")
     force: bool = option(False, "Run every entry again.")
+
+
+DEFAULT_ENCODER = "all-MiniLM-L6-v2"
+Rate = Annotated[float, Field(ge=0, le=10)]
+
+
+def _as_in(kind: type[Options], name: str) -> Any:
+    return copy.copy(kind.model_fields[name])
+
+
+class ConceptOptions(TextOptions):
+    encoder: NameOrPath | None = option(None, f"Default: the model's own, else {DEFAULT_ENCODER}.", "NAME")
+    ctx: Length | None = option(None, "Sentences in a window. Default: the model's own, else 32.", "N")
+    stride: Length | None = option(None, "Sentences from one window to the next. Default: half a window.", "N")
+    name: str | None = _as_in(MeasureOptions, "name")
+    model_arg: Repeated = _as_in(MeasureOptions, "model_arg")
+    device: str | None = _as_in(MeasureOptions, "device")
+    out: Path | None = _as_in(MeasureOptions, "out")
+
+
+class TrainOptions(TextOptions):
+    split: str | None = option(None, "The split to train on. Default: train.", "SPLIT")
+    validation: NameOrPath | None = option(
+        None, "The text to validate on. Default: WikiText's own split, else the end of --data, held out.", "DATA"
+    )
+    pretrained: bool = option(False, "Go on from the model's weights, not from fresh ones.")
+    concepts: bool = option(False, "Train a concept model instead; it takes no --model.")
+    encoder: NameOrPath = option(DEFAULT_ENCODER, f"For --concepts. Default: {DEFAULT_ENCODER}.", "NAME")
+    steps: PositiveInt = option(1000, "Updates. Default: 1000.", "N")
+    batch_size: PositiveInt = option(8, "Windows in an update. Default: 8.", "N")
+    ctx: Annotated[Length, Field(ge=2)] | None = option(None, "Default: 1024 tokens, or 32 sentences.", "N")
+    initial_lr: Rate = option(1e-5, "The learning rate at the start. Default: 1e-5.", "RATE")
+    peak_lr: Annotated[Rate, Field(gt=0)] = option(6e-4, "After the warm-up. Default: 6e-4.", "RATE")
+    final_lr: Rate = option(6e-5, "The floor of the cosine decay. Default: 6e-5.", "RATE")
+    warmup: Annotated[int, Field(ge=0)] | None = option(None, "Steps of warm-up. Default: a twentieth.", "N")
+    eval_every: PositiveInt | None = option(None, "Steps between reports and checkpoints. Default: a tenth.", "N")
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = option(0, "Seeds the weights and the order of the text.", "N")
+    run_dir: Path | None = option(None, "The run's folder. Default: runs/NAME.", "DIR")
+    device: Literal["cpu", "cuda", "mps"] | None = option(None, "cpu, cuda or mps. Default: the best.", "DEVICE")
+    name: str | None = _as_in(MeasureOptions, "name")
+    revision: str | None = _as_in(MeasureOptions, "revision")
+    tokenizer: NameOrPath | None = _as_in(MeasureOptions, "tokenizer")
+    trust_remote_code: bool = _as_in(MeasureOptions, "trust_remote_code")
+    out: Path | None = _as_in(MeasureOptions, "out")

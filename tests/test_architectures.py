@@ -1,9 +1,11 @@
 """The engine against each model's own forward."""
 
 import copy
+from types import MethodType
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from transformers import AutoModelForCausalLM
 
 import evalkit
@@ -132,10 +134,18 @@ def test_native_bf16_is_the_plain_cast(tmp_path):
     )
 
 
-@pytest.mark.parametrize("rope", [
-    {"rope_type": "dynamic", "factor": 2.0},
-    {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [3.0] * 16, "original_max_position_embeddings": 50},
-])  # fmt: skip
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 2.0},
+        {
+            "rope_type": "longrope",
+            "short_factor": [1.0] * 16,
+            "long_factor": [3.0] * 16,
+            "original_max_position_embeddings": 50,
+        },
+    ],
+)
 def test_length_dependent_rope_does_not_depend_on_what_ran_before_or_beside(rope):
     model = tiny_model(rope_parameters={"rope_theta": 1e4, **rope})
 
@@ -151,3 +161,33 @@ def test_length_dependent_rope_does_not_depend_on_what_ran_before_or_beside(rope
 def test_a_live_encoder_is_refused():
     with pytest.raises(EvalkitError, match="sees the future"):
         loss_of(tiny_model("bert"))
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_a_forward_that_a_user_bound_to_a_module_still_acts(offloaded):
+    model = tiny_model()
+    mlp = model.model.layers[0].mlp
+    mlp.forward = MethodType(lambda self, x: 2 * type(self).forward(self, x), mlp)
+    expected = plain_loss(model, tiny_tokenizer(), TEXTS, 48)
+    assert loss_of(cpu_offload(model, CPU) if offloaded else model) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_forward_that_runs_the_original_cannot_pass_for_another_dtype_or_extension():
+    model = tiny_model()
+    expected, own = loss_of(model), model.forward
+    model.forward = lambda *given, **more: own(*given, **more)
+    assert loss_of(model) == pytest.approx(expected, abs=1e-5)
+    for options in ({"dtype": "bf16"}, {"extend": "yarn:factor=2"}):
+        with pytest.raises(EvalkitError, match="plain function"):
+            loss_of(model, **options)
+
+
+def test_quantised_weights_reach_their_own_kernel_unchanged():
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.float().T * (0.5 if self.weight.element_size() == 1 else 1)
+
+    model, layer = tiny_model(), Scaled(128, 256, bias=False)
+    layer.weight = torch.nn.Parameter(layer.weight.to(torch.float8_e4m3fn), requires_grad=False)
+    model.model.layers[0].mlp.up_proj = layer.eval()
+    assert loss_of(model) == pytest.approx(plain_loss(model, tiny_tokenizer(), TEXTS, 48), abs=1e-5)

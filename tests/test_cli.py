@@ -51,12 +51,14 @@ def test_per_token_losses_are_kept_where_git_ignores_them(checkpoint):
 
 def test_a_stored_record_comes_without_torch(checkpoint, texts_file):
     loss = evalkit.score(checkpoint, data=texts_file).metrics.loss
-    code = f"import sys, evalkit; print(evalkit.score({checkpoint!r}, data={texts_file!r}).metrics.loss, 'torch' in sys.modules)"
+    call = f"evalkit.score({checkpoint!r}, data={texts_file!r})"
+    code = f"import sys, evalkit; print({call}.metrics.loss, 'torch' in sys.modules)"
     assert run_python(code).stdout == f"{loss} False\n"
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, evalkit.cli.main; print({'torch', 'numpy', 'pandas', 'transformers', 'huggingface_hub'} & set(sys.modules))"
+    heavy = {"torch", "numpy", "pandas", "transformers", "huggingface_hub"}
+    code = f"import sys, evalkit.cli.main; print({heavy} & set(sys.modules))"
     assert run_python(code).stdout == "set()\n"
 
 

@@ -133,7 +133,10 @@ def test_a_suite_runs_what_it_lacks_and_then_needs_nothing(tmp_path, texts_file,
     assert "Unknown model" in site.others[0].rows[0]["Reason"]
     tiny_model(seed=1).save_pretrained("model")
     Path("suite.toml").write_text(Path("suite.toml").read_text().replace('{ model = "./absent" }, ', ""))
-    assert len(evalkit.leaderboard("suite.toml").records) == 4 and not Path("results/not-run.csv").exists()
+    assert (
+        len(evalkit.leaderboard("suite.toml").records) == 2 < len(Store(Path("results")).records())
+        and not Path("results/not-run.csv").exists()
+    )
     shutil.rmtree("model")
     Path(texts_file).unlink()
     before = snapshot()
@@ -190,3 +193,9 @@ def test_the_page_sorts_and_filters_without_an_error_or_a_request(measured):
         table.locator(".more:visible").click()
         assert table.locator("code:visible").text_content().startswith("evalkit score --model model2")
     assert not errors and [url for url in requests if not url.startswith("data:")] == [address]
+
+
+def test_a_page_that_evalkit_did_not_write_is_not_overwritten(here):
+    Path("results/index.html").write_text("Mine")
+    with pytest.raises(EvalkitError, match="would be lost"):
+        evalkit.leaderboard()

@@ -17,7 +17,7 @@ from evalkit import EvalkitError
 from evalkit.engine.answerer import Answerer
 from evalkit.engine.model import Body
 from evalkit.measures.needle import haystack
-from evalkit.measures.needle.grading import Grader, RulerGrader
+from evalkit.measures.needle.grading import Grader, RulerGrader, whole_words
 from evalkit.measures.needle.measure import effective_length
 from evalkit.measures.needle.prompts import Framer, PromptBuilder
 from evalkit.measures.needle.tasks import NUMBER, TASKS, Draws
@@ -133,6 +133,15 @@ def test_several_answers_must_all_be_there_and_nothing_else():
     assert verdict(":\n1. 222\n2. 111\n", False) is True
     assert verdict(" 111.\n", False) is None
     assert verdict(" 111.", True) is verdict(" 111, 222 and 333.", True) is False
+
+
+def test_a_full_stop_inside_the_answer_does_not_end_it():
+    verdict = Grader(("Dr. Okafor",), whole_words(["Dr. Okafor"])).verdict
+    assert (verdict(" Dr. Ok", False), verdict(" Dr. Okafor.\n", False), verdict(" Dr. No.\n", False)) == (
+        None,
+        True,
+        False,
+    )
 
 
 def test_the_effective_length():

@@ -18,12 +18,39 @@ from tests.tiny import TEXTS, TRAINED, VOCABULARY, plain_loss, save, tiny_model,
 
 ROPE_MODELS = {
     name: (name, {})
-    for name in "gpt_neox llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi3 olmo2 cohere smollm3 glm gpt_oss".split()  # noqa: SIM905
+    for name in [
+        "gpt_neox",
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "phi3",
+        "olmo2",
+        "cohere",
+        "smollm3",
+        "glm",
+        "gpt_oss",
+    ]
 } | {
     "mistral without a window": ("mistral", {"sliding_window": None}),
     "a window longer than the trained length": ("mistral", {"sliding_window": 70}),
-    "llama 3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}}),
-}  # fmt: skip
+    "llama 3": (
+        "llama",
+        {
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 1e4,
+                "factor": 4.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 32,
+            }
+        },
+    ),
+}
 IDS = torch.randint(2, VOCABULARY, (1, 100), generator=torch.Generator().manual_seed(0))
 
 
@@ -171,8 +198,8 @@ def test_a_researchers_own_method_joins_the_comparison_and_always_runs_afresh(ch
     path = tmp_path / "mine.py"
     for slower in (2, 4):
         path.write_text(
-            f"def stretch(model, ctx, trained_ctx):\n    model.model.rotary_emb.inv_freq /= {slower / 2} * ctx / trained_ctx\n"
-            + "#" * slower
+            f"def stretch(model, ctx, trained_ctx):\n"
+            f"    model.model.rotary_emb.inv_freq /= {slower / 2} * ctx / trained_ctx\n" + "#" * slower
         )
         mine, linear = evalkit.score(
             checkpoint, data=TEXTS, ctx=128, extend=[f"{path}:stretch", f"linear:factor={slower}"]
@@ -180,3 +207,11 @@ def test_a_researchers_own_method_joins_the_comparison_and_always_runs_afresh(ch
         assert mine.metrics.loss == pytest.approx(linear.metrics.loss, abs=1e-5)
     assert mine.settings.extension.method == "mine.py:stretch"
     assert not any(str(tmp_path) in record.read_text() for record in Path("results").glob("*.json"))
+
+
+def test_the_patch_runs_under_autocast():
+    model = tiny_model()
+    with evalkit.self_extend(model, group=4, window=16):
+        expected = model(IDS).logits
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.testing.assert_close(model(IDS).logits.float(), expected, atol=0.3, rtol=0)

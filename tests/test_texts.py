@@ -68,7 +68,8 @@ SAME = {
     "titled.csv": "My texts,\n\n" + separated(header=("ID", "Text ")) + ",\n\n",
     "one-column.csv": separated(";", header=("text",)),
     "old-mac.csv": separated().replace("\n", "\r"),
-    "from-excel.txt": separated("\t"),
+    "from-excel.txt": separated("\t", header=("Review ID", "text")),
+    "from-pandas.dat": separated(header=("", "text")),
     "a.parquet": parquet(),
     "a.parquet.gz": gzip.compress(parquet()),
     "a.jsonl.gz": gzip.compress(JSON_LINES.encode()),
@@ -92,6 +93,7 @@ REFUSED = {
     "gap.jsonl": ('{"text": "a"}\n{"txt": "b"}', "row 2 has no 'text'"),
     "number.jsonl": ('{"text": 7}', "int data"),
     "cut.jsonl": ('{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
+    "kinds.csv": ("title,abstract,type\nOne,Long,article\nTwo,Longer,book\n", "no plain header"),
     "headless.csv": ("One text\nAnother\n", "no header"),
     "unquoted.csv": ("id,text\n1,One, two\n", "line 2 has 3 cells"),
     "quote.csv": ('id,text\n1,"Open\n2,Next\n', "quotation mark"),
@@ -117,6 +119,7 @@ def test_a_text_file_is_one_document_and_is_never_detokenised():
 
 
 def test_field_names_the_column():
+    assert read(write("one.json", '{"text": "Article", "comments": [{"text": "Nice"}]}')) == ["Article"]
     assert read(write("a.csv", separated(header=("text", "Story"))), field="story") == DOCUMENTS
     assert read(write("long.csv", "text\n" + "a" * 200_000)) == ["a" * 200_000]
 
@@ -176,6 +179,11 @@ def test_ready_token_ids_equal_their_text(checkpoint):
         "headed.bin",
         np.array([20240520, 1, len(ids), *[0] * 253], "<i4").tobytes() + ids.astype("<u2").tobytes(),
     )
+    np.save("with-bos.npy", [0, *ids])
+    with_bos = [
+        evalkit.score(checkpoint, data=data, bos="yes", out=None).metrics for data in (TEXTS[:1], "with-bos.npy")
+    ]
+    assert with_bos[0] == with_bos[1]
     expected = evalkit.score(checkpoint, data=TEXTS[:1], out=None).metrics
     assert all(
         evalkit.score(checkpoint, data=name, out=None).metrics == expected

@@ -129,6 +129,9 @@ def test_without_the_hub_the_ways_out_are_named_before_any_model_loads(hub, tmp_
     hub.shutdown()
     hub.server_close()
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
-    code = "import sys, evalkit\ntry: evalkit.score('gpt2')\nexcept evalkit.EvalkitError as e: print(e, 'torch' in sys.modules)"
+    code = (
+        "import sys, evalkit\ntry: evalkit.score('gpt2')\n"
+        "except evalkit.EvalkitError as error: print(error, 'torch' in sys.modules)"
+    )
     printed = run_python(code, **hub.environment).stdout
     assert "EVALKIT_DATA_DIR" in printed and "python-docs" in printed and printed.endswith("False\n")

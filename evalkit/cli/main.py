@@ -24,11 +24,13 @@ from evalkit.engine.ranks import is_follower
 from evalkit.errors import FAILURE_FILE, EvalkitError
 from evalkit.options import (
     CompareOptions,
+    ConceptOptions,
     CurveOptions,
     LeaderboardOptions,
     NeedleOptions,
     PlanOptions,
     ScoreOptions,
+    TrainOptions,
 )
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -120,6 +122,28 @@ def plan(model: Model, json: Json = False, **given: Any) -> None:
     from evalkit.measures.plan import plan
 
     _print([plan(model, **given)], json, show.plan)
+
+
+@app.command()
+@with_options(TrainOptions)
+def train(model: OptionalModel = None, json: Json = False, **given: Any) -> None:
+    """Train a baseline or a concept model, and score it."""
+    from evalkit.cli import show
+    from evalkit.training.baseline import train
+
+    trained = train(model, **given)
+    _print([trained.record], json, show.concepts if given.get("concepts") else show.score)
+    print(f"Checkpoint: {trained.folder}\nPlot: {trained.folder.parent / 'training.png'}", file=sys.stderr)
+
+
+@app.command()
+@with_options(ConceptOptions)
+def concepts(model: Model, json: Json = False, **given: Any) -> None:
+    """Score a model that predicts the next sentence's embedding, beside two baselines."""
+    from evalkit.cli import show
+    from evalkit.training.concept_models.measure import concepts
+
+    _print([concepts(model, **given)], json, show.concepts)
 
 
 def main() -> None:

@@ -20,7 +20,6 @@ def prepare(quiet: bool) -> None:
     logger = logging.getLogger("evalkit")
     logger.handlers, logger.propagate = [_Stderr()], False
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
-    logging.getLogger("accelerate").setLevel(logging.ERROR)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

@@ -6,6 +6,7 @@ from evalkit.records.schema import (
     PRECISION_LABELS,
     Cell,
     Comparison,
+    ConceptRecord,
     CurveRecord,
     NeedleRecord,
     ScoreRecord,
@@ -44,7 +45,6 @@ def _past_trained(settings: Settings, ctx: int) -> str:
 
 def score(record: ScoreRecord) -> str:
     settings, metrics, run = record.settings, record.metrics, record.run
-    cut = f", first {settings.max_windows:,} windows" if settings.max_windows else ""
     quantized = f", quantised ({record.model.quantization})" if record.model.quantization else ""
     lines = [
         f"{settings.protocol}, context {settings.ctx}, stride {settings.stride}, {_set_up(settings)}{quantized}",
@@ -58,13 +58,13 @@ def score(record: ScoreRecord) -> str:
         else "The tokenizer drops or changes some of this text, so bits per byte do not compare.",
     ]
     short = sum(tokens + 1 < record.longest_context for tokens in record.documents.tokens)
-    if settings.ctx != "full" and record.text.documents < 2 * short and not cut:
+    if settings.ctx != "full" and record.text.documents < 2 * short and not settings.max_windows:
         lines.append(
             f"Most documents are shorter than the context: {metrics.tokens_in_full_windows:,} tokens "
             f"({metrics.tokens_in_full_windows / metrics.tokens_scored:.0%}) were scored in a full window, "
             f"and the mean token had {metrics.mean_context:,.0f} before it."
         )
-    return _block(f"{record.model.name} on {record.text.label}{cut}", lines)
+    return _block(f"{record.model.name} on {record.text_label}", lines)
 
 
 def curve(record: CurveRecord) -> str:
@@ -82,7 +82,8 @@ def curve(record: CurveRecord) -> str:
     return _block(
         f"{record.model.name} on {record.text.label}: {_set_up(settings)}",
         [
-            f"Each point: the same {metrics.tokens_scored:,} tokens, in {metrics.spans} spans of {metrics.documents} documents.",
+            f"Each point: the same {metrics.tokens_scored:,} tokens, "
+            f"in {metrics.spans} spans of {metrics.documents} documents.",
             *_grid(
                 rows,
                 [
@@ -156,10 +157,18 @@ def comparison(found: Comparison) -> str:
     if apart := found.divergence:
         lines.append(f"KL(A || B) {apart.kl:.5f} nats a token; top-1 agreement {apart.top1_agreement:.2%}")
         lines += [
-            f"  KL {one.kl:.3f}, loss {one.first:.2f} to {one.second:.2f}, document {one.document}: {one.context!r} then {one.token!r}"
+            f"  KL {one.kl:.3f}, loss {one.first:.2f} to {one.second:.2f}, "
+            f"document {one.document}: {one.context!r} then {one.token!r}"
             for one in apart.worst_tokens
         ]
     return _block(f"Comparison on {found.text.label}", lines)
+
+
+def concepts(record: ConceptRecord) -> str:
+    from evalkit.report.concepts import concept_tables
+
+    (table,) = concept_tables([record])
+    return _block(table.title, [*table.to_text().splitlines(), table.note])
 
 
 def plan(report: "PlanReport") -> str:

@@ -40,6 +40,8 @@ class Corpus:
     bytes: int
     longest_bytes: int
     read: Callable[[], Iterator[Document]]
+    field: str | None = None
+    encoding: str | None = None
 
     @classmethod
     def survey(cls, name: str, split: str | None, limit: int | None, read: Callable[[], Iterable[Document]]) -> Self:

@@ -72,7 +72,9 @@ def read_file(path: Path, field: str | None, encoding: str) -> Iterator[str]:
     if suffix not in TABLE_SUFFIXES:
         with open_text(path, encoding) as file:
             text = file.read(2**12)
-            suffix = (suffix in ("", ".txt") and table_suffix_of(text, columns)) or (".csv" if field else "")
+            suffix = (suffix not in (".md", ".markdown", ".rst") and table_suffix_of(text, columns)) or (
+                ".csv" if field else ""
+            )
             text += "" if suffix else file.read(LARGEST_DOCUMENT)
         if not suffix:
             if len(text) > LARGEST_DOCUMENT:

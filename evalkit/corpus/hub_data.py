@@ -26,7 +26,7 @@ def pg19(split: str) -> Iterator[str]:
     return texts_of(parquet_rows(path), "text", "pg19")
 
 
-def stream_data_set(name: str, split: str | None, field: str | None) -> tuple[str, Iterator[str]]:
+def stream_data_set(name: str, split: str | None, default_split: str, field: str | None) -> tuple[str, Iterator[str]]:
     """The split that was chosen, and its texts. `name` is `owner/name` or `owner/name:configuration`."""
     repo, _, configuration = name.partition(":")
     try:
@@ -42,7 +42,10 @@ def stream_data_set(name: str, split: str | None, field: str | None) -> tuple[st
         raise EvalkitError(
             f"{name} cannot be loaded: {first_line(error)}. A configuration goes after a colon: {repo}:NAME."
         ) from error
-    split = split or (next(iter(splits)) if len(splits) == 1 else "validation")
+    split = split or next(
+        (one for one in (default_split, *(splits if len(splits) == 1 else ["validation"])) if one in splits),
+        default_split,
+    )
     if split not in splits:
         raise EvalkitError(f"{name} has no split {split!r}. Give --split one of: {', '.join(splits)}.")
     return str(split), texts_of(_rows(splits[split], name), field, name)

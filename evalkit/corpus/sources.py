@@ -1,10 +1,11 @@
 """What `--data` names."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -26,11 +27,16 @@ def open_corpus(options: TextOptions, view: View = "documents", default_split: s
     if options.data == "wikitext-103":
         split = options.split or default_split
         return Corpus.survey("wikitext-103", split, limit, partial(wikitext.VIEWS[view], split))
-    name, its_split, read = _find(options, default_split, limit)
-    return Corpus.survey(name, its_split, limit, partial(_joined, read, view, name) if one_document else read)
+    name, its_split, read = _find(options, default_split, limit, one_document)
+    corpus = Corpus.survey(
+        name, its_split, limit, partial(_joined, read, view, name, bool(options.limit)) if one_document else read
+    )
+    return replace(corpus, field=options.field, encoding=None if options.encoding == "utf-8-sig" else options.encoding)
 
 
-def _find(options: TextOptions, default_split: str, limit: int | None) -> tuple[str, str | None, Reader]:
+def _find(
+    options: TextOptions, default_split: str, limit: int | None, one_document: bool
+) -> tuple[str, str | None, Reader]:
     data, split = options.data, options.split
     if data == "pg19":
         return "pg19", split or default_split, partial(hub_data.pg19, split or default_split)
@@ -41,8 +47,8 @@ def _find(options: TextOptions, default_split: str, limit: int | None) -> tuple[
             close = get_close_matches(data, BUILT_IN, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"Give a path, {', '.join(BUILT_IN)} or a Hub data set."
             raise EvalkitError(f"There is no file {data}. {hint}")
-        split, texts = hub_data.stream_data_set(data, split, options.field)
-        copy = files.spool(islice((text for text in texts if text.strip()), limit + 1 if limit else None))
+        split, texts = hub_data.stream_data_set(data, split, default_split, options.field)
+        copy = files.spool(_enough(texts, limit, LARGEST_DOCUMENT if one_document else math.inf))
         return data, split, partial(files.read_file, copy, None, "utf-8")
     if split:
         raise EvalkitError(f"{found[0]} has no splits. Leave out --split.")
@@ -69,12 +75,24 @@ def _find_local(options: TextOptions) -> tuple[str, Reader] | None:
     return paths[0].name if data == "-" else Path(data).expanduser().absolute().name, read
 
 
-def _joined(read: Reader, view: View, name: str) -> list[Document]:
+def _enough(texts: Iterable[str], limit: int | None, characters: float) -> Iterator[str]:
+    """A stream up to just past either bound. Blank rows stay, because the peers join them too."""
+    documents = 0
+    for text in texts:
+        yield text
+        documents, characters = documents + bool(text.strip()), characters - len(text)
+        if (limit and documents > limit) or characters < 0:
+            return
+
+
+def _joined(read: Reader, view: View, name: str, first_windows_only: bool) -> list[Document]:
     documents, size = [], 0
     for document in read():
         documents.append(document)
         if (size := size + len(document)) > LARGEST_DOCUMENT:
             raise too_large(f"{name}, joined as this protocol asks,")
+        if first_windows_only and size > LARGEST_DOCUMENT // 4:
+            break
     texts = [document for document in documents if isinstance(document, str)]
     if len(texts) < len(documents):
         if len(documents) > 1:

@@ -28,7 +28,7 @@ def read_rows(
     if suffix in (".jsonl", ".ndjson"):
         return _json_lines(path, encoding)
     if suffix == ".json":
-        return _json_rows(path, encoding)
+        return _json_rows(path, columns, encoding)
     if suffix in (".csv", ".tsv"):
         return _separated_rows(path, columns, encoding)
     raise EvalkitError(f"{path.name} is not a table. Give a {', '.join(TABLE_SUFFIXES)} file.")
@@ -36,10 +36,11 @@ def read_rows(
 
 def table_suffix_of(start: str, columns: Sequence[str]) -> str | None:
     """The format of a table whose name does not say, by its first line. None for prose."""
-    line = start.lstrip("\ufeff \n").partition("\n")[0].strip()
+    line = start.lstrip("\ufeff \n").partition("\n")[0].rstrip(" ")
     if re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:', start.lstrip("\ufeff \n")):
         return ".json" if line.startswith("[") or not line.endswith("}") else ".jsonl"
-    header = re.fullmatch(rf'[\w"]+([{_SEPARATORS}][\w"]+)+', line) and _separator_of(line, columns)
+    name = r'(?:[\w"][\w "#:.-]{0,39})?'  # Prose puts a space after its commas.
+    header = re.fullmatch(rf"{name}(?:[{_SEPARATORS}]{name})+", line) and _separator_of(line, columns)
     return ".csv" if header else None
 
 
@@ -80,7 +81,7 @@ def _json_lines(path: Path, encoding: str) -> Iterator[Row]:
                 yield _as_row(value, f"{path.name}, line {number}")
 
 
-def _json_rows(path: Path, encoding: str) -> Iterator[Row]:
+def _json_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterator[Row]:
     with open_text(path, encoding) as file:
         start = list(islice((line for line in file if line.strip()), 2))
         # `datasets` and pandas write JSON Lines under this suffix too.
@@ -94,13 +95,15 @@ def _json_rows(path: Path, encoding: str) -> Iterator[Row]:
         if "\0" in content:
             raise wrong_encoding(path, encoding) from error
         raise EvalkitError(f"{path.name} is not JSON: {first_line(error)}.") from error
-    yield from (_as_row(item, path.name) for item in _listed(value))
+    yield from (_as_row(item, path.name) for item in _listed(value, columns))
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: Any, wanted: Sequence[str]) -> list[Any]:
     """The rows of a list, of an object of columns, or of an object that wraps one list of objects."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
+    if any(isinstance(item, str) and name.casefold() in map(str.casefold, wanted) for name, item in value.items()):
+        return [value]
     lists = [item for item in value.values() if isinstance(item, list) and item]
     wrapped = [item for item in lists if isinstance(item[0], dict)]
     if len(wrapped) == 1:
@@ -114,13 +117,22 @@ def _listed(value: Any) -> list[Any]:
 def _separator_of(line: str, columns: Sequence[str]) -> str | None:
     """The separator under which the line is a header with one of the columns."""
     wanted = {name.casefold() for name in columns}
-    splits = {
-        mark: next(csv.reader([line[:10_000]], delimiter=mark, skipinitialspace=True), []) for mark in _SEPARATORS
-    }
-    headers = [mark for mark, cells in splits.items() if wanted & {cell.strip().casefold() for cell in cells}]
+    splits = {mark: _cells(line, mark) for mark in _SEPARATORS}
+    headers = [mark for mark, cells in splits.items() if wanted & {cell.strip(' "').casefold() for cell in cells}]
     best = max(headers, key=lambda mark: len(splits[mark]), default=None)
     # In a file of one column nothing separates, whichever marks its writer thought needed no quotes.
     return "\x1f" if best and len(splits[best]) == 1 else best
+
+
+def _rival_header(lines: list[str], mark: str) -> str | None:
+    """A line above the supposed header that is as wide, and so no title: the header may be a row of data."""
+    *above, header = ([cell for cell in _cells(line, mark) if cell] for line in lines)
+    rivals = (cells for cells in above if 1 < len(header) <= len(cells) and not any(c[0] == " " for c in cells))
+    return next((mark.join(cells)[:120] for cells in rivals), None)
+
+
+def _cells(line: str, mark: str) -> list[str]:
+    return next(csv.reader([line.rstrip("\n")[:10_000]], delimiter=mark), [])
 
 
 def _separated_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterator[Row]:
@@ -137,6 +149,10 @@ def _separated_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterat
                 "Add a header, or name the column with --field."
             )
         mark = marks[top] or ""
+        if len(columns) > 1 and (rival := _rival_header(lines[: top + 1], mark)):
+            raise EvalkitError(
+                f"{path.name} has no plain header: it may be {rival!r}, or line {top + 1}. Name the column with --field."
+            )
         # Spaces after separators are padding only if the header has them too.
         padded = mark + " " in lines[top]
         reader = csv.reader(chain(lines[top:], file), delimiter=mark, strict=True, skipinitialspace=padded)

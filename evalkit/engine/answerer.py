@@ -25,7 +25,6 @@ class Question(Job):
 class Answerer:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._reader: Reader | None = None
         self._frequencies = 0
 
     def batches(self, jobs: Sequence[Question]) -> list[Batch]:
@@ -41,11 +40,12 @@ class Answerer:
         return batches
 
     def run(self, jobs: Sequence[Question]) -> list[Values]:
-        reader, self._reader = self._reader, None  # If this fails midway, what it remembers is dropped.
-        if reader is None or reader.body is not self.engine.body:
-            reader = Reader(self.engine.body, self.engine.body.shortcuts.memory, self.engine.request.cached_tokens)
+        # It is kept with the engine, which drops it on a step down. If this fails midway, it is not put back.
+        engine = self.engine
+        reader, engine.reader = engine.reader, None
+        reader = reader or Reader(engine.body, engine.body.shortcuts.memory, engine.request.cached_tokens)
         results = [self._answer(reader, job) for job in jobs]
-        self._reader = reader
+        engine.reader = reader
         return results
 
     def _class_of(self, job: Question) -> int:

@@ -1,5 +1,7 @@
 """Devices: choosing them, what they have free, and the settings under which their arithmetic is exact."""
 
+import ctypes
+import gc
 import os
 import platform
 import re
@@ -16,6 +18,7 @@ from evalkit.units import MIB
 
 # What a process holds on a GPU outside torch's allocator: the context, kernels and library workspaces.
 CUDA_OVERHEAD = 768 * MIB
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def parse_devices(text: str) -> tuple[torch.device, ...]:
@@ -60,6 +63,25 @@ def used_bytes(device: torch.device) -> int:
     return psutil.Process().memory_info().rss
 
 
+def release(device: torch.device) -> None:
+    """Give back what is no longer in use, so that it does not count as used."""
+    gc.collect()
+    if device.type == "cpu":
+        trim_heap()
+    else:
+        torch.get_device_module(device).empty_cache()
+
+
+def trim_heap() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MPS raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
 def usable_bytes(device: torch.device) -> int:
     """The most that this process could hold: what it has, and what is free."""
     if device.type == "mps":
@@ -87,6 +109,8 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
             if family.fp32_precision not in ("ieee", "none"):
                 stack.callback(setattr, family, "fp32_precision", family.fp32_precision)
                 family.fp32_precision = "ieee"
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(torch.random.fork_rng(devices=[]))

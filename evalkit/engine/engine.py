@@ -1,6 +1,5 @@
 """A model made ready to run within a budget: planned, loaded, probed and built."""
 
-import gc
 import logging
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -15,6 +14,7 @@ from evalkit.engine.model import Body, Shortcuts, build_head, head_name
 from evalkit.engine.plan import Plan
 from evalkit.engine.planner import fitting_plans, ladder
 from evalkit.engine.probe import probe
+from evalkit.engine.reader import Reader
 from evalkit.errors import EvalkitError
 from evalkit.extend.custom import apply_custom
 from evalkit.kernels.interface import takes_custom_attention
@@ -69,6 +69,7 @@ def least_memory(source: Source, request: Request) -> int:
 class Engine:
     body: Body
     head: Head
+    reader: Reader | None = None  # What the model remembers between batches.
     _plans: list[Plan]  # Those that fit, the current one first.
 
     def __init__(self, source: Source, request: Request, tokens: int) -> None:
@@ -77,20 +78,21 @@ class Engine:
         settings, device = request.settings, request.devices[0]
         self._budget = min(request.budget or 2**62, *map(devices.usable_bytes, request.devices))
         self.footprint = expected_footprint(source, request, devices.used_bytes(device))
-        self._plan()  # A budget that cannot work is refused before the weights download.
-        self._loaded, storage = (
-            source.load(settings.dtype == "bf16-native", device),
-            source.storage(fetch=True),
-        )
+        self._plan()  # A budget that cannot work is refused before the weights download,
+        self.footprint = replace(self.footprint, storage=source.storage(fetch=True))
+        if settings.extension.is_custom:  # It is given a whole F32 copy.
+            baseline = self.footprint.baseline + 4 * self.footprint.shape.total
+            self.footprint = replace(self.footprint, baseline=baseline, storage=Storage(torch.float32, False, device))
+        self._plan()  # and again before they load, now that their form is known.
+        self._loaded = source.load(settings.dtype == "bf16-native", device)
         if settings.extension.is_custom:
             self._loaded = apply_custom(self._loaded, settings, request.ctx, device)
-            storage = Storage(4, on_disk=False)
         tokens = min(tokens, self.footprint.shape.vocabulary or tokens)
         shortcuts, vocabulary = probe(
             self._loaded, device, tokens, settings.extension, settings.trained_ctx, request.cached_tokens > 0
         )
         shape = replace(self.footprint.shape, vocabulary=vocabulary)
-        self.footprint = replace(self.footprint, shape=shape, storage=storage, shortcuts=shortcuts)
+        self.footprint = replace(self.footprint, shape=shape, shortcuts=shortcuts)
         self._plan()
         self._build()
 
@@ -113,9 +115,9 @@ class Engine:
 
     def _build(self) -> None:
         self.plan, settings = self._plans[0], self.request.settings
-        if [vars(self).pop(part) for part in ("body", "head") if part in vars(self)]:  # The last plan's go first.
-            gc.collect()
-            torch.cuda.empty_cache()
+        for part in ("body", "head", "reader"):
+            vars(self).pop(part, None)
+        devices.release(self.plan.device)
         log.info("Plan: %s, with a peak of about %s.", self.plan.step, format_size(self.predicted_peak))
         try:
             self.body = Body(
@@ -123,9 +125,10 @@ class Engine:
             )
             self.head = build_head(self._loaded, self.body, self.footprint.shape.vocabulary)
             return
-        except torch.OutOfMemoryError:
-            pass  # Handled below, where the failed attempt's tensors are no longer held.
-        self.recover()
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
+        self.recover()  # Outside the handler, where the failed attempt's tensors are no longer held.
 
     def recover(self) -> None:
         log.warning("The device ran out of memory. Stepping down.")

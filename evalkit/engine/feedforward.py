@@ -12,6 +12,7 @@ from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
 from evalkit.engine.linear import Linear, held
+from evalkit.engine.patches import has_user_code
 from evalkit.kernels.interface import Tail
 
 _FUSED_ACTIVATIONS: dict[type, str] = {
@@ -73,11 +74,6 @@ def trace(module: nn.Module) -> fx.Graph | None:
     except Exception:  # Whatever cannot be traced runs as it is.
         return None
     return graph if all(_is_token_wise(node, children) for node in graph.nodes) else None
-
-
-def has_user_code(module: nn.Module) -> bool:
-    patched = "forward" in module.__dict__ and "_hf_hook" not in module.__dict__
-    return patched or bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _is_token_wise(node: fx.Node, children: dict[str, nn.Module]) -> bool:

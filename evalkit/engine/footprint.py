@@ -20,9 +20,9 @@ from evalkit.units import MIB
 
 # The next four are fitted to the runs of benchmarks/budget.py.
 # Library code that is paged in, and the text being worked on.
-_RUNNING_BYTES = {"cpu": 110 * MIB, "cuda": 192 * MIB, "mps": 256 * MIB}
+_RUNNING_BYTES = {"cpu": 75 * MIB, "cuda": 192 * MIB, "mps": 256 * MIB}
 _STREAM_COPIES = 5  # Tensors of the residual stream's size that are alive at once.
-_PROJECTION_COPIES = 2  # Of each projection's output: itself, and its rotated or reshaped form.
+_PROJECTION_COPIES = 1.6  # Of each projection's output: itself, and its rotated or reshaped form.
 _ALLOCATOR_SLACK = 1.35  # Freed blocks that the next request does not fit.
 
 
@@ -131,18 +131,18 @@ class Footprint:
 
     def _resident(self, plan: Plan, device: torch.device) -> int:
         shape, storage = self.shape, self.storage
-        each = storage.bytes_each if plan.widen_on_use else plan.product_dtype.itemsize
+        dtype = storage.dtype if plan.widen_on_use else plan.product_dtype
         # Weights that are on the device anyway are used in place, unless they are converted or packed.
         in_memory = storage.loaded_on == device or (device.type == "cpu" and not storage.on_disk)
-        if in_memory and each == storage.bytes_each and (plan.widen_on_use or device.type != "cpu"):
-            each = 0
+        in_place = in_memory and dtype == storage.dtype and (plan.widen_on_use or device.type != "cpu")
         kept = shape.layers[: len(shape.layers) - plan.streamed_layers]
         places = plan.layer_devices or (plan.device,) * len(kept)
         count = sum(size for size, place in zip(kept, places, strict=False) if place == device)
-        if device == plan.device and not plan.streamed_head:
-            count += shape.head + shape.other
-        loaded = shape.total * storage.bytes_each if in_memory and storage.loaded_on is None else 0
-        return count * each + shape.small * 4 + loaded
+        count = 0 if in_place else count
+        if device == plan.device and not plan.streamed_head and (not in_place or plan.dtype == "bf16"):
+            count += shape.head + shape.other  # A centred head is always a copy.
+        loaded = shape.total * storage.dtype.itemsize if in_memory and storage.loaded_on is None else 0
+        return count * dtype.itemsize + shape.small * 4 + loaded
 
     def _tokens(self, plan: Plan) -> int:
         return max(self.longest, plan.batch_tokens if self.shortcuts.pads else 0)
@@ -151,16 +151,10 @@ class Footprint:
         shape, tokens, each = self.shape, self._tokens(plan), plan.stream_dtype.itemsize
         stream = _STREAM_COPIES * shape.width * tokens * each
         copies = _PROJECTION_COPIES + (1 if self.self_extend else 0)
-        attention = copies * shape.projections * tokens * each
+        attention = int(copies * shape.projections * tokens * each)
         if self.shortcuts.attention:
-            attention += (
-                2
-                * 4
-                * min(
-                    SCORES_AT_ONCE["cpu" if plan.device.type == "cpu" else "accelerator"],
-                    shape.heads * tokens * self.longest,
-                )
-            )
+            at_once = SCORES_AT_ONCE["cpu" if plan.device.type == "cpu" else "accelerator"]
+            attention += 3 * 4 * min(at_once, shape.heads * tokens * self.longest // 4)
         else:  # The model's own attention holds its scores, a mask and their softmax.
             attention += 3 * 4 * shape.heads * self.longest * tokens
         rows = min(tokens, plan.slice_tokens) if self.shortcuts.fuses else tokens
@@ -169,7 +163,7 @@ class Footprint:
         if plan.widen_on_use or plan.streamed_layers:
             fetched = shape.largest_block * plan.product_dtype.itemsize
         # A weight on its way in exists twice for a moment: as stored, and converted.
-        arriving = shape.largest_block // 2 * (self.storage.bytes_each + plan.product_dtype.itemsize)
+        arriving = shape.largest_block // 2 * (self.storage.dtype.itemsize + plan.product_dtype.itemsize)
         return stream + max(attention + fetched // 2, feed + fetched, arriving)
 
     def _in_head(self, plan: Plan) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from evalkit.engine.devices import is_out_of_memory
 from evalkit.engine.head import Finish, Head, OwnHead, TiledHead
 from evalkit.engine.plan import Plan
 from evalkit.engine.shadow import ShadowBuilder, placeholder
@@ -90,6 +91,10 @@ class Body:
             loaded, plan, {id(head): self.tap} if self.tap else {}, shortcuts.fuses, shortcuts.reads_rows
         )
         self.module: Any = builder.build()
+        if builder.runs_originals and extension.method != "none" and not extension.is_custom:
+            raise EvalkitError(
+                f"{extension.method} cannot reach a model whose forward was replaced by a plain function."
+            )
         self._tail = builder.tail
         self._choose_attention()
         self._extend(extension, trained)
@@ -157,7 +162,7 @@ class Body:
         try:
             output = self.module(ids.to(self.plan.device), **(self._without_cache | inputs))
         except (IndexError, AssertionError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if is_out_of_memory(error):
                 raise
             raise EvalkitError(
                 f"{type(self.module).__name__} failed on {ids.shape[1]} tokens: {first_line(error)}. "

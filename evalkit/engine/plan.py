@@ -33,5 +33,5 @@ class Plan:
 
     @property
     def attention_dtype(self) -> torch.dtype | None:
-        """Where it is not the stream's. F32 attention is dear on a GPU, and BF16 has too few digits for it."""
-        return torch.float16 if self.dtype == "bf16" and self.device.type == "cuda" else None
+        """Where it is not the stream's. F32 attention is dear on a GPU, and with centred keys BF16 will do."""
+        return torch.bfloat16 if self.dtype == "bf16" and self.device.type == "cuda" else None

@@ -45,7 +45,7 @@ def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]
     yield (plan := replace(plan, head_rows=1024, step="smaller head tiles"))
     while plan.slice_tokens > 512:
         yield (plan := replace(plan, slice_tokens=plan.slice_tokens // 2, step="feed-forward layers in slices"))
-    if dtype == "f32" and footprint.storage.bytes_each == 2:
+    if dtype == "f32" and footprint.storage.dtype.itemsize == 2:
         plan = replace(plan, widen_on_use=True, step="16-bit weights, widened a layer at a time")
         yield replace(plan, slice_tokens=2048)
         yield plan
@@ -54,15 +54,15 @@ def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]
 
 def _streaming(plan: Plan, layers: int) -> list[Plan]:
     """In the order of the weights that are read for each token: more windows at once make up for more layers."""
-    # Reading a weight costs about as much as multiplying this many tokens by it, times ten.
-    enough = 4096 if plan.device.type == "cpu" else 65536
+    # At this many tokens, reading a weight is a small part of the cost of multiplying by it.
+    enough = 2048 if plan.device.type == "cpu" else 65536
     batches = [plan.batch_tokens << shift for shift in range(8) if plan.batch_tokens << shift <= enough]
     plans = [
         replace(
             plan,
             streamed_layers=count,
             batch_tokens=batch,
-            step=f"the head and {count} of {layers} layers streamed",
+            step=f"the head and {count} of {layers} layers streamed" if count else "the head streamed",
         )
         for count in range(layers + 1)
         for batch in batches or [plan.batch_tokens]

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from evalkit.engine.feedforward import has_user_code
 from evalkit.engine.head import Finish
 from evalkit.engine.model import Body, Memory, Shortcuts, head_name
+from evalkit.engine.patches import has_user_code
 from evalkit.engine.plan import Plan
 from evalkit.engine.reader import Reader, has_own_memory
 from evalkit.errors import EvalkitError, first_line

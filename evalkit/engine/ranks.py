@@ -16,7 +16,6 @@ _PATIENCE = timedelta(hours=6)
 class Ranks:
     rank: int = 0
     size: int = 1
-    group: Any = None
 
     @property
     def leads(self) -> bool:
@@ -30,7 +29,7 @@ class Ranks:
         from torch import distributed
 
         values: list[Any] = [None] * self.size
-        distributed.all_gather_object(values, value, self.group)
+        distributed.all_gather_object(values, value)
         return values
 
     def from_leader(self, value: T) -> T:
@@ -48,10 +47,8 @@ def join() -> Ranks:
         return Ranks()
     from torch import distributed
 
-    group = None
-    if distributed.is_initialized():
-        group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    else:
-        distributed.init_process_group("gloo", timeout=_PATIENCE)
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-    return Ranks(distributed.get_rank(), distributed.get_world_size(), group)
+    if distributed.is_initialized():  # The ranks are a training job's, which may call from one of them alone.
+        return Ranks()
+    distributed.init_process_group("gloo", timeout=_PATIENCE)
+    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    return Ranks(distributed.get_rank(), distributed.get_world_size())

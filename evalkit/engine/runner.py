@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
+from evalkit.engine import devices
 from evalkit.engine.jobs import Done, Job, Values, Worker
 from evalkit.engine.journal import Journal
 from evalkit.engine.peak import PeakMeter
@@ -89,17 +89,21 @@ class Runner:
             return [results[index] for index in range(len(jobs))]
         try:
             values = self.worker.run(jobs)
-        except torch.OutOfMemoryError:
-            pass  # Handled below, where the failed attempt's tensors are no longer held.
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
         else:
             self._keep_to_budget()
             return values
-        self.worker.engine.recover()
+        self.worker.engine.recover()  # Outside the handler, where the failed attempt's tensors are no longer held.
         return self._run_here(jobs)
 
     def _keep_to_budget(self) -> None:
         """Nothing stops a process from passing its budget on the CPU, so a wrong prediction is caught here."""
         engine = self.worker.engine
+        device = engine.plan.device
+        if device.type == "cpu" and devices.used_bytes(device) > 0.97 * engine.predicted_peak:
+            devices.trim_heap()  # Over many batches of different shapes, the heap fills with gaps.
         if engine.request.budget and (peak := self.peak.read()) > max(engine.request.budget, self._peak_seen):
             self._peak_seen = peak
             log.warning("Memory reached %s, which is over the budget. Stepping down.", format_size(peak))

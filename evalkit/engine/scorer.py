@@ -30,8 +30,8 @@ class Scorer:
 
     def batches(self, jobs: Sequence[Job]) -> list[Batch]:
         plan, pads = self.engine.plan, self.engine.body.shortcuts.pads
-        # A processor pays for every padded token. A GPU, or a run that streams weights, pays more for a small batch.
-        allowed_padding = 0.04 if plan.device.type == "cpu" and not plan.streamed_head else 0.2
+        # A processor pays for every padded token. A GPU pays more for a small batch.
+        allowed_padding = 0.04 if plan.device.type == "cpu" else 0.2
         passes = sorted(self._passes(jobs), key=lambda one: (-one.length, -one.first))
         groups: list[list[_Pass]] = []
         for _, alike in groupby(passes, key=lambda one: one.frequencies):

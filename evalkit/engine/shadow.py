@@ -6,7 +6,6 @@ The loaded model is only read, so a live one is never changed.
 import copy
 from collections.abc import Callable
 from functools import cache, partial
-from types import MethodType
 from typing import Any, TypeGuard
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor, fx, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from evalkit.engine import feedforward
+from evalkit.engine import feedforward, patches
 from evalkit.engine.linear import Keep, Linear, Weight, held
 from evalkit.engine.plan import Plan
 from evalkit.kernels import interface
@@ -28,7 +27,7 @@ _ROWS_AT_ONCE_ELEMENTS = 2**22
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Conv1D) and not feedforward.has_user_code(module)
+    return type(module) in (nn.Linear, Conv1D) and not patches.has_user_code(module)
 
 
 def is_table(module: nn.Module) -> TypeGuard[nn.Embedding]:
@@ -77,6 +76,7 @@ class ShadowBuilder:
         self, loaded: Loaded, plan: Plan, replacements: dict[int, nn.Module], fuse: bool, read_rows: bool
     ) -> None:
         self.tail = interface.Tail()
+        self.runs_originals = False  # Some of the loaded modules themselves will run, untouched by any extension.
         self._loaded, self._plan, self._fuse, self._read_rows = loaded, plan, fuse, read_rows
         self._copies: dict[int, nn.Module] = dict(replacements)
         self._configs: dict[int, Any] = {}
@@ -106,7 +106,8 @@ class ShadowBuilder:
                 name: None if child is None else self._copy(child, f"{prefix}{name}.", device, keep, tail)
                 for name, child in module._modules.items()
             }
-            self._fill(shadow, module, prefix, device, keep)
+            if not patches.is_quantised(module):
+                self._fill(shadow, module, prefix, device, keep)
             interface.configure(shadow, tail=tail, dtype=plan.attention_dtype)
             if self._fuse and (graph := feedforward.trace(shadow)):
                 if plan.dtype != "bf16-native":
@@ -122,16 +123,15 @@ class ShadowBuilder:
         for name, value in module.__dict__.items():
             if isinstance(value, PreTrainedConfig):
                 value = copy.deepcopy(value, self._configs)
-            elif isinstance(value, MethodType) and value.__self__ is module:
-                value = MethodType(value.__func__, shadow)
             elif isinstance(value, dict | set | list):
                 value = copy.copy(value)
-            if not name.startswith("_evalkit"):
-                shadow.__dict__[name] = value
-        # accelerate's placement and mixed precision give way to the plan's.
-        if shadow.__dict__.keys() & {"_hf_hook", "_original_forward"}:
-            for name in ("_hf_hook", "_old_forward", "_original_forward", "forward"):
-                shadow.__dict__.pop(name, None)
+            if not name.startswith("_evalkit") and name not in patches.WRAPPERS:
+                shadow.__dict__[name] = patches.rebound(value, module, shadow)
+        if (forward := patches.users_forward(module)) is not None:
+            shadow.forward = patches.rebound(forward, module, shadow)
+            if shadow.forward is forward:
+                patches.require_runs_as_it_is(module, self._plan.dtype)
+                self.runs_originals = True
         shadow.__dict__.update(training=False, _compiled_call_impl=None)
         return shadow
 
@@ -156,8 +156,8 @@ class ShadowBuilder:
         dtype = plan.product_dtype if experts else plan.stream_dtype
         parameters = shadow._parameters = _LazyParameters()
         for name, parameter in module._parameters.items():
-            if parameter is None or type(parameter) is not nn.Parameter or not parameter.is_floating_point():
-                parameters[name] = parameter  # Quantised weights run as they are.
+            if parameter is None:
+                parameters[name] = None
             elif parameter.numel() < LARGE:
                 parameters[name] = self._small(prefix + name, device, dtype)
             else:

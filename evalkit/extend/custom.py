@@ -1,12 +1,10 @@
 """A researcher's own extension: `--extend file.py:function`."""
 
-import copy
-
 import torch
 from torch import nn
 
 from evalkit.errors import EvalkitError, first_line
-from evalkit.models.weights import Loaded, from_module
+from evalkit.models.weights import Loaded, from_module, materialise
 from evalkit.records.schema import Settings
 from evalkit.usercode import load_function
 
@@ -15,12 +13,7 @@ def apply_custom(loaded: Loaded, settings: Settings, ctx: int, device: torch.dev
     """Call `function(model, ctx, trained_ctx)` on an ordinary F32 copy of the model, which it may change at will."""
     reference = settings.extension.method
     function = load_function(reference)
-    copies: dict[int, object] = {}
-    for name, tensor in (*loaded.structure.named_parameters(), *loaded.structure.named_buffers()):
-        stored = loaded.weights[name]()
-        own = stored.to(device, torch.float32 if stored.is_floating_point() else None, copy=True)
-        copies[id(tensor)] = nn.Parameter(own, requires_grad=False) if isinstance(tensor, nn.Parameter) else own
-    model = copy.deepcopy(loaded.structure, copies).eval()
+    model = materialise(loaded, device).eval()
     try:
         returned = function(model, ctx, settings.trained_ctx)
     except Exception as error:

@@ -38,7 +38,7 @@ class Rotation:
 
     def between(self, old: Tensor, new: Tensor) -> Tensor:
         """The turns from one position to another. Each angle is first rounded as the model rounds it."""
-        frequencies = torch.tensor(self.frequencies, dtype=torch.float32)
+        frequencies = torch.tensor(self.frequencies, dtype=torch.float32, device="cpu")
         angles = (new[:, None] * frequencies).double() - (old[:, None] * frequencies).double()
         return torch.stack([angles.cos(), angles.sin()]).float()
 
@@ -46,7 +46,7 @@ class Rotation:
 @lru_cache(maxsize=4)
 def turns_to_groups(rotation: Rotation, start: int, stop: int, group: int, shift: int) -> Tensor:
     """From each position i in the range to i // group + shift. Every layer asks for the same."""
-    positions = torch.arange(start, stop)
+    positions = torch.arange(start, stop, device="cpu")
     return rotation.between(positions, positions // group + shift)
 
 
@@ -58,7 +58,7 @@ def find_rotations(
     A lone token attends only to itself, so every layer gets the same input wherever the token stands,
     and its queries and keys differ between positions by exactly the rotation.
     """
-    positions = torch.tensor([0, 1, 7, trained // 3, trained - 1])
+    positions = torch.tensor([0, 1, 7, trained // 3, trained - 1], device="cpu")
     seen = _watch(model, forward, positions.to(device))
     candidates = [
         tuple(buffer.float().tolist())

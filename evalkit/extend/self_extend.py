@@ -88,7 +88,7 @@ class SelfExtend:
         """Each row alone, without its padding, so that groups start at its first real token."""
         output = query.new_zeros(*query.shape[:3], value.shape[-1])
         log_sum = query.new_zeros(query.shape[:3], dtype=torch.float32)
-        for row, its_real in enumerate(real):
+        for row, its_real in enumerate(real.to(query.device)):
             keys = its_real[mask.first_key :].nonzero()[:, 0]
             queries = keys[keys >= mask.sight.offset] - mask.sight.offset
             if len(queries):

@@ -181,7 +181,7 @@ def _hide(scores: Tensor, sight: Sight, rows: slice, keys: slice) -> Tensor:
             past = future.mT[:, slack:][:, :width]
             scores[..., : past.shape[1]].add_(past)
     if sight.allowed:
-        scores.masked_fill_(~sight.allowed(rows, keys), _hidden_in(scores.dtype))
+        scores.masked_fill_(~sight.allowed(rows, keys).to(scores.device), _hidden_in(scores.dtype))
     return scores
 
 

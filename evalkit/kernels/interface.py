@@ -161,7 +161,9 @@ def _attention(
 
     def run() -> Tensor:
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        return _attend_layer(options_of(module), query, key, value, attention_mask, scale, softcap, s_aux)
+        with torch.autocast(query.device.type, enabled=False):  # Under it, RoPE widens queries but not values.
+            parts = query, key.to(query.dtype), value.to(query.dtype)
+            return _attend_layer(options_of(module), *parts, attention_mask, scale, softcap, s_aux)
 
     wants_gradients = torch.is_grad_enabled() and (query.requires_grad or value.requires_grad)
     return (_WithoutGradient.apply(run, query, key, value) if wants_gradients else run()), None

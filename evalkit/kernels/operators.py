@@ -123,7 +123,7 @@ def portable_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, 
 @cache
 def has_fused_attention(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     """Whether the operator runs here and gives the portable form's result."""
-    noise = torch.randn(3, 1, 2, 37, width, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    noise = torch.randn(3, 1, 2, 37, width, generator=torch.Generator().manual_seed(0), device="cpu")
     query, key, value = noise.to(device, dtype)
     bias = torch.full((37, 37), -torch.inf).triu(1).to(device, dtype)
     scale, tolerance = width**-0.5, 1e-4 if dtype == torch.float32 else 5e-2

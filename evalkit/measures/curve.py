@@ -72,11 +72,13 @@ def curve_all(model: Any, tokenizer: Any, options: CurveOptions) -> list[CurveRe
         for extension in extensions
     )
     keys = {settings: session.key("curve", settings) for settings in lines}
-    spans = cache(lambda: _choose_spans(session, options.ctx[-1], options.spans, targets))
+    spans = cache(lambda: _choose_spans(session, options.ctx[-1], options.spans, targets, next(iter(lines)).bos))
     key_tokens = cache(lambda: _key_tokens(reference, spans(), options.ctx, list(keys.values())) if reference else None)
     records = []
     for settings, key in keys.items():
-        record = session.stored(CurveRecord, key, settings)
+        record = (
+            None if reference and not reference.subject.can_be_keyed else session.stored(CurveRecord, key, settings)
+        )
         records.append(record or _measure(session, settings, key, spans(), key_tokens, reference))
         session.finish([key])
     if reference:
@@ -84,13 +86,13 @@ def curve_all(model: Any, tokenizer: Any, options: CurveOptions) -> list[CurveRe
     return records
 
 
-def _choose_spans(session: Session, longest: int, wanted: int, targets: int) -> list[Span]:
+def _choose_spans(session: Session, longest: int, wanted: int, targets: int, bos: bool) -> list[Span]:
     """Spread evenly over the first documents that are long enough, each with `longest` tokens up to its end."""
     documents: list[tuple[int, Encoded]] = []
     most = 0
     for index, text in enumerate(session.corpus.read()):
         if len(documents) < wanted:
-            (encoded,) = session.subject.tokenizer.encode([text])
+            (encoded,) = session.subject.tokenizer.encode([text], bos)
             most = max(most, len(encoded.ids))
             if len(encoded.ids) >= longest:
                 documents.append((index, encoded))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from evalkit.corpus.documents import as_bytes
+from evalkit.corpus.documents import Corpus, as_bytes
 from evalkit.corpus.sources import open_corpus
 from evalkit.engine.jobs import Done
 from evalkit.errors import EvalkitError
@@ -37,9 +37,9 @@ class Scored(NamedTuple):
     results: list[Done]
 
 
-def score_all(model: Any, tokenizer: Any, options: ScoreOptions) -> list[ScoreRecord]:
-    """One record for each extension and context."""
-    session, wanted = prepare(model, tokenizer, options)
+def score_all(model: Any, tokenizer: Any, options: ScoreOptions, corpus: Corpus | None = None) -> list[ScoreRecord]:
+    """One record for each extension and context. `corpus` stands in for the options' text."""
+    session, wanted = prepare(model, tokenizer, options, corpus)
     by_model: dict[str, list[ScoreSettings]] = defaultdict(list)
     for settings in wanted:
         # A user's extension is told the context, so each context is another model.
@@ -48,14 +48,16 @@ def score_all(model: Any, tokenizer: Any, options: ScoreOptions) -> list[ScoreRe
     return [records[settings] for settings in wanted]
 
 
-def prepare(model: Any, tokenizer: Any, options: ScoreOptions) -> tuple[Session, list[ScoreSettings]]:
+def prepare(
+    model: Any, tokenizer: Any, options: ScoreOptions, corpus: Corpus | None = None
+) -> tuple[Session, list[ScoreSettings]]:
     """Check the request and resolve its defaults. The text comes first: it fails faster than a model."""
     extensions, protocol = [parse_extension(text) for text in options.extend], PROTOCOLS[options.protocol]
     if options.stride and not protocol.has_stride:
         raise EvalkitError(f"The {options.protocol} protocol has disjoint chunks. Leave out --stride.")
     if options.ctx == "full" and options.protocol != "sliding":
         raise EvalkitError(f"The {options.protocol} protocol has windows of a set length. Give --ctx a number.")
-    session = Session(model, tokenizer, options, open_corpus(options, protocol.view, protocol.split))
+    session = Session(model, tokenizer, options, corpus or open_corpus(options, protocol.view, protocol.split))
     contexts: tuple[int | Literal["full"], ...] = ("full",) if options.ctx == "full" else options.ctx or ()
     contexts = contexts or (default_ctx(session.subject.info, options, protocol.largest_default_ctx),)
     return session, list(dict.fromkeys(_settings(session, options, one, ctx) for one in extensions for ctx in contexts))
@@ -98,7 +100,7 @@ def _measure(session: Session, todo: list[ScoreSettings], keys: list[str]) -> di
     from evalkit.engine.pieces import PieceScorer
     from evalkit.engine.scorer import Scorer
 
-    longest = todo[-1]
+    longest = max(todo, key=lambda settings: settings.ctx)
     if longest.ctx == "full":
         whole = session.longest_document + 1
         running = session.running(session.request(longest, whole, longest.stride, whole), keys, PieceScorer)
@@ -148,7 +150,7 @@ def score_documents(session: Session, runner: "Runner", wanted: list[ScoreSettin
     for chunk in session.corpus.chunks(_CHUNK_BYTES):
         scored = [
             Scored(settings, document, windows_of(len(document.ids), settings), [])
-            for document in tokenizer.encode(chunk)
+            for document in tokenizer.encode(chunk, first.bos)
             for settings in wanted
         ]
         # Windows that start together stay together, so that the shorter can ride on the longer.

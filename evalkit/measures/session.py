@@ -22,6 +22,8 @@ from evalkit.records.store import Store
 from evalkit.usercode import without_folders
 
 if TYPE_CHECKING:
+    import torch
+
     from evalkit.engine.engine import Engine, Request
     from evalkit.engine.runner import Runner
 
@@ -37,7 +39,7 @@ class Session:
 
     def __init__(self, model: Any, tokenizer: Any, options: MeasureOptions, corpus: Corpus) -> None:
         self.options, self.corpus = options, corpus
-        self.text = TextInfo(**{field: getattr(corpus, field) for field in TextInfo.model_fields})
+        self.text = TextInfo.of(corpus)
         store = Store(options.out.expanduser()) if options.out else None
         self.subject = Subject(model, tokenizer, options, store)
         # A live model is often scored by one rank of a training run, while the others wait elsewhere.
@@ -62,8 +64,9 @@ class Session:
         if record is None:
             return None
         log.info("Using the stored record of %s; --force measures again.", self.subject.info.name)
-        if (record.model, record.text) != (self.subject.info, self.text):  # The same content by another name.
-            record = record.model_copy(update={"model": self.subject.info, "text": self.text})
+        model = self.subject.info.model_copy(update={"asked_revision": record.model.asked_revision})
+        if (record.model, record.text) != (model, self.text):  # The same content by another name.
+            record = record.model_copy(update={"model": model, "text": self.text})
             self.save(record)
         return record
 
@@ -122,6 +125,7 @@ class Session:
         from evalkit.engine.runner import Runner
 
         journal = self._journal(keys, resumable and self.can_reuse(request.settings))
+        devices.release(request.devices[0])
         with ExitStack() as stack:
             stack.enter_context(devices.exact_arithmetic(request.devices[0]))
             stack.enter_context(devices.bounded(request.devices, request.budget))
@@ -136,28 +140,34 @@ class Session:
 
     def describe_run(self, runner: "Runner", share: float = 1.0) -> Run:
         """`share` is one record's part of the time, where a run makes several."""
-        from evalkit.engine.devices import describe
-
         engine = runner.worker.engine
-        mine = Run(
-            seconds=round(runner.seconds * share, 4),
-            peak_memory_bytes=max(self.ranks.gather(runner.peak.read())),
+        mine = finished_run(
+            runner.seconds * share,
+            max(self.ranks.gather(runner.peak.read())),
+            engine.plan.device,
             predicted_peak_bytes=engine.predicted_peak,
             memory_budget_bytes=self.options.memory,
             plan=engine.plan.step,
-            device=describe(engine.plan.device),
             ranks=self.ranks.size,
-            finished=datetime.now(UTC).isoformat(timespec="seconds"),
-            versions={
-                "evalkit": __version__,
-                "python": platform.python_version(),
-                **{package: version(package) for package in ("torch", "transformers")},
-            },
         )
         return self.ranks.from_leader(mine)
 
     def can_reuse(self, settings: Settings) -> bool:
         return self.subject.can_be_keyed and not settings.extension.is_custom
+
+
+def finished_run(seconds: float, peak: int, device: "torch.device", **details: Any) -> Run:
+    from evalkit.engine.devices import describe
+
+    versions = {"evalkit": __version__, "python": platform.python_version()}
+    return Run(
+        seconds=round(seconds, 4),
+        peak_memory_bytes=peak,
+        device=describe(device),
+        finished=datetime.now(UTC).isoformat(timespec="seconds"),
+        versions=versions | {package: version(package) for package in ("torch", "transformers")},
+        **details,
+    )
 
 
 def for_record(settings: AnySettings) -> AnySettings:

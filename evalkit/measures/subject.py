@@ -92,6 +92,7 @@ class Subject:
             revision=saved.named.commit if saved else None,
             tokenizer=borrowed,
             fingerprint=fingerprint,
+            asked_revision=None if self._options.revision == "main" else self._options.revision,
             adapter_of=saved.checkpoint.public_name if saved and saved.adapter else None,
             arguments=tuple(re.sub(r"=[/~].*/", "=", argument) for argument in self._options.model_arg),
         )
@@ -99,7 +100,9 @@ class Subject:
     def _default_name(self, source: str) -> str:
         if self._saved and not self._saved.named.commit and re.fullmatch(r"[a-z]*[-_]?[0-9]+|final|best|last", source):
             return f"{Path(self._saved.named.path).parent.name}/{source}"  # Every run has a checkpoint-500.
-        return source.replace(".py:", ".") if self._factory else names.short_name(source)
+        revision = self._options.revision or "main"
+        branch = "" if re.fullmatch("main|[0-9a-f]{7,40}", revision) else f"@{revision}"
+        return source.replace(".py:", ".") if self._factory else names.short_name(source) + branch
 
     def _other_tokenizer(self) -> tuple[str | None, str | None]:
         """The name and the hash of a tokenizer that did not come with the model."""

@@ -37,6 +37,8 @@ _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 @contextmanager
 def _explained(what: str) -> Iterator[None]:
     """Libraries raise every kind of error for a bad file. Loading must also leave the random state alone."""
+    noisy = logging.getLogger("accelerate.big_modeling")  # It warns of every model that is left on disk.
+    noisy.addFilter(_is_error)
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             yield
@@ -48,6 +50,12 @@ def _explained(what: str) -> Iterator[None]:
                 f"{what} needs the Python code that comes with it. Read that code, then add --trust-remote-code."
             ) from error
         raise EvalkitError(f"{what} cannot be loaded: {first_line(error)}.") from error
+    finally:
+        noisy.removeFilter(_is_error)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 def _how_to_load(location: Location, trust_remote_code: bool, gguf: str | None) -> dict[str, Any]:
@@ -98,7 +106,7 @@ class Checkpoint:
     def storage(self, fetch: bool) -> Storage:
         """How the weights are stored: by the files if they are here or `fetch` is set, else by the config."""
         if self._saved.gguf:
-            return Storage(4, on_disk=False)
+            return Storage(torch.float32, on_disk=False)
         converted = (
             self._quantized
             or self._saved.adapter is not None
@@ -106,8 +114,8 @@ class Checkpoint:
         )
         if fetch or (not self._location.commit and self._find_files()):
             on_disk = self._files[0].suffix == ".safetensors" and not converted
-            return Storage(self._load_dtype(on_disk).itemsize, on_disk)
-        return Storage((self._config.dtype or torch.float32).itemsize, not converted)
+            return Storage(self._load_dtype(on_disk), on_disk)
+        return Storage(self._config.dtype or torch.float32, not converted)
 
     def load(self, native: bool, device: torch.device) -> Loaded:
         on_disk = self.storage(fetch=True).on_disk

@@ -18,7 +18,7 @@ class LiveModel:
 
     def storage(self, fetch: bool) -> Storage:
         largest = max(self.structure.parameters(), key=torch.numel, default=torch.empty(0))
-        return Storage(largest.element_size(), on_disk=largest.is_meta, loaded_on=largest.device)
+        return Storage(largest.dtype, on_disk=largest.is_meta, loaded_on=largest.device)
 
     def load(self, native: bool, device: torch.device) -> Loaded:
         return Loaded(self.structure, self._weights)

@@ -70,20 +70,24 @@ class Tokenizer:
     def decode(self, ids: Any) -> str:
         return self.inner.decode(np.asarray(ids).tolist(), clean_up_tokenization_spaces=False)
 
-    def encode(self, documents: Sequence[Document]) -> list[Encoded]:
+    def encode(self, documents: Sequence[Document], bos: bool = False) -> list[Encoded]:
+        """`bos` says that windows get a BOS, so ready ids must not bring a second."""
         texts = iter(self._encode_texts([one for one in documents if isinstance(one, str)]))
-        return [next(texts) if isinstance(one, str) else self._with_text(one) for one in documents]
+        return [next(texts) if isinstance(one, str) else self._with_text(one, bos) for one in documents]
 
-    def _with_text(self, ids: Ids) -> Encoded:
+    def _with_text(self, ids: Ids, bos: bool) -> Encoded:
         """Ready ids, with the text that they spell. Bytes are shared out by what each token spells alone."""
+        ids = ids[1:] if bos and len(ids) > 1 and ids[0] == self.inner.bos_token_id else ids
         distinct, places = np.unique(ids, return_inverse=True)
         if distinct[-1] >= len(self.inner):
             raise EvalkitError(
                 f"The file has token {distinct[-1]}, but the tokenizer knows only {len(self.inner)}. "
                 "Use the tokenizer that made the file."
             )
-        text = self.decode(ids)
-        sizes = np.array([len(self.decode([id]).replace("\ufffd", "?").encode()) for id in distinct])
+        marks = self.special_tokens()
+        text = self.decode(ids[~np.isin(ids, list(marks))])
+        spelt = ("" if id in marks else self.decode([id]).replace("\ufffd", "?") for id in distinct.tolist())
+        sizes = np.array([len(piece.encode()) for piece in spelt])
         edges = np.append(0, np.cumsum(sizes[places]))
         return Encoded(text, ids, edges * len(text.encode()) // max(edges[-1], 1), lossless=True)
 

@@ -1,5 +1,6 @@
 """A model's structure, and a way to get each of its weights as it is stored."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,7 @@ Fetch = Callable[[], Tensor]
 class Storage:
     """How a model's weights are held before evalkit touches them."""
 
-    bytes_each: int
+    dtype: torch.dtype
     on_disk: bool  # Each can be read from its file and let go again.
     loaded_on: torch.device | None = None  # Where a live model's already are.
 
@@ -61,3 +62,13 @@ def from_module(model: nn.Module) -> dict[str, Fetch]:
             else:
                 raise EvalkitError(f"{full_name} has no values: it is on the meta device. Load the weights first.")
     return weights
+
+
+def materialise(loaded: Loaded, device: torch.device) -> nn.Module:
+    """An ordinary F32 model with weights of its own, for code that will change them."""
+    copies: dict[int, object] = {}
+    for name, tensor in chain(loaded.structure.named_parameters(), loaded.structure.named_buffers()):
+        stored = loaded.weights[name]()
+        own = stored.to(device, torch.float32 if stored.is_floating_point() else None, copy=True)
+        copies[id(tensor)] = nn.Parameter(own, requires_grad=False) if isinstance(tensor, nn.Parameter) else own
+    return copy.deepcopy(loaded.structure, copies)

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from evalkit.corpus.documents import Corpus
 from evalkit.options import Dtype
 from evalkit.usercode import names_function
 
@@ -31,10 +32,10 @@ class ModelFacts(Part):
 
     architecture: str
     parameters: int
-    trained_ctx: int | None
-    max_ctx: int | None  # Set where positions are a table that ends.
-    rope: str | None  # The RoPE type, if the model has RoPE.
-    uses_bos: bool
+    trained_ctx: int | None = None
+    max_ctx: int | None = None  # Set where positions are a table that ends.
+    rope: str | None = None  # The RoPE type, if the model has RoPE.
+    uses_bos: bool = False
     adds_bos: bool = False
     has_chat_template: bool = False
     quantization: str | None = None
@@ -44,9 +45,10 @@ class ModelFacts(Part):
 class ModelInfo(ModelFacts):
     name: str
     source: str  # A Hub id, a folder's last name or a class name.
-    revision: str | None
-    tokenizer: str | None  # Where it came from, if not from the model.
+    revision: str | None = None
+    tokenizer: str | None = None  # Where it came from, if not from the model.
     fingerprint: str  # Covers weights, config, adapter and tokenizer.
+    asked_revision: str | None = None  # Unless it was the main branch.
     adapter_of: str | None = None  # The base model, if `source` is an adapter.
     arguments: tuple[str, ...] = ()  # Given to a factory.
 
@@ -58,10 +60,17 @@ class TextInfo(Part):
     sha256: str
     documents: int
     bytes: int
+    field: str | None = None
+    encoding: str | None = None
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> Self:
+        return cls(**{field: getattr(corpus, field) for field in cls.model_fields})
 
     @property
     def label(self) -> str:
         whole = f"{self.name} {self.split}" if self.split else self.name
+        whole += f", column {self.field}" if self.field else ""
         return f"{whole}, first {self.limit:,} documents" if self.limit else whole
 
 
@@ -99,11 +108,11 @@ class Settings(Part):
 class Run(Part):
     seconds: float
     peak_memory_bytes: int
-    predicted_peak_bytes: int
-    memory_budget_bytes: int | None
-    plan: str
+    predicted_peak_bytes: int | None = None
+    memory_budget_bytes: int | None = None
+    plan: str | None = None
     device: str
-    ranks: int
+    ranks: int = 1
     finished: str
     versions: dict[str, str]
 
@@ -155,6 +164,11 @@ class ScoreRecord(BaseRecord):
     documents: Sums
     blocks: Sums  # Cut at the same bytes for every model: the units that are resampled.
     shared_with_ctx: list[int | str]  # Contexts scored in the same run, whose shared windows flatter `run.seconds`.
+
+    @property
+    def text_label(self) -> str:
+        cut = f", first {self.metrics.windows:,} windows" if self.settings.max_windows else ""
+        return self.text.label + cut
 
     @property
     def longest_context(self) -> int:
@@ -308,4 +322,33 @@ class CompareRecord(BaseRecord):
     comparison: Comparison
 
 
-Record = Annotated[ScoreRecord | CurveRecord | NeedleRecord | CompareRecord, Field(discriminator="kind")]
+class ConceptSettings(Part):
+    encoder: str
+    encoder_fingerprint: str
+    ctx: int  # In sentences.
+    stride: int
+
+
+class ConceptMetrics(Part):
+    loss: float
+    mse: float
+    cosine: float
+    norm_error: float
+    accuracy: float  # How often the true next sentence is the document's nearest to the prediction.
+    mean_reciprocal_rank: float
+    chance: float
+    spread: float  # The variance of the predictions, over that of the true embeddings.
+    collapsed: bool
+    sentences_scored: int
+
+
+class ConceptRecord(BaseRecord):
+    kind: Literal["concepts"] = "concepts"
+    settings: ConceptSettings
+    metrics: ConceptMetrics
+    baselines: dict[str, ConceptMetrics]
+
+
+Record = Annotated[
+    ScoreRecord | CurveRecord | NeedleRecord | CompareRecord | ConceptRecord, Field(discriminator="kind")
+]

@@ -7,12 +7,16 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 
 from evalkit.records.schema import BaseRecord, CurveRecord, NeedleRecord, ScoreRecord
+from evalkit.records.store import slug
 from evalkit.report import describe
 from evalkit.report.table import Table
+
+_NAMED = ("protocol", "task", "ctx", "dtype", "extension")
 
 
 def _results(record: BaseRecord) -> Iterator[EvalResult]:
     measured: dict[str, Any] = {}
+    label = record.text_label if isinstance(record, ScoreRecord) else record.text.label
     if isinstance(record, ScoreRecord):
         measured = record.metrics.model_dump(include={"loss", "perplexity", "bits_per_byte"})
     elif isinstance(record, NeedleRecord):
@@ -26,12 +30,14 @@ def _results(record: BaseRecord) -> Iterator[EvalResult]:
             yield EvalResult(
                 task_type="text-generation",
                 dataset_type="Salesforce/wikitext" if record.text.name == "wikitext-103" else record.text.name,
-                dataset_name=record.text.label,
+                dataset_name=label,
                 dataset_split=record.text.split,
                 # The Hub groups results by data set and configuration, and a cut text must not join the whole.
-                dataset_config=f"first-{record.text.limit}" if record.text.limit else None,
+                dataset_config=slug(label)
+                if record.text.limit or record.text.field or "max_windows" in settings
+                else None,
                 metric_type=metric,
-                metric_name=f"{metric.replace('_', ' ')} ({record.kind}, ctx {settings['ctx']}, {settings['dtype']})",
+                metric_name=f"{metric.replace('_', ' ')} ({', '.join(str(settings[n]) for n in _NAMED if n in settings)})",
                 metric_value=round(value, 5),
                 metric_args=settings,
             )

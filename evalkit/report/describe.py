@@ -62,6 +62,7 @@ def command(record: Any) -> str:
         "split": text.split,
         "limit": text.limit or getattr(settings, "max_windows", None),
     }
+    flags |= {"field": text.field, "encoding": text.encoding}
     flags |= {name: getattr(settings, name, None) for name in _FLAGS}
     if flags["protocol"] in ("gptq", "llama-cpp"):
         del flags["stride"]

@@ -147,3 +147,18 @@ def heat_maps(records: Sequence[NeedleRecord]) -> Figure:
     what = f"accuracy of {first.settings.trials} trials, and the answer's loss"
     drawing.suptitle(plain(f"{first.model.name}, {first.settings.task}") + f"\n{what}", fontsize=10)
     return drawing
+
+
+def training(history: Sequence[dict[str, float]], name: str) -> Figure:
+    drawing, (rate, losses) = figure(2, width=4.6, height=3.4)
+    series = [(rate, "learning_rate", None), (losses, "loss", "training"), (losses, "eval_loss", "validation")]
+    for (axes, field, label), colour in zip(series, (COLOURS[0], *COLOURS), strict=False):
+        points = [(entry["step"], entry[field]) for entry in history if field in entry]
+        axes.plot(
+            *zip(*points, strict=True), "o-" if field == "eval_loss" else "-", color=colour, label=label, markersize=4
+        )
+    rate.set(xlabel="Step", ylabel="Learning rate")
+    losses.set(xlabel="Step", ylabel="Loss")
+    losses.legend(frameon=False)
+    drawing.suptitle(plain(name), fontsize=10)
+    return drawing

@@ -1,7 +1,7 @@
 """Score records to rankings. Only like is ranked with like, by bits per byte, with error bars."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +59,7 @@ def _set_up(record: Any) -> tuple[Any, ...]:
         describe.identity(record.model),
         record.settings.dtype,
         record.settings.bos,
-        record.settings.extension.method,
+        record.settings.extension,
     )
 
 
@@ -86,6 +86,9 @@ def rankings(records: list[ScoreRecord], names: Names) -> list[Table]:
 
     order = sorted(groups, key=prominence)
     tables = [_ranking(groups[key], names) for key in order]
+    titles = Counter(table.title for table in tables)
+    for table, (family, *_) in zip(tables, order, strict=True):
+        table.title += f" (text {family.sha256[:8]})" if titles[table.title] > 1 else ""
     if tables:
         family, length, stride = order[0]
         longer = [
@@ -99,14 +102,13 @@ def rankings(records: list[ScoreRecord], names: Names) -> list[Table]:
 
 def title_of(record: ScoreRecord) -> str:
     settings = record.settings
-    cut = f", first {settings.max_windows:,} windows" if settings.max_windows else ""
     windows = (
         f"whole documents in pieces of {settings.stride}"
         if settings.ctx == "full"
         else f"context {settings.ctx}, stride {settings.stride}"
     )
     old = f" (scoring version {record.scoring_version})" if record.scoring_version != SCORING_VERSION else ""
-    return f"{record.text.label}{cut}: {settings.protocol}, {windows}{old}"
+    return f"{record.text_label}: {settings.protocol}, {windows}{old}"
 
 
 def _ranking(records: list[ScoreRecord], names: Names) -> Table:
@@ -157,9 +159,9 @@ def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | No
 
 def _add_longer(table: Table, groups: list[list[ScoreRecord]]) -> None:
     """Put each row's loss at these longer contexts beside its own."""
-    losses = {f"Loss at {group[0].settings.ctx}": {_set_up(one): one.metrics.loss for one in group} for group in groups}
-    table.formats.update(dict.fromkeys(losses, ".4f"))
+    longer = {f"Loss at {group[0].settings.ctx}": {_set_up(one): one.metrics.loss for one in group} for group in groups}
+    table.formats.update(dict.fromkeys(longer, ".4f"))
     for index, (row, records) in enumerate(zip(table.rows, table.records, strict=True)):
         items, at = list(row.items()), list(row).index("Perplexity")
-        longer = [(column, by_set_up.get(_set_up(records[0]))) for column, by_set_up in losses.items()]
-        table.rows[index] = dict(items[:at] + longer + items[at:])
+        losses = [(column, found.get(_set_up(records[0]))) for column, found in longer.items()]
+        table.rows[index] = dict(items[:at] + losses + items[at:])

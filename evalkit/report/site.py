@@ -15,9 +15,11 @@ from urllib.parse import quote
 
 import jinja2
 
-from evalkit.records.schema import BaseRecord, CurveRecord, NeedleRecord, ScoreRecord, digest
+from evalkit.errors import EvalkitError
+from evalkit.records.schema import BaseRecord, ConceptRecord, CurveRecord, NeedleRecord, ScoreRecord, digest
 from evalkit.records.store import slug, write_atomically
 from evalkit.report import cards, describe, pictures, rankings
+from evalkit.report.concepts import concept_tables
 from evalkit.report.long_context import long_context
 from evalkit.report.published import published
 from evalkit.report.table import Table, markdown_text, one_line, to_csv
@@ -25,6 +27,7 @@ from evalkit.report.table import Table, markdown_text, one_line, to_csv
 log = logging.getLogger(__name__)
 
 _GENERATED = "<!-- Written by `evalkit leaderboard`, which overwrites changes. -->"
+_OTHER_CSVS = ("long-context", "published", "concepts", "not-run")
 _README_BLOCK = re.compile(r"(?<=<!-- leaderboard -->\n).*?(?=<!-- /leaderboard -->)", re.DOTALL)
 
 
@@ -61,9 +64,8 @@ class Site:
         self._names = describe.display_names([*scores, *curves, *needles])
         self.rankings = rankings.rankings(scores, self._names)
         missing = Table("not-run", "Not run", "", list(self.not_run)) if self.not_run else None
-        self.others = [
-            table for table in (long_context(needles, curves, self._names), published(scores), missing) if table
-        ]
+        others = long_context(needles, curves, self._names), published(scores)
+        self.others = [table for table in (*others, *concept_tables(self._of_kind(ConceptRecord)), missing) if table]
         self.tables = [*self.rankings[:1], *self.others, *self.rankings[1:]]
         self._long_pictures = pictures.of_long_context([*curves, *needles])
         headline: Any = self.rankings[0] if self.rankings else None
@@ -84,7 +86,9 @@ class Site:
             "rankings": self.rankings,
         }
         files = {self.out / "leaderboard.md": _render("leaderboard.md", **values)}
-        sets = {"leaderboard": self.rankings} | {table.name: [table] for table in self.others}
+        sets = {"leaderboard": self.rankings} | {
+            name: [t for t in self.others if t.name.startswith(name)] for name in _OTHER_CSVS
+        }
         for name, tables in sets.items():
             if tables:
                 files[self.out / f"{name}.csv"] = to_csv(tables)
@@ -103,17 +107,23 @@ class Site:
         return changed + self._orphaned_cards()
 
     def write(self, formats: Sequence[str] = ()) -> None:
+        for path in (self.out / "index.html", self.out / "leaderboard.md"):
+            if _GENERATED not in (_read(path) or _GENERATED):
+                raise EvalkitError(f"{path} was not written by evalkit, and would be lost. Give another --out.")
         images = [base64.b64encode(picture.save(self.out).read_bytes()).decode() for picture in self.pictures]
         shown = list(zip(self.pictures, images, strict=True))
         page = _render("page.html", title=self.title, tables=self.tables, rankings=self.rankings, pictures=shown)
-        for path, content in (self.files(formats) | {self.out / "index.html": page}).items():
-            if _read(path) != content:
-                write_atomically(path, content)
+        files = self.files(formats) | {self.out / "index.html": page}
+        for path, content in files.items():
+            before = _read(path)
+            if before != content:
+                line_end = "\r\n" if before and b"\r\n" in path.read_bytes() else "\n"
+                write_atomically(path, content.replace("\n", line_end).encode(errors="surrogateescape"))
         for path in self._orphaned_cards():
             path.unlink()
-        for name in {"long-context", "published", "not-run"} - {table.name for table in self.others}:
-            if (_read(self.out / f"{name}.csv") or "").startswith("Table,"):
-                (self.out / f"{name}.csv").unlink()
+        for path in {self.out / f"{name}.csv" for name in _OTHER_CSVS} - files.keys():
+            if (_read(path) or "").startswith("Table,"):
+                path.unlink()
 
     def _card_paths(self) -> dict[tuple[str, str], Path]:
         slugs = Counter(slug(name) for name in self._names.values())

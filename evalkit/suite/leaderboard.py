@@ -32,7 +32,7 @@ def leaderboard(suite: str | Path | None = None, **options: Any) -> Site:
             records = store.records()
     elif not out.is_dir():
         raise EvalkitError(f"There is no folder {out}. Score a model first, or give a suite or --out.")
-    site = Site(out, lock.title, records, lock.not_run())
+    site = Site(out, lock.title, [one for one in records if one.key not in lock.superseded], lock.not_run())
     if not asked.check:
         site.write(asked.format)
     elif stale := site.stale():
@@ -57,6 +57,8 @@ def _run_suite(suite: Suite, lock: Lock, present: set[str], out: Path, force: bo
             or not (before and has_records and hashes.items() <= before.local_hashes.items())
         ):
             outcomes[entry.signature], ran = _run(entry, hashes, out, force), True
+            replaced = {*lock.superseded, *(before.records if before else [])}
+            lock.superseded = sorted(replaced - set(outcomes[entry.signature].records))
             lock.write(out)
     lock.write(out)
     return ran

@@ -23,6 +23,7 @@ class Outcome(BaseModel):
 class Lock(BaseModel):
     title: str = "evalkit leaderboard"
     suites: dict[str, dict[str, Outcome]] = {}  # By the suite's file name, then the entry's signature.
+    superseded: list[str] = []  # Records of a text or weights that have since changed. They stay out of the tables.
 
     @classmethod
     def read(cls, out: Path) -> Self:

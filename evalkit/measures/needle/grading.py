@@ -37,6 +37,9 @@ class Grader:
                 return False
             missing.discard(found[0].casefold())
             read_to = found.end()
+        tail = reply.casefold()
+        if not finished and any(" " in one and tail.endswith(one[:n]) for one in missing for n in range(2, len(one))):
+            return None  # The full stop of "Dr. Okafor" ends no sentence.
         return not missing if finished or self._is_over(reply, read_to, missing) else None
 
     def _may_grow(self, start: str) -> bool:

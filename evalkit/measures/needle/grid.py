@@ -34,7 +34,7 @@ class Grid:
 
     def __init__(self, model: Any, tokenizer: Any, options: NeedleOptions) -> None:
         self.options = options
-        self._file = None if options.task in TASKS else open_task_file(options.task)
+        self._file = None if options.task in TASKS else open_task_file(options.task, options.encoding)
         self.is_ready_made = self._file is not None and self._file.is_ruler
         if self._file and self.is_ready_made:
             if options.ctx or options.data:
@@ -46,8 +46,12 @@ class Grid:
                 raise EvalkitError("--ctx is needed: the prompt lengths, as in 2k,4k,8k.")
             self._task = self._file.task() if self._file else TASKS[options.task]
             self._characters = options.ctx[-1] * _MOST_CHARACTERS_A_TOKEN
-            corpus = open_corpus(options) if options.data else self._generated()
+            corpus = open_corpus(self._with_enough_documents(options)) if options.data else self._generated()
         self.session = Session(model, tokenizer, options, corpus)
+
+    def _with_enough_documents(self, options: NeedleOptions) -> NeedleOptions:
+        """A haystack needs only the start of a large corpus."""
+        return options.model_copy(update={"limit": options.limit or max(2000, self._characters // 200)})
 
     def _generated(self) -> Corpus:
         text = haystack.take(self._task.haystack(self.options.seed), self._characters)

@@ -94,7 +94,7 @@ class TaskFile:
         return row
 
 
-def open_task_file(task: str) -> TaskFile:
+def open_task_file(task: str, encoding: str) -> TaskFile:
     path = Path(task).expanduser()
     if not path.is_file():
         close = get_close_matches(task, TASKS, n=1)
@@ -102,7 +102,7 @@ def open_task_file(task: str) -> TaskFile:
         raise EvalkitError(f"Unknown task {task!r}. {hint}")
     rows = [
         {str(name).strip().lower(): value for name, value in row.items()}
-        for row in read_rows(path, ("needle", "input"))
+        for row in read_rows(path, ("needle", "input"), encoding)
     ]
     if not rows:
         raise EvalkitError(f"{path.name} has no rows. Each needs a needle, a question and an answer.")

@@ -1,0 +1,1 @@
+"""Concept models, which predict the next sentence's embedding."""

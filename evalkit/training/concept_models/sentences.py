@@ -1,0 +1,47 @@
+"""Documents to sentences, and sentences to embeddings."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from evalkit.corpus.documents import Corpus
+from evalkit.errors import EvalkitError, first_line
+from evalkit.models.adapted import require_package
+from evalkit.models.location import locate
+
+Embeddings = NDArray[np.float32]  # [sentences, width], for one document.
+# In characters. Shorter ones are mostly headings and fragments; longer ones, lists that no encoder holds whole.
+SHORTEST, LONGEST = 20, 500
+_FEWEST_SENTENCES = 4
+
+
+def split_sentences(text: str) -> list[str]:
+    require_package("sentencex", "concepts", "Splitting sentences")
+    from sentencex import segment
+
+    sentences = (" ".join(sentence.split()) for sentence in segment("en", text))
+    return [sentence for sentence in sentences if SHORTEST <= len(sentence) <= LONGEST]
+
+
+class Encoder:
+    def __init__(self, name: str, device: torch.device) -> None:
+        require_package("sentence_transformers", "concepts", "A sentence encoder")
+        from sentence_transformers import SentenceTransformer
+
+        self.location = locate(name if "/" in name else f"sentence-transformers/{name}")
+        try:
+            self._model: Any = SentenceTransformer(
+                self.location.path, revision=self.location.commit, device=str(device)
+            )
+        except Exception as error:
+            raise EvalkitError(f"{name} cannot be loaded as a sentence encoder: {first_line(error)}.") from error
+
+    def embed(self, corpus: Corpus) -> list[Embeddings]:
+        """Documents with too few sentences to choose among are left out."""
+        documents = [its for text in corpus.texts() if len(its := split_sentences(text)) >= _FEWEST_SENTENCES]
+        if not documents:
+            raise EvalkitError(f"No document of {corpus.name} has {_FEWEST_SENTENCES} sentences. Give longer ones.")
+        embedded = self._model.encode([sentence for its in documents for sentence in its], show_progress_bar=False)
+        return np.split(embedded.astype(np.float32), np.cumsum([len(its) for its in documents])[:-1])

@@ -1,0 +1,85 @@
+"""`evalkit train --concepts`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers import TrainerCallback, set_seed
+
+from evalkit.corpus.documents import Corpus
+from evalkit.engine.devices import choose_devices
+from evalkit.measures.protocols import sliding
+from evalkit.options import ConceptOptions, TrainOptions
+from evalkit.records.schema import ConceptRecord, TextInfo
+from evalkit.training.concept_models.measure import DEFAULT_CTX, evaluate, record_of, through_windows
+from evalkit.training.concept_models.model import NORM_WEIGHTS, ConceptConfig, ConceptModel
+from evalkit.training.concept_models.sentences import Embeddings, Encoder
+from evalkit.training.recipe import fit, run_folder
+
+_WATCHED_DOCUMENTS = 20
+
+
+class _StepNormWeight(TrainerCallback):
+    def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        given["model"].norm_weight = NORM_WEIGHTS[state.global_step * len(NORM_WEIGHTS) // state.max_steps]
+
+
+class _Windows(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
+    def __init__(self, documents: list[Embeddings], ctx: int) -> None:
+        self._ctx = ctx
+        self._windows = [
+            its[one.start : one.stop] for its in documents for one in sliding(len(its), ctx, ctx // 2, False)
+        ]
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        window = self._windows[index]
+        padded = F.pad(torch.from_numpy(window), (0, 0, 0, self._ctx - len(window)))
+        return {"embeddings": padded[:-1], "labels": padded[1:]}
+
+
+def fit_concepts(
+    settings: ConceptConfig,
+    options: TrainOptions,
+    folder: Path,
+    training: list[Embeddings],
+    validation: list[Embeddings],
+) -> tuple[ConceptModel, list[dict[str, float]]]:
+    set_seed(options.seed)
+    model, ctx = (
+        ConceptModel(settings, float(np.sqrt(np.mean([np.square(its).mean() for its in training])))),
+        settings.ctx,
+    )
+
+    def validate(step: int) -> tuple[float, str]:
+        found = evaluate(
+            through_windows(model.eval(), ctx, ctx // 2, model.scale.device), validation[:_WATCHED_DOCUMENTS]
+        )
+        model.train()
+        collapse = ", collapsed" if found.collapsed else ""
+        return found.loss, f"cosine {found.cosine:.3f}, picks the next sentence in {found.accuracy:.1%}{collapse}"
+
+    units = options.batch_size * ctx, "sentences"
+    return model, fit(model, _Windows(training, ctx), options, folder, validate, units, (_StepNormWeight(),))
+
+
+def train_concepts(
+    options: TrainOptions, training: Corpus, validation: Corpus
+) -> tuple[Path, ConceptRecord, list[dict[str, float]]]:
+    name, encoder = options.name or "concept-model", Encoder(options.encoder, choose_devices(options.device)[0])
+    folder = run_folder(options, name, training, validation, model=encoder.location.fingerprint())
+    embedded, held_out = encoder.embed(training), encoder.embed(validation)
+    settings = ConceptConfig(
+        encoder=encoder.location.path,
+        embedding_width=embedded[0].shape[1],
+        ctx=options.ctx or DEFAULT_CTX,
+        trained_on=f"{sum(map(len, embedded)):,} sentences of {TextInfo.of(training).label}",
+    )
+    model, history = fit_concepts(settings, options, folder, embedded, held_out)
+    model.save(folder / "final")
+    scoring = ConceptOptions(name=name, out=options.out, device=options.device)
+    return folder / "final", record_of(model, f"{folder.name}/final", scoring, validation, encoder, held_out), history

@@ -1,0 +1,140 @@
+"""The recipe, on `transformers.Trainer`: AdamW, linear warm-up, cosine decay to a floor, and clipping."""
+
+import json
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from evalkit.corpus.documents import Corpus
+from evalkit.corpus.files import natural_order
+from evalkit.engine.devices import choose_devices
+from evalkit.errors import EvalkitError
+from evalkit.options import TrainOptions
+from evalkit.records.store import slug, write_atomically
+from evalkit.report import plots
+
+log = logging.getLogger(__name__)
+
+WEIGHT_DECAY, LARGEST_GRADIENT_NORM = 0.1, 1.0
+_RECIPE = {"pretrained", "steps", "batch_size", "ctx", "initial_lr", "peak_lr", "final_lr", "warmup", "seed"}
+_LOGS_AN_EVALUATION = 10
+# Given the step, returns the validation loss and some text to show beside it.
+Validate = Callable[[int], tuple[float, str]]
+
+
+def learning_rate(step: int, options: TrainOptions) -> float:
+    """For the update that has `step` updates before it. The last one is at the floor."""
+    warmup = options.steps // 20 if options.warmup is None else options.warmup
+    if step < warmup:
+        return options.initial_lr + (options.peak_lr - options.initial_lr) * step / warmup
+    progress = min(1.0, (step - warmup) / max(1, options.steps - 1 - warmup))
+    return options.final_lr + (options.peak_lr - options.final_lr) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def run_folder(options: TrainOptions, name: str, training: Corpus, validation: Corpus, model: str) -> Path:
+    """A folder belongs to one run, so that no other resumes from it or overwrites it."""
+    folder = (options.run_dir or Path("runs", slug(name))).expanduser()
+    recipe = options.model_dump(include=_RECIPE) | {
+        "model": model,
+        "data": training.sha256,
+        "validation": validation.sha256,
+    }
+    path = folder / "recipe.json"
+    if path.exists():
+        before = json.loads(path.read_text())
+        if changed := [name for name, value in recipe.items() if before.get(name) != value]:
+            raise EvalkitError(f"{folder} holds a run that differs in {changed[0]}. Give another --name or --run-dir.")
+    elif folder.exists() and any(folder.iterdir()):
+        raise EvalkitError(f"{folder} holds other files. Give another --name or --run-dir.")
+    write_atomically(path, json.dumps(recipe, indent=1) + "\n")
+    return folder
+
+
+class _Trainer(Trainer):
+    """Validates with evalkit's own measures, not on a data set of examples."""
+
+    validate: Validate
+    units: tuple[int, str]
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        step, (each_step, unit) = self.state.global_step, self.units
+        loss, sample = self.validate(step)
+        training = next((entry["loss"] for entry in reversed(self.state.log_history) if "loss" in entry), math.nan)
+        seen = f"{step * each_step * self.args.world_size:,} {unit}"
+        log.info("Step %d, %s: training loss %.4f, validation loss %.4f\n  %s", step, seen, training, loss, sample)
+        self.log(metrics := {"eval_loss": loss})
+        self.control.should_evaluate = False
+        return metrics
+
+
+class _EndWithEvaluation(TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step == state.max_steps:
+            control.should_log = control.should_evaluate = control.should_save = True
+
+
+def fit(
+    model: nn.Module,
+    examples: Any,
+    options: TrainOptions,
+    folder: Path,
+    validate: Validate,
+    units: tuple[int, str],
+    callbacks: tuple[Any, ...] = (),
+) -> list[dict[str, float]]:
+    """Train, or go on from the folder's last whole checkpoint. Returns the log. `units` is what one step sees."""
+    interval = options.eval_every or max(1, options.steps // 10)
+    arguments = TrainingArguments(
+        output_dir=str(folder),
+        max_steps=options.steps,
+        per_device_train_batch_size=options.batch_size,
+        learning_rate=options.peak_lr,
+        weight_decay=WEIGHT_DECAY,
+        max_grad_norm=LARGEST_GRADIENT_NORM,
+        logging_steps=max(1, interval // _LOGS_AN_EVALUATION),
+        logging_nan_inf_filter=False,
+        eval_strategy="steps",
+        eval_steps=interval,
+        save_steps=interval,
+        save_total_limit=2,
+        seed=options.seed,
+        use_cpu=choose_devices(options.device)[0].type == "cpu",
+        dataloader_drop_last=True,
+        dataloader_pin_memory=False,
+        remove_unused_columns=False,
+        disable_tqdm=True,
+        report_to=[],
+    )
+    if len(examples) < options.batch_size:
+        raise EvalkitError(f"The text makes only {len(examples)} examples. Use a smaller --ctx or --batch-size.")
+    trainer = _Trainer(
+        model, arguments, train_dataset=examples, eval_dataset=[], callbacks=[_EndWithEvaluation(), *callbacks]
+    )
+    trainer.validate, trainer.units = validate, units
+    trainer.remove_callback(PrinterCallback)
+    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+        trainer.create_optimizer(), lambda step: learning_rate(step, options) / options.peak_lr
+    )
+    last = _last_checkpoint(folder)
+    if last:
+        log.info("Going on from %s.", last)
+    trainer.train(resume_from_checkpoint=last)
+    write_atomically(folder / "training.png", plots.as_png(plots.training(trainer.state.log_history, folder.name)))
+    return trainer.state.log_history
+
+
+def _last_checkpoint(folder: Path) -> str | None:
+    """The trainer's state is written last, so a checkpoint with a whole one is whole."""
+    for state in sorted(folder.glob("checkpoint-*/trainer_state.json"), key=natural_order, reverse=True):
+        try:
+            json.loads(state.read_bytes())
+        except ValueError:
+            continue
+        return str(state.parent)
+    return None

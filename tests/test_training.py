@@ -1,0 +1,160 @@
+"""The callback, the recipe and concept models."""
+
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from transformers import Trainer, TrainingArguments
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.options import TrainOptions
+from evalkit.training import ScoreCallback, recipe
+from evalkit.training.baseline import Blocks
+from evalkit.training.concept_models.measure import baseline_predictors, evaluate, through_windows
+from evalkit.training.concept_models.model import ConceptConfig, concept_losses
+from evalkit.training.concept_models.sentences import split_sentences
+from evalkit.training.concept_models.train import fit_concepts
+from evalkit.training.texts import split_texts
+from tests.conftest import run_python
+from tests.tiny import TEXTS, plain_loss, save, tiny_model, tiny_tokenizer
+
+CPU = torch.device("cpu")
+DOCUMENTS = [topics[name][:1500] for name in ("import", "lambda", "naming", "with", "try", "raise")]
+SHORT_RUN = {"data": DOCUMENTS, "steps": 10, "batch_size": 2, "ctx": 32, "eval_every": 4, "device": "cpu"}
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_callback_logs_the_scorers_loss_and_leaves_the_training_alone(bf16):
+    def trained(watched):
+        model, examples = tiny_model(attention_dropout=0.2), Blocks(np.arange(2, 500), 16, None)
+        settings = {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "save_strategy": "no", "use_cpu": True}
+        trainer = Trainer(model, TrainingArguments("run", bf16=bf16, **settings), None, examples, examples)
+        if watched:
+            trainer.add_callback(ScoreCallback(trainer, tiny_tokenizer(), data=TEXTS, ctx=32))
+        trainer.train()
+        return model.state_dict(), [entry for entry in trainer.state.log_history if "eval_bits_per_byte" in entry]
+
+    (plain, _), (weights, logged) = trained(False), trained(True)
+    assert all(torch.equal(weights[name], plain[name]) for name in plain)
+    final = tiny_model()
+    final.load_state_dict(weights)
+    assert [entry["step"] for entry in logged] == [2, 4]
+    assert logged[-1]["eval_sliding_loss"] == pytest.approx(plain_loss(final, tiny_tokenizer(), TEXTS, 32), abs=1e-5)
+
+
+def test_the_recipe(checkpoint):
+    applied = []
+
+    def note(optimizer, *_):
+        gradients = [p.grad.norm() for group in optimizer.param_groups for p in group["params"]]
+        applied.append((float(torch.stack(gradients).norm()), optimizer.param_groups[0]["weight_decay"]))
+
+    with register_optimizer_step_pre_hook(note):
+        trained = evalkit.train(checkpoint, initial_lr=1e-4, peak_lr=1e-3, final_lr=2e-4, warmup=3, **SHORT_RUN)
+    logged = [entry for entry in trained.history if "learning_rate" in entry]
+    decay = [2e-4 + 8e-4 * (1 + math.cos(math.pi * step / 6)) / 2 for step in range(7)]
+    assert [entry["learning_rate"] for entry in logged] == pytest.approx([1e-4, 4e-4, 7e-4, *decay])
+    assert max(entry["grad_norm"] for entry in logged) > 1.5
+    assert applied == [(pytest.approx(min(1, entry["grad_norm"]), abs=1e-4), 0.1) for entry in logged]
+    assert [entry["step"] for entry in trained.history if "eval_loss" in entry] == [4, 8, 10]
+    assert (trained.folder.parent / "training.png").exists()
+    assert "trained on 640 tokens of texts" in evalkit.leaderboard().rankings[0].rows[0]["Notes"]
+
+
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):
+    model = save(tmp_path / "model", tiny_model(attention_dropout=0.2))
+    unbroken, rate = evalkit.train(model, name="unbroken", **SHORT_RUN), recipe.learning_rate
+    with monkeypatch.context() as patch:
+        patch.setattr(recipe, "learning_rate", lambda step, options: rate(step, options) if step < 7 else 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            evalkit.train(model, name="broken", **SHORT_RUN)
+    Path("runs/broken/checkpoint-8").mkdir()  # As a kill in the middle of saving leaves it.
+    for _ in range(2):  # A run that has finished stays as it is.
+        resumed = evalkit.train(model, name="broken", **SHORT_RUN)
+        expected, got = (load_file(one.folder / "model.safetensors") for one in (unbroken, resumed))
+        assert all(torch.equal(got[name], expected[name]) for name in expected)
+    with pytest.raises(EvalkitError, match="differs in steps"):
+        evalkit.train(model, name="broken", **SHORT_RUN | {"steps": 11})
+
+
+def test_going_on_from_a_models_weights(checkpoint):
+    frozen = {"initial_lr": 0, "peak_lr": 1e-12, "final_lr": 0}
+    loss = evalkit.train(checkpoint, pretrained=True, **SHORT_RUN | frozen).record.metrics.loss
+    assert loss == pytest.approx(plain_loss(tiny_model(), tiny_tokenizer(), DOCUMENTS[-1:], 32), abs=1e-5)
+
+
+def test_it_never_evaluates_on_text_that_it_trains_on():
+    shared = "A paragraph that is long enough to tell, and that stands in two of the documents."
+    training, validation = split_texts(
+        TrainOptions(data=["One.\n" + shared, "Held.\n" + shared, "Two.", "Held.\n" + shared])
+    )
+    assert (list(training.texts()), list(validation.texts())) == (["One.", "Two."], ["Held.\n" + shared])
+    Path("same.txt").write_text(DOCUMENTS[0])
+    with pytest.raises(EvalkitError, match="All of the training text"):
+        split_texts(TrainOptions(data="same.txt", validation="same.txt"))
+    training, validation = split_texts(TrainOptions(data="same.txt"))
+    assert next(training.texts()) + next(validation.texts()) == DOCUMENTS[0]
+
+
+def test_scoring_never_imports_training(checkpoint, texts_file):
+    code = f"import sys, evalkit; evalkit.score({checkpoint!r}, data={texts_file!r}); print('evalkit.training' in sys.modules)"
+    assert run_python(code).stdout == "False\n"
+
+
+def cycles(count):
+    """Each document walks a fixed ring of 12 concepts, from anywhere on it."""
+    ring = torch.nn.functional.normalize(torch.randn(12, 16, generator=torch.Generator().manual_seed(0)), dim=1).numpy()
+    return [np.roll(ring, start, axis=0) for start in range(count)]
+
+
+def test_a_concept_model_learns_a_synthetic_sequence(tmp_path):
+    settings = ConceptConfig(encoder="none", embedding_width=16, ctx=8, width=64, layers=1)
+    model, _ = fit_concepts(
+        settings, TrainOptions(steps=100, peak_lr=3e-3, device="cpu"), tmp_path, cycles(12), cycles(2)
+    )
+    found = evaluate(through_windows(model, 8, 4, CPU), cycles(5))
+    assert found.accuracy == 1 and found.cosine > 0.98 and not found.collapsed and model.norm_weight == 0.5
+    assert all(evaluate(one, cycles(5)).accuracy < 0.3 for one in baseline_predictors(cycles(5)).values())
+
+
+class Constant(torch.nn.Module):
+    def forward(self, embeddings):
+        return torch.ones_like(embeddings)
+
+
+class Peeking(torch.nn.Module):
+    def forward(self, embeddings):
+        return embeddings.roll(-1, dims=1)
+
+
+def test_a_constant_predictor_is_collapsed_and_one_that_peeks_is_refused():
+    assert evaluate(through_windows(Constant(), 8, 4, CPU), cycles(3)).collapsed
+    assert not evaluate(through_windows(torch.nn.Identity(), 8, 4, CPU), cycles(3)).collapsed
+    with pytest.raises(EvalkitError, match="sees the future"):
+        evaluate(through_windows(Peeking(), 8, 4, CPU), cycles(3))
+
+
+def test_the_combined_loss():
+    losses = concept_losses(torch.tensor([[2.0, 0.0]]), torch.tensor([[0.0, 1.0]]), norm_weight=0.2)
+    assert float(losses["loss"]) == pytest.approx(0.7 * 2.5 + 0.3 * 1 + 0.2 * 1)
+
+
+def test_sentences_that_are_too_short_or_too_long_are_dropped():
+    kept = "Dr. Smith went to the U.S. in 1999."
+    assert split_sentences(f"Title\n\n{kept} Yes. A{' long' * 200} one.") == [kept]
+
+
+def test_a_concept_model_is_trained_scored_and_tabled(cli, from_hub):
+    from_hub("sentence-transformers/all-MiniLM-L6-v2")
+    trained = evalkit.train(concepts=True, **SHORT_RUN | {"ctx": 4})
+    Path("held.txt").write_text(DOCUMENTS[-1])
+    again = evalkit.concepts(trained.folder, data="held.txt", out=None)
+    assert again.metrics.loss == pytest.approx(trained.record.metrics.loss, abs=1e-5)
+    for out in (cli("concepts", "--model", trained.folder, "--data", "held.txt")[1], cli("leaderboard")[1]):
+        assert "concept-model" in out and "mean embedding" in out and "previous sentence" in out
