@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint check leaderboard bench gpu-check clean
+.PHONY: install demo test lint check leaderboard bench sweep gpu-check clean
 
 install: $(READY)
 
@@ -29,6 +29,9 @@ leaderboard: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
+
+sweep: $(READY)
+	$(BIN)/python -m benchmarks.architectures
 
 gpu-check: $(READY)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs a CUDA GPU.")'

@@ -54,12 +54,18 @@ def _text(given: Namespace, *sizes: int) -> str:
     return str(path)
 
 
-def targets(given: Namespace) -> None:
-    rows = _with_and_without(given, ["1GiB"], model="pythia-160m", ctx=2048, limit=given.articles)
-    rows += _with_and_without(given, ["1.5GiB"], model="smollm2-135m", ctx=8192, data=_text(given, 11_000))
-    folder = write_checkpoint("pythia-1b", given.scratch / "pythia-1b-shape")
-    rows += _with_and_without(given, ["2GiB"], model=folder, tokenizer="pythia-14m", ctx=2048, data=_text(given, 2600))
-    show("With and without a budget", rows)
+def pythia_160m(given: Namespace) -> None:
+    show("Three articles", _with_and_without(given, ["1GiB"], model="pythia-160m", ctx=2048, limit=3))
+
+
+def smollm2(given: Namespace) -> None:
+    rows = _with_and_without(given, ["1.5GiB"], model="smollm2-135m", ctx=8192, data=_text(given, 11_000))
+    show("About 12,000 tokens", rows)
+
+
+def pythia_1b(given: Namespace) -> None:
+    folder, data = write_checkpoint("pythia-1b", given.scratch / "pythia-1b-shape"), _text(given, 2600)
+    show("Random weights", _with_and_without(given, ["2GiB"], model=folder, tokenizer="pythia-14m", data=data))
 
 
 def _smallest_budget(given: Namespace, **options: object) -> int:
@@ -97,4 +103,4 @@ def large_corpus(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_parts([targets, mixes, large_corpus], __doc__)
+    run_parts([pythia_160m, smollm2, pythia_1b, mixes, large_corpus], __doc__)

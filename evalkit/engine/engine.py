@@ -124,11 +124,28 @@ class Engine:
                 self._loaded, self.plan, self.footprint.shortcuts, settings.extension, settings.trained_ctx
             )
             self.head = build_head(self._loaded, self.body, self.footprint.shape.vocabulary)
+            if self.plan.device.type == "cpu":
+                self._trim_between_blocks()
             return
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
         self.recover()  # Outside the handler, where the failed attempt's tensors are no longer held.
+
+    def _trim_between_blocks(self) -> None:
+        """glibc's heap fills with gaps that large aligned tensors do not fit, and would grow with every layer."""
+        device, ceiling = (
+            self.plan.device,
+            min(self.predicted_peak, self._budget - self.footprint.working(self.plan) // 2),
+        )
+
+        def trim(*_: object) -> None:
+            if devices.used_bytes(device) > ceiling:
+                devices.trim_heap()
+
+        for layer in self.body.layers:
+            for block in (part for part in layer.children() if next(part.children(), None) is not None):
+                block.register_forward_pre_hook(trim)
 
     def recover(self) -> None:
         log.warning("The device ran out of memory. Stepping down.")

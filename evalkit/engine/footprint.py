@@ -21,8 +21,8 @@ from evalkit.units import MIB
 # The next four are fitted to the runs of benchmarks/budget.py.
 # Library code that is paged in, and the text being worked on.
 _RUNNING_BYTES = {"cpu": 75 * MIB, "cuda": 192 * MIB, "mps": 256 * MIB}
-_STREAM_COPIES = 5  # Tensors of the residual stream's size that are alive at once.
-_PROJECTION_COPIES = 1.6  # Of each projection's output: itself, and its rotated or reshaped form.
+_STREAM_COPIES = 7  # Tensors of the residual stream's size that are alive at once.
+_PROJECTION_COPIES = 1.5  # Of each projection's output: itself, and its rotated or reshaped form.
 _ALLOCATOR_SLACK = 1.35  # Freed blocks that the next request does not fit.
 
 
@@ -123,11 +123,15 @@ class Footprint:
         """On the fullest device."""
         devices = dict.fromkeys((plan.device, *plan.layer_devices))
         weights = max(self._resident(plan, device) for device in devices)
-        slack = _ALLOCATOR_SLACK if plan.device.type == "cpu" else 1.15
-        working = slack * max(self._in_layers(plan), self._in_head(plan)) + self._cached(plan)
+        working = self.working(plan) + self._cached(plan)
         return int(
             self.baseline + _RUNNING_BYTES[plan.device.type] + kernel_cache_bytes(plan.device) + weights + working
         )
+
+    def working(self, plan: Plan) -> int:
+        """What a batch needs for a moment."""
+        slack = _ALLOCATOR_SLACK if plan.device.type == "cpu" else 1.15
+        return int(slack * max(self._in_layers(plan), self._in_head(plan)))
 
     def _resident(self, plan: Plan, device: torch.device) -> int:
         shape, storage = self.shape, self.storage

@@ -95,7 +95,7 @@ class Body:
             raise EvalkitError(
                 f"{extension.method} cannot reach a model whose forward was replaced by a plain function."
             )
-        self._tail = builder.tail
+        self._tail, self.layers = builder.tail, builder.layers
         self._choose_attention()
         self._extend(extension, trained)
         accepted = inspect.signature(self.module.forward).parameters

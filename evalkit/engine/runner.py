@@ -101,9 +101,6 @@ class Runner:
     def _keep_to_budget(self) -> None:
         """Nothing stops a process from passing its budget on the CPU, so a wrong prediction is caught here."""
         engine = self.worker.engine
-        device = engine.plan.device
-        if device.type == "cpu" and devices.used_bytes(device) > 0.97 * engine.predicted_peak:
-            devices.trim_heap()  # Over many batches of different shapes, the heap fills with gaps.
         if engine.request.budget and (peak := self.peak.read()) > max(engine.request.budget, self._peak_seen):
             self._peak_seen = peak
             log.warning("Memory reached %s, which is over the budget. Stepping down.", format_size(peak))

@@ -76,6 +76,7 @@ class ShadowBuilder:
         self, loaded: Loaded, plan: Plan, replacements: dict[int, nn.Module], fuse: bool, read_rows: bool
     ) -> None:
         self.tail = interface.Tail()
+        self.layers: list[nn.Module] = []
         self.runs_originals = False  # Some of the loaded modules themselves will run, untouched by any extension.
         self._loaded, self._plan, self._fuse, self._read_rows = loaded, plan, fuse, read_rows
         self._copies: dict[int, nn.Module] = dict(replacements)
@@ -113,8 +114,10 @@ class ShadowBuilder:
                 if plan.dtype != "bf16-native":
                     feedforward.fuse(shadow, graph)
                 shadow = feedforward.FeedForward(fx.GraphModule(shadow, graph), plan.slice_tokens, tail)
-        if layer is not None and device != plan.device:
-            _run_on(shadow, device, plan.device)
+        if layer is not None:
+            self.layers.append(shadow)
+            if device != plan.device:
+                _run_on(shadow, device, plan.device)
         self._copies[id(module)] = shadow
         return shadow
 

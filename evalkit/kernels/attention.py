@@ -39,8 +39,11 @@ class Sight:
     allowed: Callable[[slice, slice], Tensor] | None = None
 
     def blocks(self, queries: int, size: int) -> Iterator[tuple[slice, slice]]:
-        """Each block of queries, with the keys that any of them can see."""
-        for start in range(0, queries, size):
+        """Each block of queries, with the keys that any of them can see.
+
+        The largest comes first, so that each block's scores fit in the memory that the last one freed.
+        """
+        for start in reversed(range(0, queries, size)):
             stop = min(start + size, queries)
             first_key = max(0, self.offset + start - self.window + 1) if self.window else 0
             yield slice(start, stop), slice(first_key, self.offset + stop)

@@ -76,7 +76,8 @@ class _Trainer(Trainer):
 class _EndWithEvaluation(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step == state.max_steps:
-            control.should_log = control.should_evaluate = control.should_save = True
+            control.should_log = control.should_evaluate = True
+            control.should_save = False  # Trainer would go on from such a checkpoint for one step too many.
 
 
 def fit(
