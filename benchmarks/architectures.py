@@ -1,13 +1,9 @@
 """`make sweep`: a tiny random model of every causal-LM class in transformers, against its own forward."""
 
-import os
 import sys
 import tempfile
 import warnings
 from collections import defaultdict
-
-os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical")
-os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import torch
 from accelerate import init_empty_weights

@@ -1,7 +1,6 @@
 """What the benchmarks share: the text, the device, and how tables are printed."""
 
 import argparse
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -17,8 +16,6 @@ FIVE_MODELS = {
     "gpt2": 1024,
     "smollm2-135m": 2048,
 }
-os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def show(title: str, rows: list[dict]) -> None:

@@ -77,8 +77,8 @@ def memory(given: Namespace) -> None:
         (4096, "f32", None),
         (8192, "f32", None),
         (16384, "f32", None),
-        (8192, "f32", "900MiB"),
-        (8192, "bf16", "900MiB"),
+        (8192, "f32", "1152MiB"),
+        (8192, "bf16", "1152MiB"),
     ]
     for length, dtype, budget, extend in [(*run, extended) for run in runs] + [(8192, "f32", None, "none")]:
         np.save(path, np.resize(_tikal(length)[0].numpy(), length))

@@ -103,7 +103,8 @@ def test_it_never_evaluates_on_text_that_it_trains_on():
 
 
 def test_scoring_never_imports_training(checkpoint, texts_file):
-    code = f"import sys, evalkit; evalkit.score({checkpoint!r}, data={texts_file!r}); print('evalkit.training' in sys.modules)"
+    call = f"evalkit.score({checkpoint!r}, data={texts_file!r})"
+    code = f"import sys, evalkit; {call}; print('evalkit.training' in sys.modules)"
     assert run_python(code).stdout == "False\n"
 
 

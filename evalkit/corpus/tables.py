@@ -151,7 +151,8 @@ def _separated_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterat
         mark = marks[top] or ""
         if len(columns) > 1 and (rival := _rival_header(lines[: top + 1], mark)):
             raise EvalkitError(
-                f"{path.name} has no plain header: it may be {rival!r}, or line {top + 1}. Name the column with --field."
+                f"{path.name} has no plain header: it may be {rival!r}, or line {top + 1}. "
+                "Name the column with --field."
             )
         # Spaces after separators are padding only if the header has them too.
         padded = mark + " " in lines[top]

@@ -13,7 +13,7 @@ from evalkit.options import Dtype
 from evalkit.units import MIB, format_size
 
 # The prediction may be this far under the truth, and the budget still holds.
-_MARGIN = 1.08
+_MARGIN = 1.12
 
 
 def fitting_plans(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...], budget: int) -> list[Plan]:

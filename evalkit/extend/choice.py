@@ -19,7 +19,7 @@ _SETTINGS = {
 # The default window, and the largest distance that the model is shown, as shares of its trained length.
 # docs/long-context.md has the measurements behind them.
 _WINDOW_SHARE = 1 / 4
-_DISTANCE_SHARE = 1 / 2
+_DISTANCE_SHARE = 3 / 4
 
 
 def parse_extension(text: str) -> Extension:

@@ -27,6 +27,7 @@ def _results(record: BaseRecord) -> Iterator[EvalResult]:
         if value is not None:
             settings = record.settings.model_dump(mode="json", exclude_none=True)  # type: ignore[attr-defined]
             settings["extension"] = str(record.settings.extension)  # type: ignore[attr-defined]
+            set_up = ", ".join(str(settings[name]) for name in _NAMED if name in settings)
             yield EvalResult(
                 task_type="text-generation",
                 dataset_type="Salesforce/wikitext" if record.text.name == "wikitext-103" else record.text.name,
@@ -37,7 +38,7 @@ def _results(record: BaseRecord) -> Iterator[EvalResult]:
                 if record.text.limit or record.text.field or "max_windows" in settings
                 else None,
                 metric_type=metric,
-                metric_name=f"{metric.replace('_', ' ')} ({', '.join(str(settings[n]) for n in _NAMED if n in settings)})",
+                metric_name=f"{metric.replace('_', ' ')} ({set_up})",
                 metric_value=round(value, 5),
                 metric_args=settings,
             )
