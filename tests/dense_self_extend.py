@@ -1,7 +1,7 @@
-"""Self-Extend as its definition reads: two full score matrices, with RoPE applied by the model's own function."""
+"""Self-Extend as its definition reads: two full score matrices, each from the model's own layer at those positions."""
 
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
@@ -10,9 +10,7 @@ import torch
 @contextmanager
 def dense_self_extend(model, group, window, trained):
     """For a model on eager attention, one sequence at a time and without a cache."""
-    source = sys.modules[type(model).__module__]
-    rotate, rotary = source.apply_rotary_pos_emb, model.base_model.rotary_emb
-    tables, far = {}, []
+    tables, caught, far = {}, [], []
 
     def note_grouped_tables(module, arguments, keywords, output):
         keywords = dict(keywords)
@@ -21,28 +19,36 @@ def dense_self_extend(model, group, window, trained):
         grouped = positions // group + window - window // group, positions // group
         tables[output[0].data_ptr()] = [module.forward(x, its, *rest, **keywords) for its in grouped]
 
-    def rotate_both_ways(query, key, cos, sin, *rest, **keywords):
-        for_queries, for_keys = tables[cos.data_ptr()]
-        far[:] = rotate(query, key, *for_queries)[0], rotate(query, key, *for_keys)[1]
-        return rotate(query, key, cos, sin, *rest, **keywords)
+    def catch(module, query, key, value, *_, **__):
+        caught[-1].append((query, key))
+        return value.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
+
+    def run_at_grouped_positions(module, arguments, keywords):
+        with patch.object(source, "eager_attention_forward", catch):
+            for its in tables[keywords["position_embeddings"][0].data_ptr()]:
+                caught.append([])
+                module.forward(*arguments, **keywords | {"position_embeddings": its})
+        far[:] = [(query, key) for (query, _), (_, key) in zip(*caught, strict=True)]
+        caught.clear()
 
     def attention(module, query, key, value, mask, scaling, softcap=None, sliding_window=None, s_aux=None, **_):
         def repeated(part):
             return part.repeat_interleave(query.shape[1] // part.shape[1], 1)
 
-        scores = query @ repeated(key).mT * scaling
-        if far and not (sliding_window and sliding_window <= trained):
+        scores, (far_query, far_key) = query @ repeated(key).mT * scaling, far.pop(0)
+        if not (sliding_window and sliding_window <= trained):
             positions = torch.arange(query.shape[2], device=query.device)
-            scores = scores.where(positions[:, None] - positions < window, far[0] @ repeated(far[1]).mT * scaling)
-        far.clear()
+            scores = scores.where(positions[:, None] - positions < window, far_query @ repeated(far_key).mT * scaling)
         scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + mask
         if s_aux is not None:
             scores = torch.cat([scores, s_aux.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
         return (scores.softmax(-1)[..., : key.shape[2]] @ repeated(value)).transpose(1, 2).contiguous(), None
 
-    with (
-        rotary.register_forward_hook(note_grouped_tables, with_kwargs=True),
-        patch.object(source, "apply_rotary_pos_emb", rotate_both_ways),
-        patch.object(source, "eager_attention_forward", attention),
-    ):
+    source = sys.modules[type(model).__module__]
+    with ExitStack() as stack:
+        stack.enter_context(model.base_model.rotary_emb.register_forward_hook(note_grouped_tables, with_kwargs=True))
+        stack.enter_context(patch.object(source, "eager_attention_forward", attention))
+        for module in model.modules():
+            if type(module).__name__.endswith("Attention"):
+                stack.enter_context(module.register_forward_pre_hook(run_at_grouped_positions, with_kwargs=True))
         yield

@@ -33,7 +33,7 @@ ROUTES = {
 @pytest.mark.parametrize("route", ROUTES)
 @given(
     queries=st.sampled_from([1, 2, 37, 130, 600]),
-    offset=st.sampled_from([0, 1, 50, 300]),
+    offset=st.sampled_from([0, 1, 50, 300, 1900, 4096]),
     window=st.sampled_from([None, 1, 2, 40, 128, 300, 5000]),
     key_heads=st.sampled_from([1, 2]),
     cap=st.sampled_from([None, 4.0]),

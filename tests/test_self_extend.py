@@ -32,6 +32,8 @@ ROPE_MODELS = {
         "cohere",
         "smollm3",
         "glm",
+        "phi",
+        "nanochat",
         "gpt_oss",
     ]
 } | {

@@ -154,7 +154,7 @@ class Footprint:
     def _in_layers(self, plan: Plan) -> int:
         shape, tokens, each = self.shape, self._tokens(plan), plan.stream_dtype.itemsize
         stream = _STREAM_COPIES * shape.width * tokens * each
-        copies = _PROJECTION_COPIES + (1 if self.self_extend else 0)
+        copies = _PROJECTION_COPIES + (0.5 if self.self_extend else 0)
         attention = int(copies * shape.projections * tokens * each)
         if self.shortcuts.attention:
             at_once = SCORES_AT_ONCE["cpu" if plan.device.type == "cpu" else "accelerator"]

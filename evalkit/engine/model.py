@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from evalkit.engine.devices import is_out_of_memory
 from evalkit.engine.head import Finish, Head, OwnHead, TiledHead
@@ -99,7 +100,8 @@ class Body:
         self._choose_attention()
         self._extend(extension, trained)
         accepted = inspect.signature(self.module.forward).parameters
-        self._without_cache = {"use_cache": False} if "use_cache" in accepted else {}
+        has_cache = "use_cache" in accepted or ("kwargs" in accepted and isinstance(self.module, PreTrainedModel))
+        self._without_cache = {"use_cache": False} if has_cache else {}
 
     def _choose_attention(self) -> None:
         for config in interface.configs_of(self.module):

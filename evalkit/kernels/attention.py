@@ -20,6 +20,7 @@ LOG2_E = math.log2(math.e)
 # Finite, so that a query that sees nothing (padding) gives no NaN for later layers to spread.
 _HIDDEN = -1e30
 SCORES_AT_ONCE = {"cpu": 2**22, "accelerator": 2**25}
+_KEYS_AT_ONCE = 2048
 _FUSED_BLOCK = {"cpu": 128, "accelerator": 1024}
 # Below this many scores a head, a call for each head costs more than oneDNN gains.
 _ONEDNN_FROM_SCORES = 2**17
@@ -131,6 +132,7 @@ def _attend_explicitly(
         _attend_blocks(query, key.float(), value.float(), scale, sight, cap, size, result)
         return result
     # Tall blocks multiply faster, but waste more work on the masked corners.
+    reach = min(reach, _KEYS_AT_ONCE) if sight.is_plain(queries) else reach
     size = 512 if sharing == 1 and not sight.window else 256
     size = int(max(64, min(size, SCORES_AT_ONCE["cpu"] // (sharing * reach) // 64 * 64)))
     for row, head in product(range(batch), range(key.shape[1])):
@@ -153,15 +155,24 @@ def _attend_blocks(
 ) -> None:
     """Scores are kept in base 2, because `exp2` is several times faster than `exp` on the CPU."""
     query = query.float() * (scale / cap if cap else scale * LOG2_E)
-    for rows, keys in sight.blocks(query.shape[-2], size):
+    stretch = _KEYS_AT_ONCE if key.ndim == 2 and sight.is_plain(query.shape[-2]) else math.inf
+
+    def over(rows: slice, keys: slice, masked: bool) -> Attended:
         scores = _times_transposed(query[..., rows, :], key[..., keys, :])
         if cap:
             scores.tanh_().mul_(cap * LOG2_E)
-        top = _hide(scores, sight, rows, keys).amax(-1, keepdim=True)
+        top = (_hide(scores, sight, rows, keys) if masked else scores).amax(-1, keepdim=True)
         total = scores.sub_(top).exp2_().sum(-1, keepdim=True)
-        into.output[..., rows, :] = _times_transposed(scores, value[..., keys, :].mT).div_(total)
-        into.log_sum[..., rows] = total.log2_().add_(top).squeeze(-1)
-    into.log_sum.div_(LOG2_E)
+        output = _times_transposed(scores, value[..., keys, :].mT).div_(total)
+        return Attended(output, total.log2_().add_(top).squeeze(-1).div_(LOG2_E))
+
+    for rows, keys in sight.blocks(query.shape[-2], size):
+        # Whole stretches of keys that every row sees go separately, which keeps shapes few and scores small.
+        stretches = int((sight.offset + rows.start) // stretch)
+        result = over(rows, slice(max(keys.start, stretches * _KEYS_AT_ONCE), keys.stop), masked=True)
+        for start in range(0, stretches * _KEYS_AT_ONCE, _KEYS_AT_ONCE):
+            result = merge(result, over(rows, slice(start, start + _KEYS_AT_ONCE), masked=False))
+        into.output[..., rows, :], into.log_sum[..., rows] = result
 
 
 def _times_transposed(rows: Tensor, matrix: Tensor) -> Tensor:
