@@ -159,5 +159,5 @@ def main() -> None:
 def _fail(message: str) -> None:
     print(f"evalkit: {message}", file=sys.stderr)
     if path := os.environ.get(FAILURE_FILE):
-        Path(path).write_text(message)
+        Path(path).write_text(message, "utf-8", "replace")
     sys.exit(2)

@@ -1,6 +1,7 @@
 """Settings for the whole process, which are the CLI's to make and never the library's."""
 
 import ctypes
+import io
 import logging
 import os
 import platform
@@ -27,6 +28,8 @@ def prepare(quiet: bool) -> None:
         os.environ.setdefault(cache, "96")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Results quote users' text, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8")
     keep_freed_memory()
 
 

@@ -55,4 +55,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
 
 def wrong_encoding(path: Path, encoding: str) -> EvalkitError:
     name = "UTF-8" if encoding == "utf-8-sig" else encoding
-    return EvalkitError(f"{path.name} is not {name} text. Name its encoding, as in --encoding cp1252 or utf-16.")
+    return EvalkitError(
+        f"{path.name} is not {name} text, or holds NUL characters. "
+        "Name its encoding, as in --encoding cp1252 or utf-16."
+    )

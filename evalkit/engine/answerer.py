@@ -21,6 +21,10 @@ class Question(Job):
     is_settled: Callable[[list[int]], bool]
     max_new_tokens: int
 
+    @property
+    def tokens_done(self) -> int:
+        return len(self.tokens)
+
 
 class Answerer:
     def __init__(self, engine: Engine) -> None:

@@ -20,7 +20,7 @@ from evalkit.units import MIB
 
 # The next four are fitted to the runs of benchmarks/budget.py.
 # Library code that is paged in, and the text being worked on.
-_RUNNING_BYTES = {"cpu": 75 * MIB, "cuda": 192 * MIB, "mps": 256 * MIB}
+_RUNNING_BYTES = {"cpu": 65 * MIB, "cuda": 192 * MIB, "mps": 256 * MIB}
 _STREAM_COPIES = 7  # Tensors of the residual stream's size that are alive at once.
 _PROJECTION_COPIES = 1.5  # Of each projection's output: itself, and its rotated or reshaped form.
 _ALLOCATOR_SLACK = 1.35  # Freed blocks that the next request does not fit.
@@ -158,11 +158,13 @@ class Footprint:
         attention = int(copies * shape.projections * tokens * each)
         if self.shortcuts.attention:
             at_once = SCORES_AT_ONCE["cpu" if plan.device.type == "cpu" else "accelerator"]
-            attention += 3 * 4 * min(at_once, shape.heads * tokens * self.longest // 4)
+            attention += (6 if plan.device.type == "cpu" else 12) * min(
+                at_once, shape.heads * tokens * self.longest // 4
+            )
         else:  # The model's own attention holds its scores, a mask and their softmax.
             attention += 3 * 4 * shape.heads * self.longest * tokens
         rows = min(tokens, plan.slice_tokens) if self.shortcuts.fuses else tokens
-        feed = (2 * shape.feedforward * rows + 2 * shape.width * tokens) * each
+        feed = (3 * shape.feedforward * rows // 2 + 2 * shape.width * tokens) * each
         fetched = 0
         if plan.widen_on_use or plan.streamed_layers:
             fetched = shape.largest_block * plan.product_dtype.itemsize

@@ -22,6 +22,11 @@ class Job:
     first: int
     targets: Ids
 
+    @property
+    def tokens_done(self) -> int:
+        """What it adds to the rate on the progress bar."""
+        return len(self.targets)
+
     @cached_property
     def id(self) -> bytes:
         """By content, so that finished work is recognised whatever the batches or ranks were."""

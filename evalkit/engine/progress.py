@@ -6,6 +6,7 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
+from evalkit.engine.jobs import Values
 from evalkit.units import format_duration
 
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 3, 30
@@ -29,7 +30,7 @@ class Progress:
         self._start = time.monotonic()
         self._next_line = self._start + _FIRST_LINE_SECONDS
         self._share = self._resumed_share = self._nats = 0.0
-        self._tokens = self._resumed_tokens = 0
+        self._tokens = self._resumed_tokens = self._targets = 0
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -41,8 +42,9 @@ class Progress:
         if error is None and self._tokens:
             self._print(f"done in {format_duration(time.monotonic() - self._start)}")
 
-    def advance(self, share: float, tokens: int, nats: float, resumed: bool = False) -> None:
-        self._share, self._tokens, self._nats = self._share + share, self._tokens + tokens, self._nats + nats
+    def advance(self, share: float, tokens: int, losses: Values, resumed: bool = False) -> None:
+        self._share, self._tokens = self._share + share, self._tokens + tokens
+        self._targets, self._nats = self._targets + len(losses), self._nats + float(losses.sum(dtype=float))
         if resumed:
             self._resumed_share += share
             self._resumed_tokens += tokens
@@ -57,7 +59,7 @@ class Progress:
 
     def _status(self, state: str) -> str:
         rate = (self._tokens - self._resumed_tokens) / max(time.monotonic() - self._start, 1e-9)
-        return f"{state}, {rate:,.0f} tokens/s, loss {self._nats / max(self._tokens, 1):.4f}"
+        return f"{state}, {rate:,.0f} tokens/s, loss {self._nats / max(self._targets, 1):.4f}"
 
     def _print(self, state: str) -> None:
         self._console.print(f"{self._label}: {self._status(state)}", soft_wrap=True)

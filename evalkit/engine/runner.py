@@ -111,6 +111,6 @@ def _size(jobs: Sequence[Job]) -> int:
     return sum(len(job.tokens) for job in jobs)
 
 
-def _tally(finished: list[tuple[Job, Done]]) -> tuple[int, float]:
+def _tally(finished: list[tuple[Job, Done]]) -> tuple[int, Values]:
     losses = np.concatenate([result.values[: len(job.targets)] for job, result in finished])
-    return len(losses), float(losses.sum(dtype=np.float64))
+    return sum(job.tokens_done for job, _ in finished), losses

@@ -87,9 +87,9 @@ def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcom
             env=os.environ | {FAILURE_FILE: str(message)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            text=True,
+            encoding="utf-8",
         )
-        reason = message.read_text() if message.exists() else f"It ended with status {finished.returncode}."
+        reason = message.read_text("utf-8") if message.exists() else f"It ended with status {finished.returncode}."
     if finished.returncode:
         # What the network said differs from day to day, and would change the tables for nothing.
         reason = re.sub(r"(?<=did not serve it) \(.*\)", "", reason)
