@@ -167,7 +167,7 @@ class ShadowBuilder:
                 parameters[name] = placeholder(parameter.shape, dtype, device)
                 fetch = self._loaded.weights[prefix + name]
                 if self._read_rows and is_table(module) and name == "weight":
-                    shadow.__class__, shadow.fetch = _reading_rows(module.__class__), fetch
+                    shadow.__class__, shadow.fetch = _reading_rows(shadow.__class__), fetch
                 else:
                     its_keep = Keep.STORED if keep is Keep.READY and dtype != plan.product_dtype else keep
                     parameters.weights[name] = Weight(fetch, dtype, device, its_keep)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -44,6 +44,7 @@ def _choose(options: TrainOptions) -> tuple[Corpus, Corpus]:
     if options.validation or options.data == "wikitext-103":
         data = options.validation or options.data
         return whole, open_corpus(options.model_copy(update={"data": data, "split": None, "limit": None}))
+    readers: tuple[Callable[[], Iterator[str]], ...]
     if whole.documents > 1:
         kept = whole.documents - min(_MOST_HELD_OUT, math.ceil(whole.documents * _HELD_OUT_SHARE))
         readers = (lambda: islice(whole.texts(), kept)), (lambda: islice(whole.texts(), kept, None))
