@@ -17,6 +17,7 @@ from evalkit.extend.choice import reach
 from evalkit.models.names import hub_id
 from evalkit.units import MIB
 from tests.dense_self_extend import dense_self_extend
+from tests.tensor_meter import TensorMeter
 
 _TRAINED = 2048
 
@@ -69,33 +70,26 @@ def speed(given: Namespace) -> None:
     show("The model's own forward on the article Tikal, window 512", rows)
 
 
+@torch.no_grad()
 def memory(given: Namespace) -> None:
-    rows, path, base = [], given.scratch / "ids.npy", None
-    extended = "self-extend:group=16,window=512"
-    runs = [
-        (64, "f32", None),
-        (4096, "f32", None),
-        (8192, "f32", None),
-        (16384, "f32", None),
-        (8192, "f32", "1152MiB"),
-        (8192, "bf16", "1152MiB"),
-    ]
-    for length, dtype, budget, extend in [(*run, extended) for run in runs] + [(8192, "f32", None, "none")]:
-        np.save(path, np.resize(_tikal(length)[0].numpy(), length))
-        options = {"ctx": length, "dtype": dtype, "memory": budget, "extend": extend, "device": given.device}
-        (record,) = run_evalkit("score", given.scratch, model="pythia-70m-deduped", data=path, **options).records
-        peak = record["run"]["peak_memory_bytes"] / MIB
-        base = base or peak
-        rows.append(
-            {
-                **options,
-                "Seconds": f"{record['run']['seconds']:.2f}",
-                "Peak MiB": f"{peak:.0f}",
-                "Over 64 tokens'": f"{peak - base:.0f}",
-                "Loss": f"{record['metrics']['loss']:.5f}",
-            }
-        )
-    show("One window of pythia-70m-deduped through `evalkit score`", rows)
+    model, rows = AutoModelForCausalLM.from_pretrained(hub_id("pythia-14m"), dtype=torch.float32).to(given.device), []
+    with evalkit.self_extend(model, 16, 512):
+        for length in (4096, 8192, 16384):
+            with TensorMeter() as meter:
+                model(torch.ones(1, length, dtype=torch.long, device=given.device), use_cache=False, logits_to_keep=1)
+            rows.append({"Tokens": length, "Peak of live tensors, MiB": f"{meter.peak_bytes / MIB:.1f}"})
+    show("Working memory of pythia-14m's forward under Self-Extend", rows)
+
+
+def budget(given: Namespace) -> None:
+    rows, path = [], given.scratch / "ids.npy"
+    np.save(path, _tikal(8192)[0].numpy())
+    shared = {"model": "pythia-70m-deduped", "ctx": 8192, "extend": "self-extend:group=16,window=512", "data": path}
+    for dtype, size in [("f32", None), ("f32", "1152MiB"), ("bf16", "1152MiB")]:
+        (record,) = run_evalkit("score", given.scratch, dtype=dtype, memory=size, device=given.device, **shared).records
+        peak, loss = record["run"]["peak_memory_bytes"] / MIB, record["metrics"]["loss"]
+        rows.append({"dtype": dtype, "Budget": size, "Peak MiB": f"{peak:.0f}", "Loss": f"{loss:.5f}"})
+    show("One window of 8,192 tokens of pythia-70m-deduped through `evalkit score`", rows)
 
 
 def rule(given: Namespace) -> None:
@@ -129,4 +123,4 @@ def rule(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_parts([speed, memory, rule], __doc__)
+    run_parts([speed, memory, budget, rule], __doc__)

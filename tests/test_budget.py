@@ -10,7 +10,6 @@ from itertools import pairwise
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
 import evalkit
@@ -20,6 +19,7 @@ from evalkit.engine import engine
 from evalkit.engine.plan import Plan
 from evalkit.engine.scorer import Scorer
 from evalkit.units import GIB, parse_size
+from tests.tensor_meter import TensorMeter
 from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 
 STEPS = {
@@ -66,25 +66,15 @@ def test_running_out_of_memory_steps_down_and_goes_on(checkpoint, monkeypatch):
         evalkit.score(checkpoint, data=text, out=None)
 
 
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and not result.is_mkldnn and not result.is_meta:
-            self.elements = max(self.elements, result.untyped_storage().nbytes() // result.element_size())
-        return result
-
-
 @pytest.mark.parametrize(
     ("model_type", "extend"),
     [("mistral", "none"), ("gemma2", "none"), ("llama4_text", "none"), ("gemma2", "self-extend")],
 )
 def test_nothing_is_length_by_length(model_type, extend):
-    with LargestTensor() as largest:
+    with TensorMeter() as meter:
         text = [" ".join(TEXTS) * 12]
         record = evalkit.score(tiny_model(model_type), tiny_tokenizer(), data=text, ctx=4096, extend=extend, out=None)
-    assert record.metrics.tokens_in_full_windows and largest.elements < 0.6 * 4096**2
+    assert record.metrics.tokens_in_full_windows and meter.largest_elements < 0.6 * 4096**2
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from evalkit import EvalkitError
 from evalkit.extend.choice import reach, resolve_extension
 from evalkit.records.schema import Extension
 from tests.dense_self_extend import dense_self_extend
+from tests.tensor_meter import TensorMeter
 from tests.tiny import TEXTS, TRAINED, VOCABULARY, plain_loss, save, tiny_model, tiny_tokenizer
 
 ROPE_MODELS = {
@@ -217,3 +218,13 @@ def test_the_patch_runs_under_autocast():
         expected = model(IDS).logits
         with torch.autocast("cpu", torch.bfloat16):
             torch.testing.assert_close(model(IDS).logits.float(), expected, atol=0.3, rtol=0)
+
+
+def test_doubling_the_length_at_most_doubles_the_working_memory():
+    model, peaks = tiny_model(), []
+    with evalkit.self_extend(model, group=256, window=16):
+        for length in (2048, 4096):
+            with TensorMeter() as meter:
+                model(torch.ones(1, length, dtype=torch.long), use_cache=False, logits_to_keep=1)
+            peaks.append(meter.peak_bytes)
+    assert peaks[0] < peaks[1] <= 2 * peaks[0]
