@@ -30,7 +30,7 @@ def _command(given: Namespace, out: Path, ranks: int = 1, memory: str = "8GiB") 
     ]
     options = [
         "--model=pythia-14m",
-        f"--limit={2 * given.articles}",
+        f"--limit={3 * given.articles}",
         f"--memory={memory}",
         f"--out={out}",
         "--json",
@@ -84,7 +84,7 @@ def _row(what: str, survived: list[int], command: list[str], expected: dict) -> 
 
 
 def kills(given: Namespace) -> None:
-    (plain,) = run_evalkit("score", given.scratch, model="pythia-14m", limit=2 * given.articles, device="cpu").records
+    (plain,) = run_evalkit("score", given.scratch, model="pythia-14m", limit=3 * given.articles, device="cpu").records
     random, rows = Random(0), []
     for run in range(_KILLS // _KILLS_A_RUN):
         out = given.scratch / str(run)
