@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 from random import Random
@@ -83,26 +84,39 @@ def _row(what: str, survived: list[int], command: list[str], expected: dict) -> 
     }
 
 
+def _uninterrupted(given: Namespace) -> dict:
+    options = {"model": "pythia-14m", "limit": 3 * given.articles, "device": "cpu"}
+    return run_evalkit("score", given.scratch, **options).records[0]["metrics"]
+
+
 def kills(given: Namespace) -> None:
-    (plain,) = run_evalkit("score", given.scratch, model="pythia-14m", limit=3 * given.articles, device="cpu").records
-    random, rows = Random(0), []
-    for run in range(_KILLS // _KILLS_A_RUN):
-        out = given.scratch / str(run)
+    def killed_again_and_again(run: int) -> dict:
+        random, out = Random(run), given.scratch / str(run)
         # Some kills fall while it starts and loads, the rest while it scores.
         moments = [
             (random.uniform(0, 4), False) if random.random() < 0.3 else (random.uniform(0, 0.5), True)
             for _ in range(_KILLS_A_RUN)
         ]
         survived = [_interrupt(_command(given, out), out, *moment) for moment in moments]
-        rows.append(_row(f"{_KILLS_A_RUN} kills", survived, _command(given, out), plain["metrics"]))
+        return _row(f"{_KILLS_A_RUN} kills", survived, _command(given, out), expected)
+
+    expected = _uninterrupted(given)
+    with ThreadPoolExecutor(2) as pool:
+        rows = list(pool.map(killed_again_and_again, range(_KILLS // _KILLS_A_RUN)))
+    show(f"pythia-14m, {expected['windows']} windows", rows)
+
+
+def ranks(given: Namespace) -> None:
     out = given.scratch / "ranks"
     survived = [
         _interrupt(_command(given, out, 2), out, 0.2, True),
-        _interrupt(_command(given, out, 1, "640MiB"), out, 0.2, True, signal.SIGINT),
+        _interrupt(_command(given, out, 1, "750MiB"), out, 0.2, True, signal.SIGINT),
     ]
-    rows.append(_row("2 ranks, 1, then 3; other budgets", survived, _command(given, out, 3, "1GiB"), plain["metrics"]))
-    show(f"pythia-14m, {plain['metrics']['windows']} windows", rows)
+    row = _row("2 ranks, 1, then 3", survived, _command(given, out, 3, "1GiB"), _uninterrupted(given))
+    show("Killed, then stopped with Ctrl-C, under other ranks and budgets each time", [row])
 
 
 if __name__ == "__main__":
-    run_parts([kills], __doc__)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would hand down "ignore".
+    os.environ["OMP_NUM_THREADS"] = "1"  # Two runs go side by side.
+    run_parts([kills, ranks], __doc__)
