@@ -199,3 +199,12 @@ def test_a_page_that_evalkit_did_not_write_is_not_overwritten(here):
     Path("results/index.html").write_text("Mine")
     with pytest.raises(EvalkitError, match="would be lost"):
         evalkit.leaderboard()
+
+
+def test_a_relative_data_folder_holds_for_a_suite_in_another_folder(monkeypatch):
+    for folder in ("data", "suites"):
+        Path(folder).mkdir()
+    Path("data/wiki.valid.raw").write_text("Found, and not WikiText.")
+    Path("suites/one.toml").write_text('score = ["gpt2"]')
+    monkeypatch.setenv("EVALKIT_DATA_DIR", "data")
+    assert "hash differs" in evalkit.leaderboard("suites/one.toml").not_run[0]["Reason"]

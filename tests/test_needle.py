@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -180,7 +180,7 @@ def test_answers_and_losses_equal_plain_greedy_decoding(model_type, extend):
                 ids, whole = (tokenizer(text + more)["input_ids"] for more in ("", " " + trial.expected[0]))
                 assert tokenizer.decode(plain_answer(model, ids, 7)).startswith(trial.answer.rstrip("\ufffd"))
                 assert trial.answer_loss == pytest.approx(
-                    float(plain_losses(model, whole)[len(ids) - 1 :].sum()), abs=1e-3
+                    float(plain_losses(partial(model, use_cache=False), whole)[len(ids) - 1 :].sum()), abs=1e-3
                 )
     assert record.metrics.cut_off and any(trial.answer for cell in record.cells for trial in cell.trials)
 

@@ -84,7 +84,7 @@ def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcom
         finished = subprocess.run(
             words,
             cwd=entry.folder,
-            env=os.environ | {FAILURE_FILE: str(message)},
+            env=_environment() | {FAILURE_FILE: str(message)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             encoding="utf-8",
@@ -96,6 +96,12 @@ def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcom
         return Outcome(model=model, command=described, failure=_without_paths(reason))
     keys = [json.loads(line)["key"] for line in finished.stdout.splitlines() if line.startswith('{"format"')]
     return Outcome(model=model, command=described, records=keys, local_hashes=hashes)
+
+
+def _environment() -> dict[str, str]:
+    """An entry runs in its suite's folder, where a relative path would mean another place."""
+    folder = os.environ.get("EVALKIT_DATA_DIR")
+    return dict(os.environ) | ({"EVALKIT_DATA_DIR": str(Path(folder).expanduser().resolve())} if folder else {})
 
 
 def _without_paths(text: str) -> str:
