@@ -1,80 +1,100 @@
-"""`make sweep`: a tiny random model of every causal-LM class in transformers, against its own forward."""
+"""`make sweep`: a tiny random model of every causal-LM type in transformers, against its own forward.
+
+Give types to check only those. It fails if any result is wrong, or any run ends in a traceback.
+"""
 
 import sys
 import tempfile
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
+from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import evalkit
+from benchmarks.tiny_configs import tiny_configs
 from evalkit.errors import EvalkitError, first_line
 from tests.dense_self_extend import dense_self_extend
-from tests.tiny import TEXTS, TRAINED, plain_loss, randomised, save, tiny_config, tiny_tokenizer
+from tests.tiny import TEXTS, TRAINED, plain_loss, randomised, save, tiny_tokenizer
 
-_MOST_PARAMETERS, _TOLERANCE = 20_000_000, 1e-4
-_TEXTS = [TEXTS[2][:200], TEXTS[1]]
-
-
-def _build(model_type: str, folder: str) -> torch.nn.Module:
-    config = tiny_config(model_type)
-    with init_empty_weights(include_buffers=True):
-        if AutoModelForCausalLM.from_config(config).num_parameters() > _MOST_PARAMETERS:
-            raise ValueError("not tiny")
-    randomised(config).save_pretrained(folder)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+_MOST_PARAMETERS, _TOLERANCE = 30_000_000, 1e-4
+_LONG, _SHORT = [TEXTS[2][:220], TEXTS[1]], [TEXTS[0][:120]]  # Past the trained length, and within it.
 
 
-def _outcome(expected: float | None, folder: str, tokenizer: str, **options: object) -> str:
+def _build(model_type: str, folder: Path) -> torch.nn.Module:
+    """As it comes back from its files, and able to run."""
+    failures = []
+    for settings in tiny_configs(model_type):
+        try:
+            config = AutoConfig.for_model(**settings)
+            with init_empty_weights(include_buffers=True):
+                if AutoModelForCausalLM.from_config(config).num_parameters() > _MOST_PARAMETERS:
+                    raise ValueError("it is not tiny")
+            save(folder, randomised(config))
+            model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+            _own_loss(model, _SHORT, 48)
+            return model
+        except Exception as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _own_loss(model: torch.nn.Module, texts: list[str], ctx: int) -> float:
+    return plain_loss(lambda ids: model(ids, use_cache=False), tiny_tokenizer(), texts, ctx)
+
+
+def _dense_loss(model: torch.nn.Module) -> float:
+    with dense_self_extend(model, 4, 16, TRAINED):
+        return _own_loss(model, _LONG, 100)
+
+
+def _outcome(expected: Callable[[], float], folder: Path, **options: object) -> str:
     try:
-        record = evalkit.score(folder, tokenizer, data=_TEXTS, dtype="f32", out=None, progress=False, **options)
+        loss = evalkit.score(folder, dtype="f32", device="cpu", out=None, progress=False, **options).metrics.loss
     except EvalkitError as error:
-        return f"refused: {str(error).replace(folder.rpartition('/')[2], 'it')[:90]}"
+        return f"refused: {error}"
     except Exception as error:
-        return f"CRASHED: {type(error).__name__}: {first_line(error)[:90]}"
-    if expected is None:
-        return "runs; the dense form does not fit it"
-    return (
-        "matches"
-        if abs(record.metrics.loss - expected) < _TOLERANCE
-        else f"WRONG: by {record.metrics.loss - expected:.4f}"
-    )
+        return f"CRASHED: {type(error).__name__}: {first_line(error)}"
+    try:
+        gap = loss - expected()
+    except Exception as error:
+        return f"UNCHECKED: the plain form failed: {first_line(error)}"
+    return "matches" if abs(gap) < _TOLERANCE else f"WRONG: by {gap:.5f}"
 
 
-def _check(model_type: str, tokenizer: str) -> tuple[str, str | None]:
-    with tempfile.TemporaryDirectory() as folder:
+def _check(model_type: str) -> tuple[str, dict[str, str]]:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, model_type)
         try:
             model = _build(model_type, folder)
-            expected = plain_loss(lambda ids: model(ids, use_cache=False), tiny_tokenizer(), _TEXTS, 48)
-        except Exception:
-            return "cannot be built tiny", None
-        if (plain := _outcome(expected, folder, tokenizer, ctx=48)) != "matches":
-            return plain, None
-        try:
-            with dense_self_extend(model, 4, 16, TRAINED):
-                dense = plain_loss(lambda ids: model(ids, use_cache=False), tiny_tokenizer(), _TEXTS, 100)
-        except Exception:
-            dense = None
-        return plain, _outcome(dense, folder, tokenizer, ctx=100, extend="self-extend:group=4,window=16")
+        except Exception as error:
+            return model_type, {"Building": f"not possible: {first_line(error)}"}
+        found = {"Scoring": _outcome(lambda: _own_loss(model, _LONG, 48), folder, data=_LONG, ctx=48)}
+        if found["Scoring"] == "matches":
+            in_pieces = {"data": _SHORT, "ctx": "full", "stride": 10}
+            found["Through its cache"] = _outcome(lambda: _own_loss(model, _SHORT, TRAINED), folder, **in_pieces)
+            extended = {"data": _LONG, "ctx": 100, "extend": "self-extend:group=4,window=16"}
+            found["Self-Extend"] = _outcome(lambda: _dense_loss(model), folder, **extended)
+        return model_type, found
 
 
 def main() -> None:
-    warnings.simplefilter("ignore")
     found: dict[tuple[str, str], list[str]] = defaultdict(list)
-    with tempfile.TemporaryDirectory() as scratch:
-        tokenizer = save(scratch)
-        for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            outcomes = _check(model_type, tokenizer)
-            print(model_type, *filter(None, outcomes), sep=" | ", file=sys.stderr, flush=True)
-            for check, outcome in zip(("Scoring", "Self-Extend"), outcomes, strict=True):
-                if outcome:
-                    found[check, outcome.partition(":")[0]].append(model_type)
+    with get_context("spawn").Pool(min(8, torch.get_num_threads())) as pool:
+        for model_type, outcomes in pool.imap(_check, sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+            for check, outcome in outcomes.items():
+                print(model_type, check, outcome, sep=" | ", file=sys.stderr, flush=True)
+                found[check, outcome.partition(":")[0]].append(model_type)
     for (check, outcome), names in sorted(found.items()):
         print(f"{check}, {outcome} ({len(names)}): {', '.join(names)}")
-    sys.exit(any(outcome in ("WRONG", "CRASHED") for _, outcome in found))
+    sys.exit(any(outcome.isupper() for _, outcome in found))
 
 
 if __name__ == "__main__":

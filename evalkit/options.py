@@ -249,6 +249,7 @@ class ConceptOptions(TextOptions):
     model_arg: Repeated = _as_in(MeasureOptions, "model_arg")
     device: str | None = _as_in(MeasureOptions, "device")
     out: Path | None = _as_in(MeasureOptions, "out")
+    progress: bool = _as_in(MeasureOptions, "progress")
 
 
 class TrainOptions(TextOptions):
@@ -275,3 +276,4 @@ class TrainOptions(TextOptions):
     tokenizer: NameOrPath | None = _as_in(MeasureOptions, "tokenizer")
     trust_remote_code: bool = _as_in(MeasureOptions, "trust_remote_code")
     out: Path | None = _as_in(MeasureOptions, "out")
+    progress: bool = _as_in(MeasureOptions, "progress")

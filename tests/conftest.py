@@ -33,6 +33,11 @@ ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "evalkit"]
 
 
+def launcher(ranks):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*torchrun, f"--nproc-per-node={ranks}"]
+
+
 def skip_outside_ci(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 

@@ -1,4 +1,8 @@
-"""Self-Extend as its definition reads: two full score matrices, each from the model's own layer at those positions."""
+"""Self-Extend as its definition reads: two full score matrices, from the model's own layers at those positions.
+
+The model reads three copies of the input: at its own positions, at the queries' grouped ones and at the keys'.
+Each attention layer gives all three the same output, so that they differ in their rotation alone.
+"""
 
 import sys
 from contextlib import ExitStack, contextmanager
@@ -10,45 +14,35 @@ import torch
 @contextmanager
 def dense_self_extend(model, group, window, trained):
     """For a model on eager attention, one sequence at a time and without a cache."""
-    tables, caught, far = {}, [], []
 
-    def note_grouped_tables(module, arguments, keywords, output):
-        keywords = dict(keywords)
-        x, *rest = arguments
-        positions = keywords.pop("position_ids") if "position_ids" in keywords else rest.pop(0)
-        grouped = positions // group + window - window // group, positions // group
-        tables[output[0].data_ptr()] = [module.forward(x, its, *rest, **keywords) for its in grouped]
+    def three_copies(module, arguments, keywords):
+        ids = arguments[0].expand(3, -1)
+        own = torch.arange(ids.shape[1], device=ids.device)
+        positions = torch.stack([own, own // group + window - window // group, own // group])
+        return (ids,), keywords | {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
 
-    def catch(module, query, key, value, *_, **__):
-        caught[-1].append((query, key))
-        return value.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
+    def one_copy(module, arguments, output):
+        output.logits = output.logits[:1]
 
-    def run_at_grouped_positions(module, arguments, keywords):
-        with patch.object(source, "eager_attention_forward", catch):
-            for its in tables[keywords["position_embeddings"][0].data_ptr()]:
-                caught.append([])
-                module.forward(*arguments, **keywords | {"position_embeddings": its})
-        far[:] = [(query, key) for (query, _), (_, key) in zip(*caught, strict=True)]
-        caught.clear()
-
-    def attention(module, query, key, value, mask, scaling, softcap=None, sliding_window=None, s_aux=None, **_):
-        def repeated(part):
-            return part.repeat_interleave(query.shape[1] // part.shape[1], 1)
-
-        scores, (far_query, far_key) = query @ repeated(key).mT * scaling, far.pop(0)
+    def attention(module, query, key, value, attention_mask, scaling=None, softcap=None, s_aux=None, **others):
+        sliding_window = others.get("sliding_window")
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+        scores = query[0] @ key[0].mT
         if not (sliding_window and sliding_window <= trained):
             positions = torch.arange(query.shape[2], device=query.device)
-            scores = scores.where(positions[:, None] - positions < window, far_query @ repeated(far_key).mT * scaling)
-        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + mask
+            scores = scores.where(positions[:, None] - positions < window, query[1] @ key[2].mT)
+        scores = scores * (scaling or query.shape[3] ** -0.5)
+        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + attention_mask[0]
         if s_aux is not None:
-            scores = torch.cat([scores, s_aux.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-        return (scores.softmax(-1)[..., : key.shape[2]] @ repeated(value)).transpose(1, 2).contiguous(), None
+            scores = torch.cat([scores, s_aux.view(-1, 1, 1).expand(*scores.shape[:2], 1)], -1)
+        output = scores.softmax(-1)[..., : key.shape[2]] @ value[0]
+        return output.transpose(0, 1).repeat(3, 1, 1, 1), None
 
-    source = sys.modules[type(model).__module__]
+    sources = {sys.modules[type(module).__module__] for module in model.modules()}
     with ExitStack() as stack:
-        stack.enter_context(model.base_model.rotary_emb.register_forward_hook(note_grouped_tables, with_kwargs=True))
-        stack.enter_context(patch.object(source, "eager_attention_forward", attention))
-        for module in model.modules():
-            if type(module).__name__.endswith("Attention"):
-                stack.enter_context(module.register_forward_pre_hook(run_at_grouped_positions, with_kwargs=True))
+        stack.enter_context(model.register_forward_pre_hook(three_copies, with_kwargs=True))
+        stack.enter_context(model.register_forward_hook(one_copy))
+        for source in sources:
+            if hasattr(source, "eager_attention_forward"):
+                stack.enter_context(patch.object(source, "eager_attention_forward", attention))
         yield

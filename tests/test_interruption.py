@@ -14,7 +14,7 @@ from evalkit import EvalkitError
 from evalkit.engine import journal
 from evalkit.engine.scorer import Scorer
 from evalkit.records.store import Store
-from tests.conftest import COMMAND
+from tests.conftest import COMMAND, launcher
 from tests.tiny import TEXTS, save, tiny_model
 
 LONG = [f"{number}. " + " ".join(TEXTS) * 5 + str(number) for number in range(3)]
@@ -114,8 +114,7 @@ def test_a_record_that_cannot_be_written_leaves_nothing_behind(checkpoint, count
 
 
 def on_ranks(count, *arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, f"--nproc-per-node={count}", "-m", "evalkit", *arguments, "--json", "--device=cpu"]
+    command = [*launcher(count), "-m", "evalkit", *arguments, "--json", "--device=cpu"]
     return [
         json.loads(line) for line in subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
     ]

@@ -20,6 +20,7 @@ from evalkit.training.concept_models.measure import baseline_predictors, evaluat
 from evalkit.training.concept_models.model import ConceptConfig, concept_losses
 from evalkit.training.concept_models.sentences import split_sentences
 from evalkit.training.concept_models.train import fit_concepts
+from evalkit.training.loss import takes_tiled_loss, tiled_loss
 from evalkit.training.texts import split_texts
 from tests.conftest import run_python
 from tests.tiny import TEXTS, plain_loss, save, tiny_model, tiny_tokenizer
@@ -65,6 +66,29 @@ def test_the_recipe(checkpoint):
     assert [entry["step"] for entry in trained.history if "eval_loss" in entry] == [4, 8, 10]
     assert (trained.folder.parent / "training.png").exists()
     assert "trained on 640 tokens of texts" in evalkit.leaderboard().rankings[0].rows[0]["Notes"]
+
+
+@pytest.mark.parametrize("model_type", ["gpt_neox", "gpt2"])  # The second's head is tied to its embedding.
+def test_the_tiled_loss_has_the_gradients_of_the_models_own(model_type):
+    model, ids = tiny_model(model_type, vocab_size=2500), torch.randint(2500, (35, 64))  # Several tiles each way.
+    assert takes_tiled_loss(model, ids[:1])
+    got, expected = tiled_loss(model, ids), model(ids, labels=ids).loss
+    gradients = (torch.autograd.grad(3 * loss, list(model.parameters())) for loss in (got, expected))
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("gemma2", {"final_logit_softcapping": 1e4}),
+        ("cohere", {}),
+        ("phi", {}),
+        ("mixtral", {"output_router_logits": True}),
+    ],
+)
+def test_a_model_that_adds_to_its_head_or_loss_trains_on_its_own(model_type, changes):
+    assert not takes_tiled_loss(tiny_model(model_type, **changes), torch.arange(2, 18)[None])
 
 
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):

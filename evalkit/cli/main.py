@@ -139,7 +139,7 @@ def train(model: OptionalModel = None, json: Json = False, **given: Any) -> None
 @app.command()
 @with_options(ConceptOptions)
 def concepts(model: Model, json: Json = False, **given: Any) -> None:
-    """Score a model that predicts the next sentence's embedding, beside two baselines."""
+    """Score a model that predicts the next sentence's embedding, beside baselines."""
     from evalkit.cli import show
     from evalkit.training.concept_models.measure import concepts
 

@@ -108,7 +108,11 @@ class Engine:
             return False
         self._plans = [plan for plan in self._plans if self.footprint.peak(plan) <= ceiling] or [smallest]
         self._build()
+        self.announce()
         return True
+
+    def announce(self) -> None:
+        log.info("Plan: %s, with a peak of about %s.", self.plan.step, format_size(self.predicted_peak))
 
     def _plan(self) -> None:
         self._plans = fitting_plans(self.footprint, self.request.settings.dtype, self.request.devices, self._budget)
@@ -118,7 +122,6 @@ class Engine:
         for part in ("body", "head", "reader"):
             vars(self).pop(part, None)
         devices.release(self.plan.device)
-        log.info("Plan: %s, with a peak of about %s.", self.plan.step, format_size(self.predicted_peak))
         try:
             self.body = Body(
                 self._loaded, self.plan, self.footprint.shortcuts, settings.extension, settings.trained_ctx

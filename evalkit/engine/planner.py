@@ -30,11 +30,14 @@ def fitting_plans(footprint: Footprint, dtype: Dtype, devices: tuple[torch.devic
     return fitting
 
 
+def fastest_plan(dtype: Dtype, device: torch.device) -> Plan:
+    if device.type == "cpu":  # Sizes that stay near the processor's caches.
+        return Plan(dtype, device, batch_tokens=2048, head_rows=2048, head_columns=1024, slice_tokens=2048)
+    return Plan(dtype, device, batch_tokens=32768, head_rows=4096, head_columns=16384, slice_tokens=32768)
+
+
 def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]) -> Iterator[Plan]:
-    if devices[0].type == "cpu":  # Sizes that stay near the processor's caches.
-        plan = Plan(dtype, devices[0], batch_tokens=2048, head_rows=2048, head_columns=1024, slice_tokens=2048)
-    else:
-        plan = Plan(dtype, devices[0], batch_tokens=32768, head_rows=4096, head_columns=16384, slice_tokens=32768)
+    plan = fastest_plan(dtype, devices[0])
     if len(devices) > 1:
         plan = replace(plan, layer_devices=_spread(footprint, devices))
     yield plan

@@ -13,8 +13,8 @@ _FIRST_LINE_SECONDS, _LINE_SECONDS = 3, 30
 
 
 class Progress:
-    def __init__(self, label: str, shown: bool) -> None:
-        self._label = label
+    def __init__(self, label: str, shown: bool, unit: str = "tokens") -> None:
+        self._label, self._unit = label, unit
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False)
         self._bar = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
@@ -42,9 +42,10 @@ class Progress:
         if error is None and self._tokens:
             self._print(f"done in {format_duration(time.monotonic() - self._start)}")
 
-    def advance(self, share: float, tokens: int, losses: Values, resumed: bool = False) -> None:
+    def advance(self, share: float, tokens: int, losses: Values | None = None, resumed: bool = False) -> None:
         self._share, self._tokens = self._share + share, self._tokens + tokens
-        self._targets, self._nats = self._targets + len(losses), self._nats + float(losses.sum(dtype=float))
+        if losses is not None:
+            self._targets, self._nats = self._targets + len(losses), self._nats + float(losses.sum(dtype=float))
         if resumed:
             self._resumed_share += share
             self._resumed_tokens += tokens
@@ -59,7 +60,9 @@ class Progress:
 
     def _status(self, state: str) -> str:
         rate = (self._tokens - self._resumed_tokens) / max(time.monotonic() - self._start, 1e-9)
-        return f"{state}, {rate:,.0f} tokens/s, loss {self._nats / max(self._targets, 1):.4f}"
+        return f"{state}, {rate:,.0f} {self._unit}/s" + (
+            f", loss {self._nats / self._targets:.4f}" if self._targets else ""
+        )
 
     def _print(self, state: str) -> None:
         self._console.print(f"{self._label}: {self._status(state)}", soft_wrap=True)

@@ -108,7 +108,10 @@ class Session:
     def engine(self, request: "Request") -> "Engine":
         from evalkit.engine.engine import Engine
 
-        return Engine(self.subject.source, request, len(self.subject.tokenizer.inner))
+        engine = Engine(self.subject.source, request, len(self.subject.tokenizer.inner))
+        if self.options.progress:
+            engine.announce()
+        return engine
 
     @contextmanager
     def running(

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, set_seed
 
 from evalkit.corpus.documents import Corpus
+from evalkit.engine.progress import Progress
 from evalkit.errors import EvalkitError
 from evalkit.measures.score import score_all
 from evalkit.measures.subject import Subject, default_ctx
@@ -19,6 +20,7 @@ from evalkit.models.weights import materialise
 from evalkit.options import ScoreOptions, TrainOptions
 from evalkit.records.schema import BaseRecord, Extension, TextInfo
 from evalkit.records.store import atomic_file
+from evalkit.training.loss import takes_tiled_loss, tiled_loss
 from evalkit.training.recipe import fit, run_folder
 from evalkit.training.texts import split_texts
 
@@ -55,19 +57,24 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
     bos, tokenizer = subject.settings(Extension(), ctx).bos, subject.tokenizer
     run_name = options.name or f"{subject.info.name}-{'continued' if options.pretrained else 'scratch'}"
     folder = run_folder(options, run_name, training, validation, model=subject.info.fingerprint)
-    examples = Blocks(_tokenised(training, tokenizer, folder / "tokens.bin"), ctx, tokenizer.bos_id() if bos else None)
+    examples = Blocks(
+        _tokenised(training, tokenizer, folder / "tokens.bin", options.progress),
+        ctx,
+        tokenizer.bos_id() if bos else None,
+    )
     set_seed(options.seed)
     model = _trainable(subject, options)
     watched = Corpus.survey(validation.name, None, None, lambda: _first_bytes(validation))
     scoring = {"ctx": ctx, "dtype": "f32", "bos": bos, "device": options.device}
 
-    def validate(step: int) -> tuple[float, str]:
+    def validate() -> tuple[float, str]:
         quietly = ScoreOptions.parse(scoring | {"out": None, "progress": False})
         return score_all(model, tokenizer.inner, quietly, watched)[0].metrics.loss, _sample(
             model, tokenizer, watched, ctx
         )
 
-    history = fit(model, examples, options, folder, validate, (options.batch_size * ctx, "tokens"))
+    loss_of = tiled_loss if takes_tiled_loss(model, torch.arange(2, 2 + min(ctx, 16))[None]) else None
+    history = fit(model, examples, options, folder, validate, (options.batch_size * ctx, "tokens"), loss_of=loss_of)
     text = TextInfo.of(training).label
     seen = f"{options.steps * options.batch_size * ctx:,} tokens of {text}"
     model.config.get_text_config().trained_on = (
@@ -77,7 +84,7 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
     model.save_pretrained(final)
     tokenizer.inner.save_pretrained(final)
     for_the_row = ScoreOptions.parse(
-        scoring | {"name": run_name, "out": options.out, "trust_remote_code": options.trust_remote_code}
+        scoring | {"name": run_name} | options.model_dump(include={"out", "trust_remote_code", "progress"})
     )
     return Trained(final, score_all(str(final.resolve()), None, for_the_row, validation)[0], history)
 
@@ -104,14 +111,15 @@ class Blocks(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return {"input_ids": ids, "labels": ids}
 
 
-def _tokenised(corpus: Corpus, tokenizer: Tokenizer, path: Path) -> np.ndarray:
+def _tokenised(corpus: Corpus, tokenizer: Tokenizer, path: Path, shown: bool) -> np.ndarray:
     """The documents one after another, each ended by an EOS. On disk, because a corpus may be large."""
     eos = tokenizer.inner.eos_token_id
     if not path.exists():
-        with atomic_file(path) as file:
+        with atomic_file(path) as file, Progress("Tokenising", shown) as progress:
             for chunk in corpus.chunks(2**21):
                 for encoded in tokenizer.encode(chunk):
                     file.write(np.append(encoded.ids, [] if eos is None else [eos]).astype("<i4").tobytes())
+                    progress.advance(int(encoded.edges[-1]) / corpus.bytes, len(encoded.ids))
     return np.memmap(path, "<i4", "r")
 
 

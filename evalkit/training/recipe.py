@@ -4,16 +4,18 @@ import json
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from evalkit.corpus.documents import Corpus
 from evalkit.corpus.files import natural_order
 from evalkit.engine.devices import choose_devices
+from evalkit.engine.progress import Progress
 from evalkit.errors import EvalkitError
 from evalkit.options import TrainOptions
 from evalkit.records.store import slug, write_atomically
@@ -24,8 +26,9 @@ log = logging.getLogger(__name__)
 WEIGHT_DECAY, LARGEST_GRADIENT_NORM = 0.1, 1.0
 _RECIPE = {"pretrained", "steps", "batch_size", "ctx", "initial_lr", "peak_lr", "final_lr", "warmup", "seed"}
 _LOGS_AN_EVALUATION = 10
-# Given the step, returns the validation loss and some text to show beside it.
-Validate = Callable[[int], tuple[float, str]]
+# Returns the validation loss and some text to show beside it.
+Validate = Callable[[], tuple[float, str]]
+Loss = Callable[[nn.Module, Tensor], Tensor]
 
 
 def learning_rate(step: int, options: TrainOptions) -> float:
@@ -61,12 +64,24 @@ class _Trainer(Trainer):
 
     validate: Validate
     units: tuple[int, str]
+    loss_of: Loss | None
+    progress: Progress
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Tensor], *rest: Any, **more: Any) -> Tensor:
+        if self.loss_of:
+            return self.loss_of(model, inputs["input_ids"])
+        return super().compute_loss(model, inputs, *rest, **more)
+
+    def training_step(self, *given: Any, **more: Any) -> Tensor:
+        loss = super().training_step(*given, **more)
+        self.progress.advance(1 / self.state.max_steps, self.units[0])
+        return loss
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         step, (each_step, unit) = self.state.global_step, self.units
-        loss, sample = self.validate(step)
+        loss, sample = self.validate()
         training = next((entry["loss"] for entry in reversed(self.state.log_history) if "loss" in entry), math.nan)
-        seen = f"{step * each_step * self.args.world_size:,} {unit}"
+        seen = f"{step * each_step:,} {unit}"
         log.info("Step %d, %s: training loss %.4f, validation loss %.4f\n  %s", step, seen, training, loss, sample)
         self.log(metrics := {"eval_loss": loss})
         self.control.should_evaluate = False
@@ -88,6 +103,7 @@ def fit(
     validate: Validate,
     units: tuple[int, str],
     callbacks: tuple[Any, ...] = (),
+    loss_of: Loss | None = None,
 ) -> list[dict[str, float]]:
     """Train, or go on from the folder's last whole checkpoint. Returns the log. `units` is what one step sees."""
     interval = options.eval_every or max(1, options.steps // 10)
@@ -117,25 +133,24 @@ def fit(
     trainer = _Trainer(
         model, arguments, train_dataset=examples, eval_dataset=[], callbacks=[_EndWithEvaluation(), *callbacks]
     )
-    trainer.validate, trainer.units = validate, units
+    trainer.validate, trainer.units, trainer.loss_of = validate, units, loss_of
     trainer.remove_callback(PrinterCallback)
     trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
         trainer.create_optimizer(), lambda step: learning_rate(step, options) / options.peak_lr
     )
-    last = _last_checkpoint(folder)
-    if last:
-        log.info("Going on from %s.", last)
-    trainer.train(resume_from_checkpoint=last)
+    last, done = _last_checkpoint(folder)
+    with Progress(folder.name, options.progress, units[1]) as trainer.progress:
+        if last:
+            log.info("Going on from %s.", last)
+            trainer.progress.advance(done / options.steps, 0, resumed=True)
+        trainer.train(resume_from_checkpoint=last)
     write_atomically(folder / "training.png", plots.as_png(plots.training(trainer.state.log_history, folder.name)))
     return trainer.state.log_history
 
 
-def _last_checkpoint(folder: Path) -> str | None:
-    """The trainer's state is written last, so a checkpoint with a whole one is whole."""
+def _last_checkpoint(folder: Path) -> tuple[str | None, int]:
+    """And its step. The trainer's state is written last, so a checkpoint with a whole one is whole."""
     for state in sorted(folder.glob("checkpoint-*/trainer_state.json"), key=natural_order, reverse=True):
-        try:
-            json.loads(state.read_bytes())
-        except ValueError:
-            continue
-        return str(state.parent)
-    return None
+        with suppress(ValueError):
+            return str(state.parent), json.loads(state.read_bytes())["global_step"]
+    return None, 0

@@ -1,4 +1,4 @@
-"""`evalkit concepts`: how well a model predicts the next sentence's embedding, beside two baselines."""
+"""`evalkit concepts`: how well a model predicts the next sentence's embedding, beside baselines."""
 
 import copy
 import time
@@ -49,7 +49,7 @@ def concepts(model: Any, **options: Any) -> ConceptRecord:
     own = getattr(model, "settings", None) if isinstance(model, ConceptModel) else None
     device = devices.choose_devices(asked.device)[0]
     encoder = Encoder(asked.encoder or (own.encoder if own else DEFAULT_ENCODER), device)
-    return record_of(model, source, asked, corpus, encoder, encoder.embed(corpus))
+    return record_of(model, source, asked, corpus, encoder, encoder.embed(corpus, asked.progress))
 
 
 def record_of(
@@ -98,10 +98,13 @@ def record_of(
 
 
 def baseline_predictors(documents: list[Embeddings]) -> dict[str, Predictor]:
-    """The mean is that of the scored text itself, which makes it the best constant prediction there is."""
-    mean = torch.from_numpy(np.concatenate(documents).mean(0))
+    """The mean, of the scored text itself, is the best constant by MSE. The loss also wants it of the right length."""
+    embeddings = torch.from_numpy(np.concatenate(documents))
+    mean = embeddings.mean(0)
+    stretched = F.normalize(mean, dim=0) * embeddings.norm(dim=1).median()
     return {
         "mean embedding": lambda sentences: mean.expand_as(sentences[1:]),
+        "mean, at full length": lambda sentences: stretched.expand_as(sentences[1:]),
         "previous sentence": lambda sentences: sentences[:-1],
     }
 

@@ -1,5 +1,7 @@
 """Documents to sentences, and sentences to embeddings."""
 
+import math
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from evalkit.corpus.documents import Corpus
+from evalkit.engine.progress import Progress
 from evalkit.errors import EvalkitError, first_line
 from evalkit.models.adapted import require_package
 from evalkit.models.location import locate
@@ -15,6 +18,7 @@ Embeddings = NDArray[np.float32]  # [sentences, width], for one document.
 # In characters. Shorter ones are mostly headings and fragments; longer ones, lists that no encoder holds whole.
 SHORTEST, LONGEST = 20, 500
 _FEWEST_SENTENCES = 4
+_AT_ONCE = 1024  # The encoder sorts these by length, so that its batches hold little padding.
 
 
 def split_sentences(text: str) -> list[str]:
@@ -38,10 +42,19 @@ class Encoder:
         except Exception as error:
             raise EvalkitError(f"{name} cannot be loaded as a sentence encoder: {first_line(error)}.") from error
 
-    def embed(self, corpus: Corpus) -> list[Embeddings]:
-        """Documents with too few sentences to choose among are left out."""
-        documents = [its for text in corpus.texts() if len(its := split_sentences(text)) >= _FEWEST_SENTENCES]
-        if not documents:
+    def embed(self, corpus: Corpus, shown: bool, enough: float = math.inf) -> list[Embeddings]:
+        """Documents with too few sentences to choose among are left out, as are those after `enough` sentences."""
+        sentences: list[str] = []
+        ends = []
+        for text in takewhile(lambda _: len(sentences) < enough, corpus.texts()):
+            if len(its := split_sentences(text)) >= _FEWEST_SENTENCES:
+                sentences += its
+                ends.append(len(sentences))
+        if not sentences:
             raise EvalkitError(f"No document of {corpus.name} has {_FEWEST_SENTENCES} sentences. Give longer ones.")
-        embedded = self._model.encode([sentence for its in documents for sentence in its], show_progress_bar=False)
-        return np.split(embedded.astype(np.float32), np.cumsum([len(its) for its in documents])[:-1])
+        parts = []
+        with Progress(f"Embedding {corpus.name}", shown, "sentences") as progress:
+            for start in range(0, len(sentences), _AT_ONCE):
+                parts.append(self._model.encode(sentences[start : start + _AT_ONCE], show_progress_bar=False))
+                progress.advance(len(parts[-1]) / len(sentences), len(parts[-1]))
+        return np.split(np.concatenate(parts, dtype=np.float32), ends[:-1])

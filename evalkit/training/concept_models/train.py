@@ -55,7 +55,7 @@ def fit_concepts(
         settings.ctx,
     )
 
-    def validate(step: int) -> tuple[float, str]:
+    def validate() -> tuple[float, str]:
         found = evaluate(
             through_windows(model.eval(), ctx, ctx // 2, model.scale.device), validation[:_WATCHED_DOCUMENTS]
         )
@@ -72,11 +72,13 @@ def train_concepts(
 ) -> tuple[Path, ConceptRecord, list[dict[str, float]]]:
     name, encoder = options.name or "concept-model", Encoder(options.encoder, choose_devices(options.device)[0])
     folder = run_folder(options, name, training, validation, model=encoder.location.fingerprint())
-    embedded, held_out = encoder.embed(training), encoder.embed(validation)
+    ctx = options.ctx or DEFAULT_CTX
+    embedded = encoder.embed(training, options.progress, enough=options.steps * options.batch_size * ctx)
+    held_out = encoder.embed(validation, options.progress)
     settings = ConceptConfig(
         encoder=encoder.location.path,
         embedding_width=embedded[0].shape[1],
-        ctx=options.ctx or DEFAULT_CTX,
+        ctx=ctx,
         trained_on=f"{sum(map(len, embedded)):,} sentences of {TextInfo.of(training).label}",
     )
     model, history = fit_concepts(settings, options, folder, embedded, held_out)

@@ -1,0 +1,58 @@
+"""The training loss through the scorer's tiled head, so that a batch's logits never exist at once."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evalkit.engine.head import Finish, TiledHead
+from evalkit.engine.planner import fastest_plan
+from evalkit.engine.probe import probe
+from evalkit.kernels.attention import LOG2_E
+from evalkit.kernels.operators import linear
+from evalkit.models.weights import Loaded, from_module
+from evalkit.records.schema import Extension
+
+
+class _MeanLoss(torch.autograd.Function):
+    """The backward pass makes each tile of logits again, which costs less than keeping them all."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        plan = replace(fastest_plan("f32", hidden.device), streamed_head=True)
+        ctx.head = TiledHead(weight.detach, None, Finish(), plan)
+        losses = torch.from_numpy(ctx.head.losses(hidden, targets)).to(hidden.device)
+        ctx.save_for_backward(hidden, weight, targets, losses + (hidden * weight[targets]).sum(1))
+        return losses.mean()
+
+    @staticmethod
+    def backward(ctx: Any, to_loss: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden, weight, targets, log_sums = ctx.saved_tensors
+        to_hidden, to_weight = -weight[targets], torch.zeros_like(weight).index_add_(0, targets, hidden, alpha=-1)
+        for rows, columns, logits in ctx.head.tiles(hidden):
+            chances = torch.add(-LOG2_E * log_sums[rows, None], logits, alpha=LOG2_E, out=logits).exp2_()
+            to_hidden[rows] += linear(chances, weight[columns].mT)
+            to_weight[columns] += linear(hidden[rows].mT, chances.mT).mT
+        each = to_loss / len(targets)
+        return to_hidden.mul_(each), to_weight.mul_(each), None
+
+
+def tiled_loss(model: Any, ids: Tensor) -> Tensor:
+    hidden = model.base_model(input_ids=ids, use_cache=False)[0]
+    return _MeanLoss.apply(hidden[:, :-1].flatten(0, 1), model.get_output_embeddings().weight, ids[:, 1:].flatten())
+
+
+@torch.no_grad()
+def takes_tiled_loss(model: Any, ids: Tensor) -> bool:
+    """Whether the model's own loss is just that: nothing stands round a plain head, and no other loss is added."""
+    shortcuts, _ = probe(Loaded(model, from_module(model)), ids.device, int(ids.max()) + 1, Extension(), None)
+    head = model.get_output_embeddings()
+    if shortcuts.finish != Finish() or head.bias is not None or model.base_model is model:
+        return False
+    own, hidden = model.eval()(ids, labels=ids, use_cache=False), model.base_model(input_ids=ids, use_cache=False)[0]
+    return (
+        hidden.shape[-1] == head.in_features
+        and torch.allclose(head(hidden), own.logits)
+        and torch.allclose(tiled_loss(model, ids), own.loss, rtol=1e-6)
+    )
