@@ -32,6 +32,7 @@ bench: $(READY)
 
 sweep: $(READY)
 	$(BIN)/python -m benchmarks.architectures
+	CROSS_ALL=1 $(BIN)/python -m pytest --quiet tests/test_crossed.py
 
 gpu-check: $(READY)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs a CUDA GPU.")'

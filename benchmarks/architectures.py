@@ -20,7 +20,7 @@ import evalkit
 from benchmarks.tiny_configs import tiny_configs
 from evalkit.errors import EvalkitError, first_line
 from tests.dense_self_extend import dense_self_extend
-from tests.tiny import TEXTS, TRAINED, plain_loss, randomised, save, tiny_tokenizer
+from tests.tiny import TEXTS, TRAINED, plain_loss, randomised, tiny_tokenizer
 
 _MOST_PARAMETERS, _TOLERANCE = 30_000_000, 1e-4
 _LONG, _SHORT = [TEXTS[2][:220], TEXTS[1]], [TEXTS[0][:120]]  # Past the trained length, and within it.
@@ -35,7 +35,8 @@ def _build(model_type: str, folder: Path) -> torch.nn.Module:
             with init_empty_weights(include_buffers=True):
                 if AutoModelForCausalLM.from_config(config).num_parameters() > _MOST_PARAMETERS:
                     raise ValueError("it is not tiny")
-            save(folder, randomised(config))
+            randomised(config).save_pretrained(folder)
+            config.save_pretrained(folder)  # Some keep only their text part's, and do not load from that.
             model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
             _own_loss(model, _SHORT, 48)
             return model
@@ -55,7 +56,9 @@ def _dense_loss(model: torch.nn.Module) -> float:
 
 def _outcome(expected: Callable[[], float], folder: Path, **options: object) -> str:
     try:
-        loss = evalkit.score(folder, dtype="f32", device="cpu", out=None, progress=False, **options).metrics.loss
+        loss = evalkit.score(
+            folder, tiny_tokenizer(), dtype="f32", device="cpu", out=None, progress=False, **options
+        ).metrics.loss
     except EvalkitError as error:
         return f"refused: {error}"
     except Exception as error:
@@ -75,7 +78,7 @@ def _check(model_type: str) -> tuple[str, dict[str, str]]:
         try:
             model = _build(model_type, folder)
         except Exception as error:
-            return model_type, {"Building": f"not possible: {first_line(error)}"}
+            return model_type, {"Building": f"not possible: {' '.join(str(error).split())[:200]}"}
         found = {"Scoring": _outcome(lambda: _own_loss(model, _LONG, 48), folder, data=_LONG, ctx=48)}
         if found["Scoring"] == "matches":
             in_pieces = {"data": _SHORT, "ctx": "full", "stride": 10}

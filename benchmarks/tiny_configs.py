@@ -9,7 +9,15 @@ from tests.tiny import TRAINED, VOCABULARY
 
 # Longer than the probe's input, as in real models: what starts only past it must come out right too.
 _LOCAL = 24
-_LAYER_COUNTS = "num_hidden_layers n_layer n_layers num_layers num_blocks decoder_layers num_decoder_layers".split()
+_LAYER_COUNTS = (
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "num_blocks",
+    "decoder_layers",
+    "num_decoder_layers",
+)
 _NAMES_BY_SIZE = {
     VOCABULARY: """vocab_size decoder_vocab_size vocab_size_per_layer_input unpadded_vocab_size ngram_vocab_size_base
         encoder_hash_byte_group_vocab shape_vocab_size pronunciation_vocab_size""",
@@ -48,15 +56,35 @@ _INDEXER = {
     "indexer_budget": _LOCAL,
     "indexer_compress_ratio": 4,
 }
-_HYBRID = {"attention_hidden_size": None, "attention_head_dim": None, "layers_block_type": ["mamba", "hybrid"] * 2}
+_LATENT = {"num_key_value_heads": 4, "per_layer_config": {2: {"kv_lora_rank": 16}}}
+_HYBRID = {
+    "attention_hidden_size": 256,
+    "attention_head_dim": 64,
+    "kv_channels": 32,
+    "layers_block_type": ["mamba", "hybrid"] * 2,
+}
 _OWN: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), _HEAD),
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 6, 4]}}
     },
+    "bailing_hybrid": {"num_expert_group": 1, "num_experts_per_token": 2},
+    "bamba": {"attn_layer_indices": [1, 3]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots3_note": {"text_config": _LATENT},
+    "dots3_note_text": _LATENT,
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "dory": {
+        "layer_types": None,
+        "num_hidden_layers": 4,
+        "n_input_layers": 1,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 1,
+        "n_recurrent_loops": 2,
+    },
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "gemma3n_text": {"num_kv_shared_layers": 1},
     "kolibri1_1": {
         "layer_types": ["sliding_attention", "indexed_attention"] * 2,
@@ -76,7 +104,7 @@ _OWN: dict[str, dict[str, Any]] = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4, "local_attn_chunk_length": 16},
     "xmod": {"default_language": "en_XX"},
     "zamba": _HYBRID,
-    "zamba2": _HYBRID | {"hybrid_layer_ids": [1, 3]},
+    "zamba2": _HYBRID | {"hybrid_layer_ids": [1, 3], "mamba_headdim": 32, "use_mem_rope": True},
 }
 
 
@@ -104,7 +132,7 @@ def _shrunk(settings: dict[str, Any], sizes: dict[str, int | None], layers: int 
         elif name in sizes and sizes[name] is None:
             continue
         elif name in sizes and type(value) is int:
-            value = min(value, sizes[name]) if sizes[name] <= 2 else sizes[name]
+            value = min(value, sizes[name]) if sizes[name] <= 2 else sizes[name]  # Zero may mean none.
         elif name in sizes and isinstance(value, list):
             value = [sizes[name]] * len(value)
         elif name in _LAYER_COUNTS and kept and value:
@@ -125,5 +153,7 @@ def _of_every_kind(for_each_layer: list[list[Any]], before: int, wanted: int) ->
 
 
 def _merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    nested = {name: _merged(settings[name], its) for name, its in changes.items() if name.endswith("_config")}
+    nested = {
+        name: _merged(settings[name], its) for name, its in changes.items() if name in ("text_config", "attn_config")
+    }
     return settings | changes | nested

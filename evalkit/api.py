@@ -1,7 +1,7 @@
 """The verbs. Each takes its command's options as keywords, and does all that the command does but print."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,9 +10,17 @@ from evalkit.errors import EvalkitError
 from evalkit.measures.compare import compare_set_ups
 from evalkit.measures.curve import curve_all
 from evalkit.measures.needle.measure import needle_all, prompt_text
-from evalkit.measures.score import score_all
+from evalkit.measures.score import prepare, score_all
 from evalkit.models.saved import expand_glob, step_of
-from evalkit.options import CompareOptions, CurveOptions, MeasureOptions, NeedleOptions, ScoreOptions
+from evalkit.options import (
+    OF_ONE_MODEL,
+    CompareOptions,
+    CurveOptions,
+    MeasureOptions,
+    NeedleOptions,
+    ScoreOptions,
+    flag_of,
+)
 from evalkit.records.comparison import compare_records
 from evalkit.records.schema import BaseRecord, Comparison, CurveRecord, NeedleRecord, ScoreRecord
 from evalkit.records.store import read_record
@@ -24,9 +32,9 @@ AnyRecord = TypeVar("AnyRecord", bound=BaseRecord)
 
 
 def score(model: Any, tokenizer: Any = None, **options: Any) -> Any:
-    """Score a text. Returns a `ScoreRecord`, or a list of them for several contexts, extensions or checkpoints.
+    """Score a text. Returns a `ScoreRecord`, or a list of them for several contexts, extensions or models.
 
-    `model` is a short name, a Hub id, a folder, a glob of folders, `file.py:factory` or a live model.
+    `model` is a short name, a Hub id, a folder, a glob of folders, `file.py:factory`, a live model or a list of these.
     """
     return _one_or_list(list(score_records(model, tokenizer, ScoreOptions.parse(options))))
 
@@ -51,44 +59,52 @@ def compare(first: Any, second: Any = None, *, tokenizer: Any = None, **options:
     if second is None:
         return compare_set_ups(first, tokenizer, CompareOptions.parse(options))
     if options:
-        raise EvalkitError(f"Two records are compared as they are. Leave out --{min(options).replace('_', '-')}.")
+        raise EvalkitError(f"Two records are compared as they are. Leave out {flag_of(min(options))}.")
     return compare_records(_score_record(first), _score_record(second))
 
 
 def score_records(model: Any, tokenizer: Any, options: ScoreOptions) -> Iterator[ScoreRecord]:
+    models = _models(model, options)
+    if isinstance(model, list | tuple) and len(model) > 1 and options.ctx is None:  # So that they rank together.
+        shared = min(prepare(one, tokenizer, options)[1][0].ctx for one, _ in models)
+        models = _models(model, options.model_copy(update={"ctx": (shared,)}))
     records = []
-    for its in _for_each_checkpoint(score_all, model, tokenizer, options):
-        records += its
+    for one, its_options in models:
+        records += (its := score_all(one, tokenizer, its_options))
         yield from its
     steps = [step_of(record.model.source) for record in records]
-    if len({record.model.name for record in records}) > 1 and None not in steps:
+    is_one_glob = len(models) > 1 and not (isinstance(model, list | tuple) and len(model) > 1)
+    if is_one_glob and None not in steps:
         _save_plots(options, [pictures.of_steps(records, steps)])
 
 
 def curve_records(model: Any, tokenizer: Any, options: CurveOptions) -> Iterator[CurveRecord]:
-    for records in _for_each_checkpoint(curve_all, model, tokenizer, options):
-        yield from records
+    for one, its_options in _models(model, options):
+        yield from (records := curve_all(one, tokenizer, its_options))
         _save_plots(options, pictures.of_long_context(records))
 
 
 def needle_records(model: Any, tokenizer: Any, options: NeedleOptions) -> Iterator[NeedleRecord]:
-    for records in _for_each_checkpoint(needle_all, model, tokenizer, options):
-        yield from records
+    for one, its_options in _models(model, options):
+        yield from (records := needle_all(one, tokenizer, its_options))
         _save_plots(options, pictures.of_long_context(records))
 
 
-def _for_each_checkpoint(
-    measure: Callable[[Any, Any, AnyOptions], list[AnyRecord]],
-    model: Any,
-    tokenizer: Any,
-    options: AnyOptions,
-) -> Iterator[list[AnyRecord]]:
+def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
+    """Each model that a list or a glob names, with its options."""
+    if isinstance(model, list | tuple):
+        if not model:
+            raise EvalkitError("The list of models is empty. Give at least one.")
+        if len(model) > 1 and (given := [name for name in OF_ONE_MODEL if getattr(options, name)]):
+            raise EvalkitError(f"{flag_of(given[0])} is for one model. Run each by itself, or list them in a suite.")
+        return [pair for one in model for pair in _models(one, options)]
     checkpoints = expand_glob(str(model)) if isinstance(model, str | Path) else None
     if checkpoints is None:
-        yield measure(model, tokenizer, options)
-    for folder in checkpoints or []:
-        name = f"{options.name}/{Path(folder).name}" if options.name else None
-        yield measure(folder, tokenizer, options.model_copy(update={"name": name}))
+        return [(model, options)]
+    return [
+        (folder, options.model_copy(update={"name": options.name and f"{options.name}/{Path(folder).name}"}))
+        for folder in checkpoints
+    ]
 
 
 def _save_plots(options: MeasureOptions, wanted: list[pictures.Picture]) -> None:

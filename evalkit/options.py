@@ -22,6 +22,11 @@ from evalkit.errors import EvalkitError
 from evalkit.units import parse_length, parse_size
 
 Dtype = Literal["f32", "bf16", "bf16-native"]
+REPEATED = ("extend", "model_arg", "against")  # Given once for each value, where other lists take commas.
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _items(value: Any) -> list[Any]:
@@ -60,7 +65,10 @@ def _changes(value: Any) -> Any:
     pairs = [str(item).partition("=") for item in ([value] if isinstance(value, str) else _items(value))]
     if not all(equals for _, equals, _ in pairs):
         raise EvalkitError("Give NAME=VALUE, as in dtype=bf16-native.")
-    return {name.strip().lstrip("-").replace("-", "_"): setting for name, _, setting in pairs}
+    changes = {name.strip().lstrip("-").replace("-", "_"): setting for name, _, setting in pairs}
+    if len(changes) < len(pairs):
+        raise EvalkitError("It describes one other set-up, so it names each option once. Run `compare` for each value.")
+    return changes
 
 
 def _encoding(name: str) -> str:
@@ -104,7 +112,7 @@ class Options(BaseModel):
         except ValidationError as invalid:
             faults = invalid.errors()
         name = str(faults[0]["loc"][0])
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         if faults[0]["type"] == "extra_forbidden":
             close = get_close_matches(name, cls.model_fields, n=1)
             raise EvalkitError(f"There is no option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
@@ -139,7 +147,10 @@ class ModelOptions(Options):
     trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
     trained_ctx: Length | None = option(None, "The trained length, where the config is wrong.", "N")
     dtype: Literal["auto"] | Dtype = option(
-        "auto", "auto (f32 under 2 billion parameters, else bf16), f32, bf16 or bf16-native.", "DTYPE"
+        "auto",
+        "f32; bf16, which is mixed to stay close to f32; bf16-native, the plain cast that a deployment runs; "
+        "or auto (default): f32 under 2 billion parameters, else bf16.",
+        "DTYPE",
     )
     memory: Size | None = option(None, "Bound the peak, as in 16GiB. Default: what is free.", "SIZE")
     extend: Repeated = option(
@@ -163,6 +174,10 @@ class MeasureOptions(TextOptions, ModelOptions):
     progress: bool = option(True, "Show progress on stderr.")
 
 
+# They do not carry over to another model.
+OF_ONE_MODEL = ("revision", "name", "trained_ctx", "model_arg")
+
+
 class ScoreOptions(MeasureOptions):
     ctx: Annotated[tuple[int, ...] | Literal["full"], BeforeValidator(_contexts_or_full)] | None = option(
         None,
@@ -183,7 +198,7 @@ class ScoreOptions(MeasureOptions):
 class CompareOptions(ScoreOptions):
     against: Annotated[dict[str, Any], BeforeValidator(_changes)] = option(
         ...,
-        "What differs in the second set-up, as in dtype=bf16-native or model=gpt2. Repeat it for several.",
+        "What differs in the second set-up, as in dtype=bf16-native or model=gpt2. Repeat it if several things do.",
         "NAME=VALUE",
     )
 

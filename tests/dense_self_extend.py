@@ -25,7 +25,7 @@ def dense_self_extend(model, group, window, trained):
         output.logits = output.logits[:1]
 
     def attention(module, query, key, value, attention_mask, scaling=None, softcap=None, s_aux=None, **others):
-        sliding_window = others.get("sliding_window")
+        sliding_window = others.get("sliding_window") or getattr(module.config, "attention_chunk_size", None)
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
         scores = query[0] @ key[0].mT
         if not (sliding_window and sliding_window <= trained):

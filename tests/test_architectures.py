@@ -191,3 +191,10 @@ def test_quantised_weights_reach_their_own_kernel_unchanged():
     layer.weight = torch.nn.Parameter(layer.weight.to(torch.float8_e4m3fn), requires_grad=False)
     model.model.layers[0].mlp.up_proj = layer.eval()
     assert loss_of(model) == pytest.approx(plain_loss(model, tiny_tokenizer(), TEXTS, 48), abs=1e-5)
+
+
+def test_attention_that_picks_among_keys_gets_each_window_alone():
+    model = tiny_model("doge", keep_window_size=24)  # Equal tokens tie, and which one wins depends on the length.
+    texts = [TEXTS[2][:220], TEXTS[1]]
+    loss = evalkit.score(model, tiny_tokenizer(), data=texts, ctx=48).metrics.loss
+    assert loss == pytest.approx(plain_loss(model, tiny_tokenizer(), texts, 48), abs=1e-5)

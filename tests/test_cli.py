@@ -7,16 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.extend.choice import parse_extension
 from evalkit.measures.session import Session
 from evalkit.records.store import Store, read_record
-from evalkit.units import parse_length, parse_size
 from tests.conftest import run_python
 from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 
@@ -200,20 +196,19 @@ def test_a_misspelt_keyword_gets_a_suggestion():
         evalkit.score("gpt2", strid=3)
 
 
-def test_lengths_and_sizes():
-    assert [parse_length(text) for text in ("2048", "2k", " 1.5K")] == [2048, 2048, 1536]
-    assert [parse_size(text) for text in ("16GiB", "1.5GB", "512 mib")] == [2**34, 15 * 10**8, 2**29]
+def test_several_models_are_ranked_at_the_context_that_all_can_read(cli, checkpoint, texts_file, tmp_path):
+    short = save(tmp_path / "short", tiny_model("gpt2", max_position_embeddings=32))
+    out = cli("score", "--model", checkpoint, "--model", short, "--data", texts_file)[1]
+    assert [read_record(path).settings.ctx for path in records()] == [32, 32] and out.count("Bits per byte") == 1
+    evalkit.score(checkpoint, data=texts_file)
+    assert "1 more ranking:\n  texts.jsonl: sliding, context 64, stride 32 (1 row)" in cli("leaderboard")[1]
+    with pytest.raises(EvalkitError, match="--name is for one model"):
+        evalkit.score([checkpoint, short], name="mine")
 
 
-@pytest.mark.parametrize("parse", [parse_length, parse_size, parse_extension])
-@given(
-    st.lists(
-        st.sampled_from(["yarn", "self-extend", ":", "group=", "factor=", "9" * 30, "1", ".", "k", "GiB", ",", "nan"])
-        | st.text(max_size=2)
-    )
-)
-def test_parsers_give_a_value_or_a_message(parse, parts):
-    try:
-        assert parse("".join(parts))
-    except EvalkitError as error:
-        assert str(error).endswith((".", "?"))
+def test_no_value_of_a_repeated_flag_is_dropped(cli, checkpoint, texts_file):
+    given = "--model", checkpoint, "--data", texts_file
+    assert "Give it once" in cli("score", *given, "--dtype", "f32", "--dtype", "bf16")[2]
+    assert "each option once" in cli("compare", *given, "--against", "dtype=bf16", "--against", "dtype=bf16-native")[2]
+    assert "Give it once" in cli("plan", "--model", checkpoint, "--model", "gpt2")[2]
+    assert len(cli("score", *given, "--ctx", "16", "--ctx", "32", "--json")[1].splitlines()) == 2

@@ -60,3 +60,9 @@ def test_different_texts_do_not_compare(checkpoint):
         evalkit.compare(*(evalkit.score(checkpoint, data=TEXTS, limit=limit) for limit in (1, 2)))
     with pytest.raises(EvalkitError, match="same text"):
         evalkit.compare(checkpoint, against={"limit": 1}, data=TEXTS)
+
+
+def test_a_comparison_reaches_the_leaderboard(checkpoint):
+    found = evalkit.compare(checkpoint, data=TEXTS, against="dtype=bf16-native")
+    (row,) = evalkit.leaderboard().others[0].rows
+    assert (row["A"], row["B"], row["KL"]) == ("tiny, F32", "tiny, BF16 native", found.divergence.kl.value)

@@ -1,15 +1,21 @@
-"""Each measure, in each dtype and under each extension, gives one result however the work is arranged."""
+"""Each measure, in each dtype and under each extension, gives one result however the work is arranged.
+
+`make sweep` runs every combination. Otherwise each measure gets each dtype once, and the extensions take turns.
+"""
 
 import json
+import os
 import subprocess
 import sys
-from itertools import product
+from functools import partial
+from itertools import cycle, product
 from pathlib import Path
 
 import pytest
 
 import evalkit
 from evalkit.engine import engine
+from evalkit.engine.planner import fitting_plans
 from evalkit.engine.ranks import is_follower
 from evalkit.engine.runner import Runner
 from tests.conftest import ROOT, launcher
@@ -24,7 +30,13 @@ MEASURES = {
 EXTENSIONS = ("none", "self-extend", "linear", "ntk", "dynamic", "yarn", f"{__file__}:halve_frequencies")
 # How far a loss may move. In 16 bits the order of a sum shows.
 TOLERANCES = {"f32": 1e-4, "bf16": 1e-2, "bf16-native": 5e-2}
-SET_UPS = list(product(TOLERANCES, EXTENSIONS))
+_TURNS = cycle(EXTENSIONS)
+SET_UPS = {
+    measure: list(
+        product(TOLERANCES, EXTENSIONS) if os.environ.get("CROSS_ALL") else zip(TOLERANCES, _TURNS, strict=False)
+    )
+    for measure in MEASURES
+}
 
 
 def halve_frequencies(model, ctx, trained_ctx):
@@ -40,28 +52,29 @@ def losses(measure, model, dtype, extend, **options):
     return [found.metrics.loss] if measure == "score" else [point.loss.value for point in found.points]
 
 
-@pytest.mark.parametrize("measure", MEASURES)
-def test_a_tight_budget_a_resume_and_two_ranks_agree_with_the_plain_run(measure, checkpoint, monkeypatch):
-    plain = {set_up: losses(measure, checkpoint, *set_up, out=None) for set_up in SET_UPS}
-    assert len({plain["f32", extend][-1] for extend in EXTENSIONS}) >= len(EXTENSIONS) - 1  # They act.
-    arranged = {"in F32": [plain["f32", extend] for _, extend in SET_UPS]}
+def all_losses(measure, model, **options):
+    return [losses(measure, model, *set_up, **options) for set_up in SET_UPS[measure]]
 
-    with monkeypatch.context() as patch:  # A tiny model fits any budget, so the leanest plan is forced.
-        fitting = engine.fitting_plans
-        patch.setattr(engine, "fitting_plans", lambda needs, *rest: [min(fitting(needs, *rest), key=needs.peak)])
-        arranged["tight"] = [losses(measure, checkpoint, *set_up, out=None) for set_up in SET_UPS]
-        for set_up in SET_UPS:
-            interrupt(patch, lambda set_up=set_up: losses(measure, checkpoint, *set_up))
-    arranged["resumed"] = [losses(measure, checkpoint, *set_up) for set_up in SET_UPS]
 
-    subprocess.run(
-        [*launcher(2), "-m", __name__, measure, checkpoint, Path("ranks.json").resolve()], cwd=ROOT, check=True
-    )
-    arranged["two ranks"] = json.loads(Path("ranks.json").read_text())
-
-    for how, results in arranged.items():
-        for (dtype, extend), result in zip(SET_UPS, results, strict=True):
-            assert result == pytest.approx(plain[dtype, extend], abs=TOLERANCES[dtype]), (how, dtype, extend)
+def test_a_tight_budget_a_resume_and_two_ranks_agree_with_the_plain_run(checkpoint, monkeypatch, tmp_path):
+    subprocess.run([*launcher(2), "-m", __name__, checkpoint, tmp_path], cwd=ROOT, check=True)
+    for measure, set_ups in SET_UPS.items():
+        plain = all_losses(measure, checkpoint, out=None)
+        arranged = {"two ranks": json.loads(Path(f"{measure}.json").read_text())}
+        with monkeypatch.context() as patch:  # A tiny model fits any budget, so the leanest plan is forced.
+            patch.setattr(
+                engine, "fitting_plans", lambda needs, *rest: [min(fitting_plans(needs, *rest), key=needs.peak)]
+            )
+            arranged["tight"] = all_losses(measure, checkpoint, out=None)
+            for set_up in set_ups:
+                interrupt(patch, partial(losses, measure, checkpoint, *set_up))
+        arranged["resumed at full speed"] = all_losses(measure, checkpoint)
+        for how, results in arranged.items():
+            for (dtype, extend), result, expected in zip(set_ups, results, plain, strict=True):
+                assert result == pytest.approx(expected, abs=TOLERANCES[dtype]), (measure, how, dtype, extend)
+        for (dtype, extend), result in zip(set_ups, plain, strict=True):
+            in_f32 = result if dtype == "f32" else losses(measure, checkpoint, "f32", extend, out=None)
+            assert result == pytest.approx(in_f32, abs=5 * TOLERANCES[dtype]), (measure, dtype, extend)
 
 
 def interrupt(patch, run):
@@ -80,7 +93,8 @@ def interrupt(patch, run):
 
 
 if __name__ == "__main__":
-    measure, model, path = sys.argv[1:]
-    results = [losses(measure, model, *set_up, out=Path(path).parent / "ranks") for set_up in SET_UPS]
-    if not is_follower():
-        Path(path).write_text(json.dumps(results))
+    model, folder = sys.argv[1:]
+    for measure in MEASURES:
+        results = all_losses(measure, model, out=Path(folder, "ranks"))
+        if not is_follower():
+            Path(folder, f"{measure}.json").write_text(json.dumps(results))

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import evalkit
 from evalkit import EvalkitError
 from evalkit.measures.curve import carry_over
+from evalkit.records.curves import holds_to
 from evalkit.records.statistics import Resampled, wilson_interval
 from tests.stand_ins import Copier
 from tests.tiny import TEXTS, plain_losses, save, tiny_model, tiny_tokenizer
@@ -97,3 +99,14 @@ def test_a_rank_counts_the_rows_that_are_significantly_better():
 def test_wilson_intervals():
     assert wilson_interval(10, 10) == pytest.approx((0.7225, 1), abs=1e-4)
     assert wilson_interval(3, 10) == pytest.approx((0.1078, 0.6032), abs=1e-4)
+
+
+def test_a_curve_holds_until_a_longer_context_is_significantly_worse():
+    class Collapsing(Copier):
+        def forward(self, ids):
+            return super().forward(ids) * torch.where(torch.arange(ids.shape[1]) < 64, 1, -1)[:, None]
+
+    options = {"data": [TEXTS[1] * 12], "ctx": "32,64,128,256", "targets": 8}
+    found = [evalkit.curve(model, tiny_tokenizer(), **options) for model in (Copier(), Collapsing())]
+    assert [holds_to(record) for record in found] == [256, 64]
+    assert holds_to(evalkit.curve(Copier(), tiny_tokenizer(), spans=1, **options)) is None

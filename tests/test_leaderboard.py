@@ -208,3 +208,35 @@ def test_a_relative_data_folder_holds_for_a_suite_in_another_folder(monkeypatch)
     Path("suites/one.toml").write_text('score = ["gpt2"]')
     monkeypatch.setenv("EVALKIT_DATA_DIR", "data")
     assert "hash differs" in evalkit.leaderboard("suites/one.toml").not_run[0]["Reason"]
+
+
+def test_a_table_that_evalkit_did_not_write_is_not_overwritten(here):
+    Path("results/leaderboard.csv").write_text("team,points\n")
+    with pytest.raises(EvalkitError, match=r"leaderboard\.csv was not written by evalkit"):
+        evalkit.leaderboard()
+    assert Path("results/leaderboard.csv").read_text() == "team,points\n"
+
+
+def test_exports_follow_the_records_once_they_exist(here):
+    evalkit.leaderboard(format="latex,json")
+    for path in Path("results").glob("plain-*.json"):
+        path.unlink()
+    with pytest.raises(EvalkitError, match="Out of step"):
+        evalkit.leaderboard(check=True)
+    evalkit.leaderboard()
+    assert not any("plain" in Path("results", name).read_text() for name in ("leaderboard.tex", "leaderboard.json"))
+
+
+def test_changed_weights_are_seen_in_any_folder_and_leave_their_twins_row(tmp_path, texts_file):
+    folder = tmp_path / "trial [2]"
+    for name in ("step-1", "best"):
+        save(folder / name)
+    content = f'defaults = {{ data = "{texts_file}" }}\nscore = ["step-1", "best"]'
+    (folder / "suite.toml").write_text(content)
+    evalkit.leaderboard(folder / "suite.toml")
+    tiny_model(seed=1).save_pretrained(folder / "best")
+    rows = evalkit.leaderboard(folder / "suite.toml").rankings[0].rows
+    assert len({row["Loss"] for row in rows}) == 2
+    Path("suite.toml").write_text(content)
+    with pytest.raises(EvalkitError, match="another file name"):
+        evalkit.leaderboard("suite.toml")

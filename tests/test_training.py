@@ -1,5 +1,6 @@
 """The callback, the recipe and concept models."""
 
+import json
 import math
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -64,6 +65,7 @@ def test_the_recipe(checkpoint):
     assert max(entry["grad_norm"] for entry in logged) > 1.5
     assert applied == [(pytest.approx(min(1, entry["grad_norm"]), abs=1e-4), 0.1) for entry in logged]
     assert [entry["step"] for entry in trained.history if "eval_loss" in entry] == [4, 8, 10]
+    assert evalkit.score(trained.folder, data=TEXTS, out=None).settings.trained_ctx == 32
     assert (trained.folder.parent / "training.png").exists()
     assert "trained on 640 tokens of texts" in evalkit.leaderboard().rankings[0].rows[0]["Notes"]
 
@@ -91,8 +93,9 @@ def test_a_model_that_adds_to_its_head_or_loss_trains_on_its_own(model_type, cha
     assert not takes_tiled_loss(tiny_model(model_type, **changes), torch.arange(2, 18)[None])
 
 
-def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):
-    model = save(tmp_path / "model", tiny_model(attention_dropout=0.2))
+@pytest.mark.parametrize("model_type", ["gpt_neox", "mixtral"])  # Some of their tensors are saved under other names.
+def test_a_resumed_run_equals_an_unbroken_one(model_type, tmp_path, monkeypatch):
+    model = save(tmp_path / "model", tiny_model(model_type, attention_dropout=0.2))
     unbroken, rate = evalkit.train(model, name="unbroken", **SHORT_RUN), recipe.learning_rate
     with monkeypatch.context() as patch:
         patch.setattr(recipe, "learning_rate", lambda step, options: rate(step, options) if step < 7 else 1 / 0)
@@ -111,6 +114,33 @@ def test_going_on_from_a_models_weights(checkpoint):
     frozen = {"initial_lr": 0, "peak_lr": 1e-12, "final_lr": 0}
     loss = evalkit.train(checkpoint, pretrained=True, **SHORT_RUN | frozen).record.metrics.loss
     assert loss == pytest.approx(plain_loss(tiny_model(), tiny_tokenizer(), DOCUMENTS[-1:], 32), abs=1e-5)
+
+
+def test_a_run_that_never_started_gives_way_and_a_larger_tokenizer_gets_its_rows(checkpoint, tmp_path):
+    with pytest.raises(EvalkitError, match="smaller --ctx or --batch-size"):
+        evalkit.train(checkpoint, **SHORT_RUN | {"batch_size": 5000})
+    larger = save(tmp_path / "larger", tokenizer=tiny_tokenizer(size=600))
+    trained = evalkit.train(checkpoint, tokenizer=larger, **SHORT_RUN | {"steps": 1})
+    assert load_file(trained.folder / "model.safetensors")["lm_head.weight"].shape[0] == 600
+    with pytest.raises(EvalkitError, match="600 tokens"):
+        evalkit.train(checkpoint, tokenizer=larger, pretrained=True, **SHORT_RUN)
+
+
+def test_the_callback_checks_its_text_at_once_and_knows_that_fewer_bits_are_better():
+    arguments = TrainingArguments("run", metric_for_best_model="bits_per_byte", use_cpu=True)
+    trainer = Trainer(tiny_model(), arguments)
+    with pytest.raises(EvalkitError, match="no file"):
+        ScoreCallback(trainer, tiny_tokenizer(), data="absent.txt")
+    ScoreCallback(trainer, tiny_tokenizer(), data=TEXTS)
+    assert trainer.args.greater_is_better is False
+
+
+def test_verse_that_the_validation_text_has_is_left_out_too():
+    lines = [f"Line {number} of a poem." for number in range(40)]
+    Path("all.jsonl").write_text(json.dumps({"poem": "\n".join(lines)}))
+    Path("held.txt").write_text("\n".join(lines[30:]))
+    training, _ = split_texts(TrainOptions(data="all.jsonl", field="poem", validation="held.txt"))
+    assert list(training.texts()) == ["\n".join(lines[:30])]
 
 
 def test_it_never_evaluates_on_text_that_it_trains_on():
@@ -165,6 +195,12 @@ def test_a_constant_predictor_is_collapsed_and_one_that_peeks_is_refused():
         evaluate(through_windows(Peeking(), 8, 4, CPU), cycles(3))
 
 
+def test_the_mean_at_full_length_is_the_constant_to_beat():
+    plain, stretched, _ = (evaluate(one, cycles(3)) for one in baseline_predictors(cycles(3)).values())
+    assert stretched.collapsed and stretched.norm_error < 1e-6 and stretched.loss < plain.loss
+    assert stretched.cosine == pytest.approx(plain.cosine) and plain.mse < stretched.mse
+
+
 def test_the_combined_loss():
     losses = concept_losses(torch.tensor([[2.0, 0.0]]), torch.tensor([[0.0, 1.0]]), norm_weight=0.2)
     assert float(losses["loss"]) == pytest.approx(0.7 * 2.5 + 0.3 * 1 + 0.2 * 1)
@@ -181,5 +217,8 @@ def test_a_concept_model_is_trained_scored_and_tabled(cli, from_hub):
     Path("held.txt").write_text(DOCUMENTS[-1])
     again = evalkit.concepts(trained.folder, data="held.txt", out=None)
     assert again.metrics.loss == pytest.approx(trained.record.metrics.loss, abs=1e-5)
+    for name, module in (("constant", Constant()), ("same", torch.nn.Identity()), ("twice", torch.nn.Identity())):
+        evalkit.concepts(module, name=name, data="held.txt", out="own")
+    assert len(list(Path("own").glob("*.json"))) == 3
     for out in (cli("concepts", "--model", trained.folder, "--data", "held.txt")[1], cli("leaderboard")[1]):
         assert "concept-model" in out and "mean embedding" in out and "previous sentence" in out

@@ -9,18 +9,15 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from evalkit.errors import EvalkitError
+from evalkit.options import REPEATED, flag_of
 from evalkit.units import parse_length
 
 _SPELLINGS = {"memory": ["--memory", "--vram"], "progress": ["--progress/--no-progress"]}
-_REPEATED = {"extend", "model_arg", "against"}
-
-_MODEL = typer.Option(
-    "--model",
-    metavar="MODEL",
-    help="A short name (pythia-160m, gpt2), a Hub id, a folder, a glob of folders or file.py:factory.",
-)
-Model = Annotated[str, _MODEL]
-OptionalModel = Annotated[str | None, _MODEL]
+_MODEL = "A short name (pythia-160m, gpt2), a Hub id, a folder, a glob of folders or file.py:factory."
+# Every flag with a value is taken as a list, or all but the last of a repeated one would vanish unseen.
+Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{_MODEL} Repeat it for several.")]
+Model = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=_MODEL)]
+OptionalModel = Annotated[list[str] | None, typer.Option("--model", metavar="MODEL", help=_MODEL)]
 Json = Annotated[bool, typer.Option("--json", help="Print records as JSON, one a line.")]
 Records = Annotated[list[str] | None, typer.Argument(metavar="[RECORD RECORD]", help="Two records of `score`.")]
 SuiteFile = Annotated[str | None, typer.Argument(metavar="[SUITE.toml]", help="Without one, nothing is run.")]
@@ -31,6 +28,18 @@ ShowPrompt = Annotated[
         help="Print that trial's prompt instead of running. Depth none is the control.",
     ),
 ]
+
+
+def only(name: str, values: list[str] | None) -> str | None:
+    if values and len(set(values)) > 1:
+        raise EvalkitError(f"{flag_of(name)} takes one value, and has {values[0]!r} and {values[-1]!r}. Give it once.")
+    return values[0] if values else None
+
+
+def _value(name: str, given: bool | list[str]) -> Any:
+    if isinstance(given, bool) or name in REPEATED:
+        return given
+    return ",".join(given) if name in ("ctx", "depths", "format") else only(name, given)
 
 
 def parse_trial(text: str) -> tuple[int, float | None, int]:
@@ -48,7 +57,8 @@ def with_options(options: type[BaseModel]) -> Callable[[Callable[..., None]], Ca
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         def run(**values: Any) -> None:
-            command(**{name: value for name, value in values.items() if value is not None})
+            given = {name: value for name, value in values.items() if value is not None}
+            command(**{name: _value(name, value) if name in fields else value for name, value in given.items()})
 
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
         # A command's own options, declared last, are listed first.
@@ -64,8 +74,8 @@ def with_options(options: type[BaseModel]) -> Callable[[Callable[..., None]], Ca
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
-    kind = bool if field.annotation is bool else list[str] if name in _REPEATED else str
-    spellings = _SPELLINGS.get(name, ["--" + name.replace("_", "-")])
+    kind = bool if field.annotation is bool else list[str]
+    spellings = _SPELLINGS.get(name, [flag_of(name)])
     flag = typer.Option(*spellings, help=field.description, metavar=field.title, show_default=False)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]

@@ -13,10 +13,12 @@ from evalkit.cli import process
 from evalkit.cli.flags import (
     Json,
     Model,
+    Models,
     OptionalModel,
     Records,
     ShowPrompt,
     SuiteFile,
+    only,
     parse_trial,
     with_options,
 )
@@ -50,25 +52,31 @@ def _start(
     process.prepare(quiet=is_follower())
 
 
-def _print(records: Iterable[Any], as_json: bool, as_text: Callable[[Any], str]) -> None:
+def _print(records: Iterable[Any], as_json: bool, as_text: Callable[[Any], str]) -> list[Any]:
+    """Each as soon as it is there."""
+    printed = []
     for record in records:
+        printed.append(record)
         if not is_follower():
             print(record.model_dump_json() if as_json else as_text(record), flush=True)
+    return printed
 
 
 @app.command()
 @with_options(ScoreOptions)
-def score(model: Model, json: Json = False, **given: Any) -> None:
+def score(model: Models, json: Json = False, **given: Any) -> None:
     """Measure a model's loss, perplexity and bits per byte on a text."""
     from evalkit import api
     from evalkit.cli import show
 
-    _print(api.score_records(model, None, ScoreOptions.parse(given)), json, show.score)
+    records = _print(api.score_records(model, None, ScoreOptions.parse(given)), json, show.score)
+    if len(model) > 1 and not json:
+        _print([records], False, show.ranked)
 
 
 @app.command()
 @with_options(CurveOptions)
-def curve(model: Model, json: Json = False, **given: Any) -> None:
+def curve(model: Models, json: Json = False, **given: Any) -> None:
     """Score the same tokens with more and more context, to see how much of it helps."""
     from evalkit import api
     from evalkit.cli import show
@@ -78,13 +86,13 @@ def curve(model: Model, json: Json = False, **given: Any) -> None:
 
 @app.command()
 @with_options(NeedleOptions)
-def needle(model: Model, json: Json = False, show_prompt: ShowPrompt = None, **given: Any) -> None:
+def needle(model: Models, json: Json = False, show_prompt: ShowPrompt = None, **given: Any) -> None:
     """Hide a fact in a long prompt and ask for it, at each length and depth."""
     from evalkit import api
     from evalkit.cli import show
 
     if show_prompt is not None:
-        print(api.needle_prompt(model, at=parse_trial(show_prompt), **given), end="")
+        print(api.needle_prompt(only("model", model), at=parse_trial(show_prompt), **given), end="")
     else:
         _print(api.needle_records(model, None, NeedleOptions.parse(given)), json, show.needle)
 
@@ -96,9 +104,12 @@ def compare(records: Records = None, model: OptionalModel = None, json: Json = F
     from evalkit import api
     from evalkit.cli import show
 
-    subjects = [*(records or []), *filter(None, [model])]
+    subjects = [*(records or []), *(model or [])]
     if len(subjects) != (1 if model else 2):
-        raise EvalkitError("Give two records, or --model with --against, as in --against dtype=bf16-native.")
+        raise EvalkitError(
+            "Give two records, or one --model with --against, as in --against model=gpt2. "
+            "To rank more, repeat --model in `evalkit score`."
+        )
     _print([api.compare(*subjects, **given)], json, show.comparison)
 
 
@@ -106,12 +117,11 @@ def compare(records: Records = None, model: OptionalModel = None, json: Json = F
 @with_options(LeaderboardOptions)
 def leaderboard(suite: SuiteFile = None, **given: Any) -> None:
     """Run what a suite lacks, then write the tables, plots, page and model cards."""
+    from evalkit.cli import show
     from evalkit.suite.leaderboard import leaderboard
 
     site = leaderboard(suite, **given)
-    for table in [] if given.get("check") else [*site.rankings[:1], *site.others]:
-        print(f"{table.title}\n\n{table.to_text()}\n")
-    print("The tables are in step with the records." if given.get("check") else f"The page: {site.out / 'index.html'}")
+    print("The tables are in step with the records." if given.get("check") else show.leaderboard(site))
 
 
 @app.command()
@@ -121,7 +131,7 @@ def plan(model: Model, json: Json = False, **given: Any) -> None:
     from evalkit.cli import show
     from evalkit.measures.plan import plan
 
-    _print([plan(model, **given)], json, show.plan)
+    _print([plan(only("model", model), **given)], json, show.plan)
 
 
 @app.command()
@@ -131,7 +141,7 @@ def train(model: OptionalModel = None, json: Json = False, **given: Any) -> None
     from evalkit.cli import show
     from evalkit.training.baseline import train
 
-    trained = train(model, **given)
+    trained = train(only("model", model), **given)
     _print([trained.record], json, show.concepts if given.get("concepts") else show.score)
     print(f"Checkpoint: {trained.folder}\nPlot: {trained.folder.parent / 'training.png'}", file=sys.stderr)
 
@@ -143,7 +153,7 @@ def concepts(model: Model, json: Json = False, **given: Any) -> None:
     from evalkit.cli import show
     from evalkit.training.concept_models.measure import concepts
 
-    _print([concepts(model, **given)], json, show.concepts)
+    _print([concepts(only("model", model), **given)], json, show.concepts)
 
 
 def main() -> None:

@@ -1,7 +1,9 @@
 """Results as text for a terminal."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
+from evalkit.records.curves import holds_to
 from evalkit.records.schema import (
     PRECISION_LABELS,
     Cell,
@@ -13,10 +15,14 @@ from evalkit.records.schema import (
     Settings,
     Side,
 )
-from evalkit.units import format_duration, format_size
+from evalkit.units import counted, format_duration, format_size
 
 if TYPE_CHECKING:
     from evalkit.measures.plan import PlanReport
+    from evalkit.report.site import Site
+    from evalkit.report.table import Table
+
+_MOST_TITLES = 10
 
 
 def _number(value: float | None, digits: int = 2) -> str:
@@ -50,7 +56,7 @@ def score(record: ScoreRecord) -> str:
         f"{settings.protocol}, context {settings.ctx}, stride {settings.stride}, {_set_up(settings)}{quantized}",
         f"loss {metrics.loss:.5f}   perplexity {_number(metrics.perplexity, 3)}   "
         f"bits per byte {metrics.bits_per_byte:.4f}   word perplexity {_number(metrics.word_perplexity)}",
-        f"{metrics.tokens_scored:,} tokens in {metrics.windows:,} windows (mean of window means "
+        f"{metrics.tokens_scored:,} tokens in {counted(metrics.windows, 'window')} (mean of window means "
         f"{metrics.window_mean_loss:.5f}), {format_duration(run.seconds)}, peak {format_size(run.peak_memory_bytes)}",
         _past_trained(settings, record.longest_context),
         ""
@@ -65,6 +71,26 @@ def score(record: ScoreRecord) -> str:
             f"and the mean token had {metrics.mean_context:,.0f} before it."
         )
     return _block(f"{record.model.name} on {record.text_label}", lines)
+
+
+def _table(table: "Table") -> str:
+    return f"{table.title}\n\n{table.to_text()}\n"
+
+
+def ranked(records: list[ScoreRecord]) -> str:
+    from evalkit.report.describe import display_names
+    from evalkit.report.rankings import NOTE, rankings
+
+    return "\n".join(["", *map(_table, rankings(records, display_names(records))), NOTE])
+
+
+def leaderboard(site: "Site") -> str:
+    apart = [f"{table.title} ({counted(len(table.rows), 'row')})" for table in site.rankings[1:]]
+    heading = f"Only one text and context rank together, so the page has {counted(len(apart), 'more ranking')}:"
+    others = [_block(heading, apart[:_MOST_TITLES])] if apart else []
+    return "\n".join(
+        [*map(_table, [*site.rankings[:1], *site.others]), *others, f"The page: {site.out / 'index.html'}"]
+    )
 
 
 def curve(record: CurveRecord) -> str:
@@ -83,7 +109,7 @@ def curve(record: CurveRecord) -> str:
         f"{record.model.name} on {record.text.label}: {_set_up(settings)}",
         [
             f"Each point: the same {metrics.tokens_scored:,} tokens, "
-            f"in {metrics.spans} spans of {metrics.documents} documents.",
+            f"in {counted(metrics.spans, 'span')} of {counted(metrics.documents, 'document')}.",
             *_grid(
                 rows,
                 [
@@ -97,12 +123,22 @@ def curve(record: CurveRecord) -> str:
             if metrics.key_model
             else "",
             "Loss by position: " + ", ".join(f"{one.loss:.2f} at {one.start}-{one.stop - 1}" for one in octaves),
-            f"No significant gain past {metrics.saturation_ctx} tokens."
-            if metrics.saturation_ctx < settings.ctx[-1]
-            else "It still gains at the longest context.",
+            *_verdicts(record),
             _past_trained(settings, settings.ctx[-1]),
         ],
     )
+
+
+def _verdicts(record: CurveRecord) -> list[str]:
+    holds, enough, longest = holds_to(record), record.metrics.saturation_ctx, record.settings.ctx[-1]
+    if holds is None:
+        return ["One span is too few to tell the contexts apart. Give a longer text."]
+    return [
+        f"No context is significantly better than {enough}." if enough < longest else "It still gains at the longest.",
+        f"It holds to {holds}: the next context is significantly worse than a shorter one."
+        if holds < longest
+        else f"It holds to {holds}, the longest tested.",
+    ]
 
 
 def _cell(cell: Cell) -> str:
@@ -112,7 +148,7 @@ def _cell(cell: Cell) -> str:
 def needle(record: NeedleRecord) -> str:
     settings, metrics = record.settings, record.metrics
     style = "chat template" if settings.chat else "completion"
-    lines = [f"{settings.trials} trials a cell, seed {settings.seed}, {style}, {_set_up(settings)}"]
+    lines = [f"{counted(settings.trials, 'trial')} a cell, seed {settings.seed}, {style}, {_set_up(settings)}"]
     if settings.depths:
         rows = [
             [f"{depth:g}%", *(_cell(one) for one in record.cells if one.depth == depth)] for depth in settings.depths
@@ -124,7 +160,11 @@ def needle(record: NeedleRecord) -> str:
             if metrics.effective_ctx is None
             else metrics.effective_ctx or f"under {settings.ctx[0]}"
         )
-        lines.append(f"Accuracy {metrics.accuracy:.0%}. Effective length: {length}.")
+        longer = [ctx for ctx in settings.ctx if ctx > (metrics.effective_ctx or settings.ctx[-1])]
+        bound = (
+            f"; it falls short at {longer[0]}" if longer else ", the longest tested" if metrics.effective_ctx else ""
+        )
+        lines.append(f"Accuracy {metrics.accuracy:.0%}. Effective length: {length}{bound}.")
     else:
         lines.append(
             f"RULER score {metrics.ruler_score:.2f} (rule: {settings.ruler_match}), up to {settings.ctx[0]} tokens"
@@ -144,16 +184,23 @@ def _side(label: str, side: Side) -> str:
 
 
 def comparison(found: Comparison) -> str:
-    better = "A is better" if found.difference.value > 0 else "B is better"
+    better = "B is worse" if found.difference.value > 0 else "B is better"
     verdict = better if found.difference.is_significant else "no significant difference"
     lines = [
         _side("A", found.first),
         _side("B", found.second),
         f"B - A: {found.difference:+.5f} {found.unit} (95%, paired over {found.resampled_units} pieces): {verdict}",
     ]
+    if found.unit == "nats a token" and abs(found.difference.value) < 100:
+        lines.append(f"B's perplexity is {math.expm1(found.difference.value):+.2%} on A's.")
+    if {found.first.settings.dtype, found.second.settings.dtype} == {"f32", "bf16"}:
+        lines.append("BF16 mixed is evalkit's own. For the plain cast that a deployment runs, use bf16-native.")
     if found.documents:
         rows = [[one.number, f"{one.bytes:,}", f"{one.first:.4f}", f"{one.second:.4f}"] for one in found.documents]
-        lines += ["Documents that differ most:", *_grid(rows, ["document", "bytes", "A", "B"])]
+        lines += [
+            f"Documents that differ most, numbered in the text's order, in {found.unit}:",
+            *_grid(rows, ["document", "bytes", "A", "B"]),
+        ]
     if apart := found.divergence:
         lines.append(f"KL(A || B) {apart.kl:.5f} nats a token; top-1 agreement {apart.top1_agreement:.2%}")
         lines += [

@@ -19,7 +19,7 @@ from evalkit.errors import EvalkitError
 log = logging.getLogger(__name__)
 
 TEXT_FIELDS = ("text", "content", "document", "body", "article", "page")
-_PROSE_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".raw")
+PROSE_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".raw")
 _OTHER_PROGRAMS = (
     ".pdf",
     ".doc",
@@ -48,7 +48,7 @@ def find_files(pattern: str) -> list[Path]:
         matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
         return sorted((match for match in matches if not match.is_dir()), key=natural_order)
     visible = [f for f in path.rglob("*") if f.is_file() and not any(p[0] == "." for p in f.relative_to(path).parts)]
-    prose, tables = ([f for f in visible if format_suffix(f) in kind] for kind in (_PROSE_SUFFIXES, TABLE_SUFFIXES))
+    prose, tables = ([f for f in visible if format_suffix(f) in kind] for kind in (PROSE_SUFFIXES, TABLE_SUFFIXES))
     if prose and tables:
         raise EvalkitError(
             f"{pattern} holds both texts ({prose[0].name}) and tables ({tables[0].name}). "

@@ -146,7 +146,7 @@ def _separated_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterat
             first = next((line.strip()[:120] for line in lines if line.strip()), "")
             raise EvalkitError(
                 f"{path.name} has no header with a column named {columns[0]!r}: it begins {first!r}. "
-                "Add a header, or name the column with --field."
+                "Name the column of the text with --field, or add a header if there is none."
             )
         mark = marks[top] or ""
         if len(columns) > 1 and (rival := _rival_header(lines[: top + 1], mark)):

@@ -87,6 +87,9 @@ def probe(
         for name in wanted:
             if holds(tried := replace(shortcuts, **{name: True})):  # type: ignore[arg-type]
                 shortcuts = tried
+    if "attention" in wanted and not shortcuts.attention:
+        # It may pick among keys, which starts past the probe's length, and break ties by how many there are.
+        shortcuts, remembers = replace(shortcuts, pads=False), False
     if remembers and not patched:
         shortcuts = replace(shortcuts, memory=_find_memory(body(shortcuts), ids[0, :_LENGTH], expected[0]))
     if extension.method == "self-extend":

@@ -19,6 +19,7 @@ class Progress:
         self._bar = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(bar_width=20),
+            bars.TimeElapsedColumn(),
             bars.TextColumn("{task.fields[status]}"),
             console=self._console,
             transient=True,
@@ -26,7 +27,7 @@ class Progress:
             redirect_stdout=False,
             disable=not (shown and self._console.is_interactive),
         )
-        self._task = self._bar.add_task(label, total=1, status="")
+        self._task = self._bar.add_task(label, total=1, status="on the first batch")
         self._start = time.monotonic()
         self._next_line = self._start + _FIRST_LINE_SECONDS
         self._share = self._resumed_share = self._nats = 0.0

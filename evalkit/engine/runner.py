@@ -39,16 +39,16 @@ class Runner:
         """Each job's result, on every rank. `share` is these jobs' part of the whole run."""
         distinct = list({job.id: job for job in jobs}.values())
         done = self._ranks.from_leader(self._journal.find(job.id for job in distinct))
-        todo = [job for job in distinct if job.id not in done]
+        missing = [job for job in distinct if job.id not in done]
         if done:
             share -= self._resume([job for job in distinct if job.id in done], done, share / _size(distinct))
-        batches = self._ranks.from_leader(self.worker.batches(todo) if todo and self._ranks.leads else [])
+        batches = self._ranks.from_leader(self.worker.batches(missing) if missing and self._ranks.leads else [])
         cost = sum(batch.cost for batch in batches)
         try:
             # Neighbouring batches cost about the same, so no rank waits long for the others.
             for start in range(0, len(batches), self._ranks.size):
                 dealt = batches[start : start + self._ranks.size]
-                finished = self._run_round([[todo[index] for index in batch.jobs] for batch in dealt])
+                finished = self._run_round([[missing[index] for index in batch.jobs] for batch in dealt])
                 for job, result in finished:
                     done[job.id] = result
                     self._journal.add(job.id, result)

@@ -35,14 +35,6 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @cache
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type != "cpu":
-        return True
-    features = torch.cpu.get_capabilities()
-    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-
-
-@cache
 def onednn_beats_blas(device: torch.device, dtype: torch.dtype) -> bool:
     """torch's fused attention multiplies with MKL, which leaves AVX-512 unused on AMD processors."""
     features = torch.cpu.get_capabilities()

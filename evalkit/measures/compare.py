@@ -10,12 +10,12 @@ import numpy as np
 from evalkit.errors import EvalkitError
 from evalkit.measures.score import Scored, build_record, prepare, score_all, score_documents
 from evalkit.measures.session import Session
-from evalkit.measures.tally import ENOUGH_DOCUMENTS, SumsBuilder, Tally
+from evalkit.measures.tally import SumsBuilder, Tally
 from evalkit.models.tokens import Tokenizer
-from evalkit.options import CompareOptions, ScoreOptions, TextOptions
+from evalkit.options import OF_ONE_MODEL, CompareOptions, ScoreOptions, TextOptions
 from evalkit.records.comparison import compare_records
 from evalkit.records.schema import CompareRecord, Comparison, Divergence, ScoreSettings, TokenGap, digest
-from evalkit.records.statistics import Resampled
+from evalkit.records.statistics import ENOUGH_DOCUMENTS, Resampled
 
 if TYPE_CHECKING:
     from evalkit.engine.engine import Engine
@@ -24,8 +24,6 @@ log = logging.getLogger(__name__)
 
 _WORST_TOKENS, _CONTEXT_BYTES = 10, 60
 _WINDOW_SETTINGS = {"protocol", "ctx", "stride", "bos", "max_windows"}
-# They describe one model, so they do not carry over to another.
-_MODEL_OPTIONS = ("revision", "name", "trained_ctx", "model_arg")
 
 
 def compare_set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> Comparison:
@@ -36,7 +34,7 @@ def compare_set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> Comp
         other_tokenizer = tokenizer
     if unpairable := changes.keys() & TextOptions.model_fields.keys():
         raise EvalkitError(f"--against cannot change {min(unpairable)}: both set-ups must read the same text.")
-    kept = {name: value for name, value in given.items() if other_model is model or name not in _MODEL_OPTIONS}
+    kept = {name: value for name, value in given.items() if other_model is model or name not in OF_ONE_MODEL}
     sides = (
         (model, tokenizer, ScoreOptions.parse(given)),
         (other_model, other_tokenizer, ScoreOptions.parse(kept | changes)),
@@ -64,7 +62,7 @@ def _why_not_by_token(
     if settings.ctx == "full" or settings.model_dump(include=_WINDOW_SETTINGS) != other_settings.model_dump(
         include=_WINDOW_SETTINGS
     ):
-        return "it needs the same windows of a set length for both"
+        return "it needs one --ctx, as a number, and one stride, protocol and BOS for both set-ups"
     mine, theirs = session.subject.tokenizer, other.subject.tokenizer
     for chunk in session.corpus.chunks(2**20):
         pairs = zip(mine.encode(chunk), theirs.encode(chunk), strict=True)

@@ -14,10 +14,11 @@ from evalkit.engine.jobs import Job, Values
 from evalkit.errors import EvalkitError
 from evalkit.extend.choice import parse_extension
 from evalkit.measures.session import Session, for_record
-from evalkit.measures.tally import ENOUGH_DOCUMENTS, exp_or_none
+from evalkit.measures.tally import exp_or_none
 from evalkit.measures.windows import Window
 from evalkit.models.tokens import Encoded
 from evalkit.options import CurveOptions
+from evalkit.records.curves import resample_spans
 from evalkit.records.schema import (
     CurveMetrics,
     CurvePoint,
@@ -27,7 +28,6 @@ from evalkit.records.schema import (
     PositionBin,
     Settings,
 )
-from evalkit.records.statistics import Resampled
 
 _MOST_TARGETS = 512
 # LongPPL's key tokens (Fang et al.): easy with the long context, and much harder with the short one.
@@ -161,14 +161,6 @@ def _measure(
     )
     session.save(record)
     return record
-
-
-def resample_spans(nats: NDArray[np.float64], documents: list[int], targets: int) -> Resampled:
-    """[rows, spans] sums, resampled by document; by span where documents are few."""
-    distinct, starts, counts = np.unique(documents, return_index=True, return_counts=True)
-    if len(distinct) < ENOUGH_DOCUMENTS:
-        return Resampled(nats, targets)
-    return Resampled(np.add.reduceat(nats, starts, axis=1), counts * targets)
 
 
 def _by_position(windows: list[Values]) -> list[PositionBin]:

@@ -48,6 +48,12 @@ def score_all(model: Any, tokenizer: Any, options: ScoreOptions, corpus: Corpus 
     return [records[settings] for settings in wanted]
 
 
+def corpus_of(options: ScoreOptions) -> Corpus:
+    """As the protocol wants it."""
+    protocol = PROTOCOLS[options.protocol]
+    return open_corpus(options, protocol.view, protocol.split)
+
+
 def prepare(
     model: Any, tokenizer: Any, options: ScoreOptions, corpus: Corpus | None = None
 ) -> tuple[Session, list[ScoreSettings]]:
@@ -57,7 +63,7 @@ def prepare(
         raise EvalkitError(f"The {options.protocol} protocol has disjoint chunks. Leave out --stride.")
     if options.ctx == "full" and options.protocol != "sliding":
         raise EvalkitError(f"The {options.protocol} protocol has windows of a set length. Give --ctx a number.")
-    session = Session(model, tokenizer, options, corpus or open_corpus(options, protocol.view, protocol.split))
+    session = Session(model, tokenizer, options, corpus or corpus_of(options))
     contexts: tuple[int | Literal["full"], ...] = ("full",) if options.ctx == "full" else options.ctx or ()
     contexts = contexts or (default_ctx(session.subject.info, options, protocol.largest_default_ctx),)
     return session, list(dict.fromkeys(_settings(session, options, one, ctx) for one in extensions for ctx in contexts))
@@ -90,17 +96,17 @@ def _score_group(session: Session, group: list[ScoreSettings]) -> dict[ScoreSett
     """Contexts that run on the same model share its loading, and windows that begin alike."""
     keys = {settings: session.key("score", settings) for settings in group}
     records = {its: found for its, key in keys.items() if (found := session.stored(ScoreRecord, key, its))}
-    if todo := [settings for settings in group if settings not in records]:
-        records |= _measure(session, todo, list(keys.values()))
+    if missing := [settings for settings in group if settings not in records]:
+        records |= _measure(session, missing, list(keys.values()))
     session.finish(list(keys.values()))
     return records
 
 
-def _measure(session: Session, todo: list[ScoreSettings], keys: list[str]) -> dict[ScoreSettings, ScoreRecord]:
+def _measure(session: Session, missing: list[ScoreSettings], keys: list[str]) -> dict[ScoreSettings, ScoreRecord]:
     from evalkit.engine.pieces import PieceScorer
     from evalkit.engine.scorer import Scorer
 
-    longest = max(todo, key=lambda settings: settings.ctx)
+    longest = max(missing, key=lambda settings: settings.ctx)
     if longest.ctx == "full":
         whole = session.longest_document + 1
         running = session.running(session.request(longest, whole, longest.stride, whole), keys, PieceScorer)
@@ -108,14 +114,16 @@ def _measure(session: Session, todo: list[ScoreSettings], keys: list[str]) -> di
         running = session.running(
             session.request(longest, longest.ctx, session.longest_window(longest.ctx)), keys, Scorer
         )
-    tallies = {settings: Tally(settings, session.text) for settings in todo}
-    seconds = dict.fromkeys(todo, 1e-9)
+    tallies = {settings: Tally(settings, session.text) for settings in missing}
+    seconds = dict.fromkeys(missing, 1e-9)
     with running as runner:
-        for scored in score_documents(session, runner, todo):
+        for scored in score_documents(session, runner, missing):
             tallies[scored.settings].add(scored.document, scored.windows, [done.values for done in scored.results])
             seconds[scored.settings] += sum(done.seconds for done in scored.results)
-        runs = {settings: session.describe_run(runner, seconds[settings] / sum(seconds.values())) for settings in todo}
-    records = {its: build_record(session, its, tallies[its], runs[its], todo) for its in todo}
+        runs = {
+            settings: session.describe_run(runner, seconds[settings] / sum(seconds.values())) for settings in missing
+        }
+    records = {its: build_record(session, its, tallies[its], runs[its], missing) for its in missing}
     for settings, record in records.items():
         if session.store:
             tallies[settings].save_losses(session.store.local(f"{record.key}.npy"))

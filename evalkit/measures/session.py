@@ -16,7 +16,7 @@ from evalkit.engine.jobs import Worker
 from evalkit.engine.journal import Journal
 from evalkit.errors import EvalkitError
 from evalkit.measures.subject import DEFAULT_CTX, Subject
-from evalkit.options import MeasureOptions
+from evalkit.options import OF_ONE_MODEL, MeasureOptions
 from evalkit.records.schema import SCORING_VERSION, BaseRecord, Extension, Run, Settings, TextInfo, digest
 from evalkit.records.store import Store
 from evalkit.usercode import without_folders
@@ -48,7 +48,7 @@ class Session:
 
     def for_other_model(self, model: str) -> "Session":
         """The same text, budget and folder, without the options that describe this model."""
-        own = ("revision", "trained_ctx", "tokenizer", "name", "bos", "model_arg")
+        own = (*OF_ONE_MODEL, "tokenizer", "bos")
         options = self.options.model_copy(update={name: MeasureOptions.model_fields[name].default for name in own})
         return Session(model, None, options, self.corpus)
 
@@ -134,7 +134,8 @@ class Session:
             stack.enter_context(devices.bounded(request.devices, request.budget))
             peak = stack.enter_context(PeakMeter(request.devices))
             its_worker = worker(self.engine(request))
-            progress = stack.enter_context(Progress(self.subject.info.name, self.options.progress and self.ranks.leads))
+            label = f"{self.subject.info.name}, {for_record(request.settings).extension}".removesuffix(", none")
+            progress = stack.enter_context(Progress(label, self.options.progress and self.ranks.leads))
             yield Runner(its_worker, journal, self.ranks, progress, peak)
 
     def finish(self, keys: list[str]) -> None:

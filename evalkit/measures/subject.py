@@ -1,5 +1,6 @@
 """The model under test. Whatever needs torch waits until it is asked for, so a stored record comes at once."""
 
+import logging
 import re
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,8 @@ from evalkit.usercode import names_function, without_folders
 if TYPE_CHECKING:
     from evalkit.models.checkpoint import Checkpoint
     from evalkit.models.live import LiveModel
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CTX = 2048
 _BF16_FROM_PARAMETERS = 2_000_000_000
@@ -58,6 +61,8 @@ class Subject:
 
     @cached_property
     def source(self) -> "Checkpoint | LiveModel":
+        if self._saved and self._options.progress:
+            log.info("Loading %s.", self._saved.public_name)
         from evalkit.models.checkpoint import Checkpoint
         from evalkit.models.live import LiveModel
 

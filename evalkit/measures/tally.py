@@ -16,10 +16,9 @@ from evalkit.errors import EvalkitError
 from evalkit.measures.windows import Window
 from evalkit.models.tokens import Encoded
 from evalkit.records.schema import ScoreMetrics, ScoreSettings, Sums, TextInfo
+from evalkit.records.statistics import ENOUGH_DOCUMENTS
 from evalkit.records.store import atomic_file
 
-# With fewer documents than this, intervals rest on blocks of text instead.
-ENOUGH_DOCUMENTS = 20
 _BLOCKS, _SMALLEST_BLOCK = 40, 256
 _WORD_END = re.compile(rb"(?<=\S) ")
 _SEARCH_BYTES, _BYTES_A_TOKEN = 64, 4
@@ -75,7 +74,7 @@ class Tally:
         self._is_cut_short = settings.max_windows is not None
         self._counts_raw_pages = settings.protocol == "lm-eval"
         self.documents, self.blocks = SumsBuilder(), SumsBuilder()
-        self.seconds = self._nats = self._window_means = 0.0
+        self._nats = self._window_means = 0.0
         self._words = self._windows = self._in_full_windows = self._context = 0
         self._lossless = True
         self._losses = tempfile.SpooledTemporaryFile(2**21)  # noqa: SIM115

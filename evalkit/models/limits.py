@@ -23,6 +23,11 @@ def text_config(model: nn.Module) -> Any:
 
 
 def trained_length(model: nn.Module) -> int | None:
+    """`evalkit train` notes the context that it really used."""
+    return getattr(text_config(model), "trained_ctx", None) or _configured_length(model)
+
+
+def _configured_length(model: nn.Module) -> int | None:
     lengths = (getattr(text_config(model), field, None) for field in _LENGTH_FIELDS)
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
@@ -75,12 +80,12 @@ def parameter_count(model: nn.Module) -> int:
 
 
 def read_facts(model: nn.Module, tokenizer: Tokenizer | None) -> ModelFacts:
-    rope, trained = rope_type(model), trained_length(model)
+    rope, positions = rope_type(model), _configured_length(model)
     return ModelFacts(
         architecture=type(model).__name__,
         parameters=parameter_count(model),
-        trained_ctx=trained,
-        max_ctx=trained if rope is None and _has_position_table(model, trained) else None,
+        trained_ctx=trained_length(model),
+        max_ctx=positions if rope is None and _has_position_table(model, positions) else None,
         rope=rope,
         uses_bos=tokenizer is not None and tokenizer.uses_bos(),
         adds_bos=tokenizer is not None and tokenizer.adds_bos(),

@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from evalkit.corpus.documents import Corpus
 from evalkit.options import Dtype
@@ -15,10 +15,17 @@ FORMAT = 1
 SCORING_VERSION = 1
 
 PRECISION_LABELS = {"f32": "F32", "bf16": "BF16 mixed", "bf16-native": "BF16 native"}
+Count = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+Nats = Annotated[float, Field(gt=-1e100, lt=1e100)]  # So that their squares are finite too.
 
 
 class Part(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+def _require(*conditions: object) -> None:
+    if not all(conditions):
+        raise ValueError("its parts do not fit together")
 
 
 def digest(*parts: Any) -> str:
@@ -31,7 +38,7 @@ class ModelFacts(Part):
     """What the config and tokenizer say. A stored copy lets a request be resolved without loading them."""
 
     architecture: str
-    parameters: int
+    parameters: Count
     trained_ctx: int | None = None
     max_ctx: int | None = None  # Set where positions are a table that ends.
     rope: str | None = None  # The RoPE type, if the model has RoPE.
@@ -78,8 +85,8 @@ class Extension(Part):
     """A context extension with every setting resolved."""
 
     method: str = "none"
-    group: int | None = None
-    window: int | None = None
+    group: Count | None = None
+    window: Count | None = None
     factor: float | None = None
 
     @property
@@ -107,7 +114,7 @@ class Settings(Part):
 
 class Run(Part):
     seconds: float
-    peak_memory_bytes: int
+    peak_memory_bytes: Count
     predicted_peak_bytes: int | None = None
     memory_budget_bytes: int | None = None
     plan: str | None = None
@@ -140,7 +147,7 @@ class ScoreMetrics(Part):
     perplexity: float | None  # None where it is too large for a float.
     bits_per_byte: float
     word_perplexity: float | None
-    tokens_scored: int
+    tokens_scored: Count
     bytes_scored: int
     words_scored: int
     windows: int
@@ -152,9 +159,14 @@ class ScoreMetrics(Part):
 class Sums(Part):
     """Loss summed over pieces of text, in order."""
 
-    nats: list[float]
-    tokens: list[int]
-    bytes: list[int]
+    nats: list[Nats]
+    tokens: list[Count]
+    bytes: list[Count]
+
+    @model_validator(mode="after")
+    def _fit(self) -> Self:
+        _require(len(self.nats) == len(self.tokens) == len(self.bytes))
+        return self
 
 
 class ScoreRecord(BaseRecord):
@@ -164,6 +176,11 @@ class ScoreRecord(BaseRecord):
     documents: Sums
     blocks: Sums  # Cut at the same bytes for every model: the units that are resampled.
     shared_with_ctx: list[int | str]  # Contexts scored in the same run, whose shared windows flatter `run.seconds`.
+
+    @model_validator(mode="after")
+    def _fit(self) -> Self:
+        _require(len(self.documents.nats) == self.text.documents > 0, self.metrics.tokens_scored)
+        return self
 
     @property
     def text_label(self) -> str:
@@ -176,8 +193,8 @@ class ScoreRecord(BaseRecord):
 
 
 class Estimate(Part):
-    value: float
-    margin: float | None  # Half the 95% interval; None where there is too little text to resample.
+    value: Nats
+    margin: Annotated[Nats, Field(ge=0)] | None  # Half the 95% interval; None where there is too little text to resample.
 
     @property
     def is_significant(self) -> bool:
@@ -190,7 +207,7 @@ class Estimate(Part):
 class CurveSettings(Settings):
     ctx: tuple[int, ...]
     spans: int
-    targets: int
+    targets: Count
     key_model: str | None = None  # Its fingerprint.
 
 
@@ -199,7 +216,7 @@ class CurvePoint(Part):
     loss: Estimate
     gain: Estimate  # The shortest context's loss less this one's, paired.
     long_ppl: float | None
-    span_nats: list[float]
+    span_nats: list[Nats]
 
 
 class PositionBin(Part):
@@ -215,7 +232,7 @@ class CurveMetrics(Part):
     saturation_ctx: int  # No longer context is significantly better.
     documents: int
     spans: int
-    tokens_scored: int  # Behind each point.
+    tokens_scored: Count  # Behind each point.
     key_model: str | None
     key_tokens: int | None
 
@@ -227,6 +244,16 @@ class CurveRecord(BaseRecord):
     points: list[CurvePoint]
     positions: list[PositionBin]
     span_documents: list[int]
+
+    @model_validator(mode="after")
+    def _fit(self) -> Self:
+        spans, metrics = {len(point.span_nats) for point in self.points}, self.metrics
+        _require(self.settings.ctx == tuple(point.ctx for point in self.points), min(self.settings.ctx) > 0)
+        _require(
+            spans == {len(self.span_documents)}, self.positions, all(one.start < one.stop for one in self.positions)
+        )
+        _require((metrics.key_model is None) == (metrics.key_tokens is None))
+        return self
 
 
 class NeedleSettings(Settings):
@@ -274,6 +301,13 @@ class NeedleRecord(BaseRecord):
     metrics: NeedleMetrics
     cells: list[Cell]
     controls: list[Cell]
+
+    @model_validator(mode="after")
+    def _fit(self) -> Self:
+        grid = [(ctx, depth) for ctx in self.settings.ctx for depth in self.settings.depths or [None]]
+        _require(grid, grid == [(cell.ctx, cell.depth) for cell in self.cells])
+        _require(self.settings.depths or self.metrics.ruler_score is not None)
+        return self
 
 
 class Side(Part):

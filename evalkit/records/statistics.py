@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from evalkit.records.schema import Estimate
 
+ENOUGH_DOCUMENTS = 20  # With fewer, smaller pieces are resampled.
 _RESAMPLES = 2000
 _MOST_UNITS = 2000
 _Z = NormalDist().inv_cdf(0.975)

@@ -55,7 +55,8 @@ def read_record(path: Path) -> Record:
         content = json.loads(path.read_bytes())
         version = content["format"]
         if version <= FORMAT:
-            return _parser().validate_python(content)
+            # A file name that is not UTF-8 leaves half surrogates, which no table can hold.
+            return _parser().validate_json(json.dumps(content, ensure_ascii=False).encode(errors="replace"))
     except OSError as error:
         raise EvalkitError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from evalkit.models.names import short_name
+from evalkit.options import flag_of
 from evalkit.records.schema import PRECISION_LABELS, BaseRecord, ModelInfo, NeedleRecord, Settings
 
 _FLAGS = (
@@ -56,7 +58,10 @@ def _listed(value: Any) -> str:
 def command(record: Any) -> str:
     """Files and folders appear by their last name, which is all that a record keeps of a path."""
     model, text, settings = record.model, record.text, record.settings
-    flags: dict[str, Any] = {"model": model.source, "revision": model.revision, "tokenizer": model.tokenizer}
+    named_by_path = not model.revision and model.name.endswith(f"/{model.source}")
+    flags: dict[str, Any] = {"model": model.name if named_by_path else model.source, "revision": model.revision}
+    flags["name"] = None if named_by_path or model.name == short_name(model.source) else model.name
+    flags["tokenizer"] = model.tokenizer
     flags |= {
         "data": text.name,
         "split": text.split,
@@ -81,9 +86,7 @@ def command(record: Any) -> str:
     flags["trained_ctx"] = settings.trained_ctx if settings.trained_ctx != model.trained_ctx else None
     flags["extend"] = None if settings.extension.method == "none" else str(settings.extension)
     pairs = [*flags.items(), *(("model_arg", argument) for argument in model.arguments)]
-    words = [
-        word for name, value in pairs if value is not None for word in ("--" + name.replace("_", "-"), _listed(value))
-    ]
+    words = [word for name, value in pairs if value is not None for word in (flag_of(name), _listed(value))]
     return shlex.join(["evalkit", record.kind, *words])
 
 

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from evalkit.records.curves import holds_to
 from evalkit.records.schema import CurveRecord, NeedleRecord
 from evalkit.report import describe
 from evalkit.report.rankings import Names
 from evalkit.report.table import Table
+from evalkit.units import format_length
 
 _NOTE = (
     "The effective length is the longest tested length up to which accuracy stays at 85% of the unpatched model's "
-    "at the shortest. Context gain is the loss saved on the same tokens by the longest context over the shortest, "
+    "at the shortest. The loss holds until a context is significantly worse than a shorter one. "
+    "Context gain is the loss saved on the same tokens by the longest context over the shortest, "
     "in nats, with its 95% interval. Rows differ in task and length, so they are not ranked."
 )
 
@@ -19,7 +22,7 @@ def _method(record: CurveRecord | NeedleRecord) -> tuple[Any, ...]:
 
 
 def _span(lengths: tuple[int, ...]) -> str:
-    return " to ".join(dict.fromkeys(str(length) for length in (lengths[0], lengths[-1])))
+    return f"{lengths[0]} to {lengths[-1]}"
 
 
 def effective_length(record: NeedleRecord) -> int | str:
@@ -36,7 +39,9 @@ def long_context(needles: list[NeedleRecord], curves: list[CurveRecord], names: 
     rows.sort(key=lambda pair: [str(pair[0][column]) for column in ("Model", "Task", "Lengths", "Extension")])
     formats = {
         "Trained length": "d",
+        "Trials": "d",
         "Effective length": "d",
+        "Loss holds to": "d",
         "Needle accuracy": ".0%",
         "Context gain": "+.3f",
         "± 95%": ".3f",
@@ -64,9 +69,11 @@ def _row(needle: NeedleRecord | None, curve: CurveRecord | None, names: Names) -
         "Extension": str(extension),
         "Precision": describe.precision(record.model, record.settings),
         "Task": needle.settings.task if needle else None,
-        "Lengths": _span(needle.settings.ctx) if needle else None,
+        "Lengths": ", ".join(map(format_length, needle.settings.ctx)) if needle else None,
+        "Trials": needle.settings.trials if needle else None,
         "Effective length": effective_length(needle) if needle else None,
         "Needle accuracy": needle.metrics.accuracy if needle else None,
+        "Loss holds to": holds_to(curve) if curve else None,
         "Context gain": gain and round(gain.value, 6),
         "± 95%": gain and gain.margin and round(gain.margin, 6),
         "Gain measured on": f"{curve.text.name}, {_span(curve.settings.ctx)}{differs}" if curve else None,

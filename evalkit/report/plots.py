@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 from evalkit.records.schema import CurveRecord, NeedleRecord, ScoreRecord
 from evalkit.report import describe
 from evalkit.report.long_context import effective_length
+from evalkit.units import counted, format_length
 
 COLOURS = ("#2563eb", "#d9480f", "#2b8a3e", "#9c36b5", "#0b7285", "#a07800", "#495057")
 _MOST_LABELS = 25
@@ -44,7 +45,7 @@ def as_png(drawing: Figure, stamp: str = "") -> bytes:
 
 def _length_axis(axes: Axes, ticks: Sequence[int], label: str) -> None:
     axes.set_xscale("log", base=2)
-    axes.set_xticks(ticks, [f"{tick // 1024}k" if tick % 1024 == 0 else str(tick) for tick in ticks])
+    axes.set_xticks(ticks, map(format_length, ticks))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel(label)
 
@@ -120,7 +121,8 @@ def context_curves(records: Sequence[CurveRecord]) -> Figure:
     by_position.set_ylabel("Loss (nats)")
     by_context.legend(frameon=False, fontsize=8)
     metrics = first.metrics
-    behind = f"{metrics.tokens_scored:,} tokens in {metrics.spans} spans of {metrics.documents} documents"
+    spans = f"{counted(metrics.spans, 'span')} of {counted(metrics.documents, 'document')}"
+    behind = f"{metrics.tokens_scored:,} tokens in {spans}"
     drawing.suptitle(plain(f"{first.model.name} on {first.text.label}: {behind}"), fontsize=10)
     return drawing
 

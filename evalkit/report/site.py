@@ -16,9 +16,18 @@ from urllib.parse import quote
 import jinja2
 
 from evalkit.errors import EvalkitError
-from evalkit.records.schema import BaseRecord, ConceptRecord, CurveRecord, NeedleRecord, ScoreRecord, digest
+from evalkit.records.schema import (
+    BaseRecord,
+    CompareRecord,
+    ConceptRecord,
+    CurveRecord,
+    NeedleRecord,
+    ScoreRecord,
+    digest,
+)
 from evalkit.records.store import slug, write_atomically
 from evalkit.report import cards, describe, pictures, rankings
+from evalkit.report.comparisons import comparisons
 from evalkit.report.concepts import concept_tables
 from evalkit.report.long_context import long_context
 from evalkit.report.published import published
@@ -27,7 +36,9 @@ from evalkit.report.table import Table, markdown_text, one_line, to_csv
 log = logging.getLogger(__name__)
 
 _GENERATED = "<!-- Written by `evalkit leaderboard`, which overwrites changes. -->"
-_OTHER_CSVS = ("long-context", "published", "concepts", "not-run")
+_OTHER_CSVS = ("long-context", "comparisons", "published", "concepts", "not-run")
+# How each kind of table file that evalkit wrote begins.
+_OPENINGS = {".csv": "Table,", ".tex": "% Written by `evalkit leaderboard`", ".json": '[\n {\n  "title"'}
 _README_BLOCK = re.compile(r"(?<=<!-- leaderboard -->\n).*?(?=<!-- /leaderboard -->)", re.DOTALL)
 
 
@@ -64,7 +75,11 @@ class Site:
         self._names = describe.display_names([*scores, *curves, *needles])
         self.rankings = rankings.rankings(scores, self._names)
         missing = Table("not-run", "Not run", "", list(self.not_run)) if self.not_run else None
-        others = long_context(needles, curves, self._names), published(scores)
+        others = (
+            long_context(needles, curves, self._names),
+            comparisons(self._of_kind(CompareRecord)),
+            published(scores),
+        )
         self.others = [table for table in (*others, *concept_tables(self._of_kind(ConceptRecord)), missing) if table]
         self.tables = [*self.rankings[:1], *self.others, *self.rankings[1:]]
         self._long_pictures = pictures.of_long_context([*curves, *needles])
@@ -92,13 +107,13 @@ class Site:
         for name, tables in sets.items():
             if tables:
                 files[self.out / f"{name}.csv"] = to_csv(tables)
-        if "latex" in formats:
-            files[self.out / "leaderboard.tex"] = "\n".join(
-                f"% {one_line(t.title)}\n{t.to_latex()}" for t in self.tables
-            )
-        if "json" in formats:
-            listed = [{"title": t.title, "rows": t.rows} for t in self.tables]
-            files[self.out / "leaderboard.json"] = json.dumps(listed, indent=1) + "\n"
+        latex, as_json = self.out / "leaderboard.tex", self.out / "leaderboard.json"
+        if "latex" in formats or _is_own(latex):
+            parts = (f"% {one_line(table.title)}\n{table.to_latex()}" for table in self.tables)
+            files[latex] = "\n".join([_OPENINGS[".tex"], *parts])
+        if "json" in formats or _is_own(as_json):
+            listed = [{"title": table.title, "rows": table.rows} for table in self.tables]
+            files[as_json] = json.dumps(listed, indent=1) + "\n"
         return files | self._cards() | self._readme()
 
     def stale(self) -> list[Path]:
@@ -107,13 +122,14 @@ class Site:
         return changed + self._orphaned_cards()
 
     def write(self, formats: Sequence[str] = ()) -> None:
-        for path in (self.out / "index.html", self.out / "leaderboard.md"):
-            if _GENERATED not in (_read(path) or _GENERATED):
+        files = self.files(formats)
+        for path in (self.out / "index.html", self.out / "leaderboard.md", *(p for p in files if p.suffix == ".csv")):
+            if _read(path) and not _is_own(path):
                 raise EvalkitError(f"{path} was not written by evalkit, and would be lost. Give another --out.")
         images = [base64.b64encode(picture.save(self.out).read_bytes()).decode() for picture in self.pictures]
         shown = list(zip(self.pictures, images, strict=True))
         page = _render("page.html", title=self.title, tables=self.tables, rankings=self.rankings, pictures=shown)
-        files = self.files(formats) | {self.out / "index.html": page}
+        files[self.out / "index.html"] = page
         for path, content in files.items():
             before = _read(path)
             if before != content:
@@ -122,7 +138,7 @@ class Site:
         for path in self._orphaned_cards():
             path.unlink()
         for path in {self.out / f"{name}.csv" for name in _OTHER_CSVS} - files.keys():
-            if (_read(path) or "").startswith("Table,"):
+            if _is_own(path):
                 path.unlink()
 
     def _card_paths(self) -> dict[tuple[str, str], Path]:
@@ -141,7 +157,7 @@ class Site:
         files, paths = {}, self._card_paths()
         to_results = quote(Path(os.path.relpath(self.out, self._home / "model_cards")).as_posix())
         for model, tables in cards.by_model(self.tables).items():
-            if _GENERATED not in (_read(paths[model]) or _GENERATED):
+            if _read(paths[model]) and not _is_own(paths[model]):
                 log.warning("%s was not written by evalkit, so it is left as it is.", paths[model])
                 continue
             records = list({id(one): one for table in tables for its in table.records for one in its}.values())
@@ -159,7 +175,7 @@ class Site:
 
     def _orphaned_cards(self) -> list[Path]:
         others = set((self._home / "model_cards").glob("*.md")) - set(self._card_paths().values())
-        return [path for path in sorted(others) if _GENERATED in (_read(path) or "")]
+        return [path for path in sorted(others) if _is_own(path)]
 
     def _readme(self) -> dict[Path, str]:
         path = self._home / "README.md"
@@ -173,3 +189,12 @@ class Site:
 
 def _read(path: Path) -> str | None:
     return path.read_text("utf-8", "surrogateescape") if path.is_file() else None
+
+
+def _is_own(path: Path) -> bool:
+    content = _read(path) or ""
+    return (
+        content.removeprefix("\ufeff").startswith(_OPENINGS[path.suffix])
+        if path.suffix in _OPENINGS
+        else _GENERATED in content
+    )

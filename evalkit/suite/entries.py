@@ -1,5 +1,6 @@
 """A suite file: TOML lists of runs, each taking the options of its command."""
 
+import glob
 import os
 import tomllib
 from collections.abc import Iterator
@@ -7,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalkit.corpus.files import find_files
+from evalkit.corpus.files import natural_order
 from evalkit.corpus.sources import BUILT_IN
 from evalkit.errors import EvalkitError, first_line
 from evalkit.models.location import hash_file
 from evalkit.models.names import hub_id
-from evalkit.options import CurveOptions, MeasureOptions, NeedleOptions, ScoreOptions
+from evalkit.options import REPEATED, CurveOptions, MeasureOptions, NeedleOptions, ScoreOptions, flag_of
 from evalkit.records.schema import SCORING_VERSION, digest
 from evalkit.usercode import names_function
 
@@ -21,7 +22,6 @@ _COMMANDS: dict[str, type[MeasureOptions]] = {
     "curve": CurveOptions,
     "needle": NeedleOptions,
 }
-_REPEATED = ("extend", "model_arg")
 _MAY_BE_PATHS = ("model", "tokenizer", "key_model", "data", "task")
 _LEAVE_THE_NUMBER = ("memory", "vram", "device", "progress")
 
@@ -46,14 +46,14 @@ class Entry:
     def arguments(self) -> list[str]:
         words = [self.command]
         for name, value in self.options.items():
-            flag = "--" + name.replace("_", "-")
+            flag = flag_of(name)
             if isinstance(value, bool) and name not in ("bos", "chat"):
                 words += [flag] if value else ["--no-progress"] if name == "progress" else []
             else:
                 items = [
                     {True: "yes", False: "no"}[one] if isinstance(one, bool) else str(one) for one in _as_list(value)
                 ]
-                words += [f"{flag}={item}" for item in (items if name in _REPEATED else [",".join(items)])]
+                words += [f"{flag}={item}" for item in (items if name in REPEATED else [",".join(items)])]
         return words
 
     def local_hashes(self) -> dict[str, str]:
@@ -63,13 +63,12 @@ class Entry:
 
     def _files(self, value: Any) -> Iterator[Path]:
         if isinstance(value, str) and value not in BUILT_IN and hub_id(value) == value:
-            pattern = str(self.folder / os.path.expanduser(value))
-            yield from (
-                file
-                for inside in ("", "/**/*")
-                if inside or not Path(pattern).is_dir()
-                for file in find_files(pattern + inside)
-            )
+            path = os.path.expanduser(value)
+            literal = (self.folder / path).exists()
+            pattern = os.path.join(glob.escape(str(self.folder)), glob.escape(path) if literal else path)
+            for inside in ("", "/**/*"):
+                matches = map(Path, glob.glob(pattern + inside, recursive=True))
+                yield from sorted((match for match in matches if match.is_file()), key=natural_order)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -78,7 +77,7 @@ def _as_list(value: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class Suite:
-    name: str
+    path: Path
     title: str | None
     entries: list[Entry]
 
@@ -106,7 +105,7 @@ def read_suite(path: Path) -> Suite:
         for command, listed in content.items()
         for number, given in enumerate(_as_list(listed), 1)
     ]
-    return Suite(path.name, title, entries)
+    return Suite(path.resolve(), title, entries)
 
 
 def _with_underscores(options: dict[str, Any]) -> dict[str, Any]:
@@ -126,4 +125,7 @@ def _entry(command: str, given: Any, defaults: dict[str, Any], place: str, folde
         kind.parse({name: value for name, value in options.items() if name != "model"})
     except EvalkitError as error:
         raise EvalkitError(f"{place}: {error}") from error
-    return Entry(command, options, folder)
+    entry = Entry(command, options, folder)
+    if any("\0" in word for word in entry.arguments()):
+        raise EvalkitError(f"{place} holds a NUL character. Remove it.")
+    return entry

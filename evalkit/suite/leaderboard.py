@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -45,10 +46,12 @@ def leaderboard(suite: str | Path | None = None, **options: Any) -> Site:
 def _run_suite(suite: Suite, lock: Lock, present: set[str], out: Path, force: bool) -> bool:
     """Whether anything ran."""
     lock.title = suite.title or lock.title
-    known, ran = lock.suites.get(suite.name, {}), False
+    name = suite.path.name
+    lock.claim(suite.path, out)
+    known, ran = lock.suites.get(name, {}), False
     outcomes = {entry.signature: known[entry.signature] for entry in suite.entries if entry.signature in known}
-    lock.suites[suite.name] = outcomes
-    for entry in suite.entries:
+    lock.suites[name] = outcomes
+    for number, entry in enumerate(suite.entries, 1):
         before, hashes = outcomes.get(entry.signature), entry.local_hashes()
         has_records = before and before.records and present.issuperset(before.records)
         if (
@@ -56,9 +59,9 @@ def _run_suite(suite: Suite, lock: Lock, present: set[str], out: Path, force: bo
             or entry.runs_users_code
             or not (before and has_records and hashes.items() <= before.local_hashes.items())
         ):
+            log.info("Entry %d of %d: %s", number, len(suite.entries), shlex.join(entry.arguments()))
             outcomes[entry.signature], ran = _run(entry, hashes, out, force), True
-            replaced = {*lock.superseded, *(before.records if before else [])}
-            lock.superseded = sorted(replaced - set(outcomes[entry.signature].records))
+            lock.supersede(before.records if before else [])
             lock.write(out)
     lock.write(out)
     return ran
@@ -68,7 +71,6 @@ def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcom
     """In a process of its own: its peak memory is then its own, and a crash does not stop the rest."""
     model = _without_paths(entry.options.get("name") or entry.options["model"])
     described = entry.command + (f" at {_without_paths(str(entry.options['ctx']))}" if "ctx" in entry.options else "")
-    log.info("%s: %s", model, described)
     with tempfile.TemporaryDirectory() as scratch:
         message = Path(scratch, "failure")
         words = [

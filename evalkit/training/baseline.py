@@ -1,5 +1,6 @@
 """`evalkit train`: a known architecture, trained on your text, ending in a leaderboard row."""
 
+import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,11 +18,11 @@ from evalkit.measures.score import score_all
 from evalkit.measures.subject import Subject, default_ctx
 from evalkit.models.tokens import Tokenizer
 from evalkit.models.weights import materialise
-from evalkit.options import ScoreOptions, TrainOptions
+from evalkit.options import ScoreOptions, TrainOptions, flag_of
 from evalkit.records.schema import BaseRecord, Extension, TextInfo
 from evalkit.records.store import atomic_file
 from evalkit.training.loss import takes_tiled_loss, tiled_loss
-from evalkit.training.recipe import fit, run_folder
+from evalkit.training.recipe import TOKENS, fit, run_folder
 from evalkit.training.texts import split_texts
 
 _DEFAULT_CTX, _SAMPLE_PROMPT, _SAMPLE_LENGTH = 1024, 8, 24
@@ -42,6 +43,11 @@ def train(model: Any = None, **options: Any) -> Trained:
         raise EvalkitError("`train` runs in one process. For more, use ScoreCallback in a Trainer of your own.")
     if asked.concepts == (model is not None):
         raise EvalkitError("Give either --model, whose config or weights to start from, or --concepts.")
+    unused = asked.model_fields_set & ({"pretrained", "revision", "tokenizer"} if asked.concepts else {"encoder"})
+    if unused:
+        raise EvalkitError(
+            f"{flag_of(min(unused))} does nothing {'with' if asked.concepts else 'without'} --concepts. Leave it out."
+        )
     training, validation = split_texts(asked)
     if asked.concepts:
         from evalkit.training.concept_models.train import train_concepts
@@ -58,12 +64,14 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
     run_name = options.name or f"{subject.info.name}-{'continued' if options.pretrained else 'scratch'}"
     folder = run_folder(options, run_name, training, validation, model=subject.info.fingerprint)
     examples = Blocks(
-        _tokenised(training, tokenizer, folder / "tokens.bin", options.progress),
+        _tokenised(training, tokenizer, folder / TOKENS, options.progress),
         ctx,
         tokenizer.bos_id() if bos else None,
     )
     set_seed(options.seed)
     model = _trainable(subject, options)
+    config = model.config.get_text_config()
+    config.trained_ctx = max(ctx, subject.info.trained_ctx or 0) if options.pretrained else ctx
     watched = Corpus.survey(validation.name, None, None, lambda: _first_bytes(validation))
     scoring = {"ctx": ctx, "dtype": "f32", "bos": bos, "device": options.device}
 
@@ -77,9 +85,7 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
     history = fit(model, examples, options, folder, validate, (options.batch_size * ctx, "tokens"), loss_of=loss_of)
     text = TextInfo.of(training).label
     seen = f"{options.steps * options.batch_size * ctx:,} tokens of {text}"
-    model.config.get_text_config().trained_on = (
-        f"{seen}, after {subject.info.name}'s own" if options.pretrained else seen
-    )
+    config.trained_on = f"{seen}, after {subject.info.name}'s own" if options.pretrained else seen
     final = folder / "final"
     model.save_pretrained(final)
     tokenizer.inner.save_pretrained(final)
@@ -90,9 +96,13 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
 
 
 def _trainable(subject: Subject, options: TrainOptions) -> Any:
+    config: Any = copy.deepcopy(subject.source.structure.config)
+    tokens, known = len(subject.tokenizer.inner), config.get_text_config().vocab_size
     if options.pretrained:
+        if options.tokenizer and tokens > known:
+            raise EvalkitError(f"The tokenizer has {tokens:,} tokens, and the model knows {known:,}. Use its own.")
         return materialise(subject.source.load(False, torch.device("cpu")), torch.device("cpu")).requires_grad_()
-    config = subject.source.structure.config
+    config.get_text_config().vocab_size = max(known, tokens)
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=options.trust_remote_code)
 
 

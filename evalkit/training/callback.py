@@ -5,7 +5,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from evalkit.errors import EvalkitError
-from evalkit.measures.score import score_all
+from evalkit.measures.score import corpus_of, score_all
 from evalkit.options import ScoreOptions
 
 
@@ -21,9 +21,12 @@ class ScoreCallback(TrainerCallback):
         self._options = ScoreOptions.parse({"out": None, "progress": False} | options)
         if len(self._options.extend) > 1 or (isinstance(self._options.ctx, tuple) and len(self._options.ctx) > 1):
             raise EvalkitError("The callback logs one loss. Give it one context and one extension.")
+        self._corpus = corpus_of(self._options)  # Now, so that a fault in it does not end the training midway.
+        if (trainer.args.metric_for_best_model or "").endswith("bits_per_byte"):
+            trainer.args.greater_is_better = False  # Trainer assumes it of any name that does not end in "loss".
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        (record,) = score_all(given["model"], self._tokenizer, self._options)
+        (record,) = score_all(given["model"], self._tokenizer, self._options, self._corpus)
         found = {"eval_sliding_loss": record.metrics.loss, "eval_bits_per_byte": record.metrics.bits_per_byte}
         given["metrics"].update(found)  # So that `metric_for_best_model` can name them.
         wanted_log = control.should_log

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from evalkit.corpus.documents import Corpus
 from evalkit.corpus.files import natural_order
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 WEIGHT_DECAY, LARGEST_GRADIENT_NORM = 0.1, 1.0
 _RECIPE = {"pretrained", "steps", "batch_size", "ctx", "initial_lr", "peak_lr", "final_lr", "warmup", "seed"}
 _LOGS_AN_EVALUATION = 10
+TOKENS = "tokens.bin"
 # Returns the validation loss and some text to show beside it.
 Validate = Callable[[], tuple[float, str]]
 Loss = Callable[[nn.Module, Tensor], Tensor]
@@ -52,11 +53,23 @@ def run_folder(options: TrainOptions, name: str, training: Corpus, validation: C
     if path.exists():
         before = json.loads(path.read_text())
         if changed := [name for name, value in recipe.items() if before.get(name) != value]:
-            raise EvalkitError(f"{folder} holds a run that differs in {changed[0]}. Give another --name or --run-dir.")
+            if any(entry.is_dir() for entry in folder.iterdir()):  # It got as far as a checkpoint.
+                raise EvalkitError(
+                    f"{folder} holds a run that differs in {changed[0]}. Give another --name or --run-dir."
+                )
+            (folder / TOKENS).unlink(missing_ok=True)
     elif folder.exists() and any(folder.iterdir()):
         raise EvalkitError(f"{folder} holds other files. Give another --name or --run-dir.")
     write_atomically(path, json.dumps(recipe, indent=1) + "\n")
     return folder
+
+
+class _OnOneDevice(TrainingArguments):
+    """Trainer would give every GPU that it sees a batch of its own, and so train on more tokens than were asked."""
+
+    @property
+    def n_gpu(self) -> int:
+        return min(1, super().n_gpu)
 
 
 class _Trainer(Trainer):
@@ -107,7 +120,7 @@ def fit(
 ) -> list[dict[str, float]]:
     """Train, or go on from the folder's last whole checkpoint. Returns the log. `units` is what one step sees."""
     interval = options.eval_every or max(1, options.steps // 10)
-    arguments = TrainingArguments(
+    arguments = _OnOneDevice(
         output_dir=str(folder),
         max_steps=options.steps,
         per_device_train_batch_size=options.batch_size,
@@ -142,6 +155,7 @@ def fit(
     with Progress(folder.name, options.progress, units[1]) as trainer.progress:
         if last:
             log.info("Going on from %s.", last)
+            _load_renamed_weights(model, last)
             trainer.progress.advance(done / options.steps, 0, resumed=True)
         trainer.train(resume_from_checkpoint=last)
     write_atomically(folder / "training.png", plots.as_png(plots.training(trainer.state.log_history, folder.name)))
@@ -154,3 +168,9 @@ def _last_checkpoint(folder: Path) -> tuple[str | None, int]:
         with suppress(ValueError):
             return str(state.parent), json.loads(state.read_bytes())["global_step"]
     return None, 0
+
+
+def _load_renamed_weights(model: nn.Module, checkpoint: str) -> None:
+    """transformers saves some tensors under older names, and Trainer goes on without those."""
+    if isinstance(model, PreTrainedModel):
+        model.load_state_dict(type(model).from_pretrained(checkpoint, dtype=torch.float32).state_dict())

@@ -7,6 +7,8 @@ from dataclasses import replace
 from itertools import islice
 
 from evalkit.corpus.documents import Corpus
+from evalkit.corpus.files import PROSE_SUFFIXES, find_files
+from evalkit.corpus.opening import format_suffix
 from evalkit.corpus.sources import open_corpus
 from evalkit.errors import EvalkitError
 from evalkit.options import TrainOptions
@@ -14,22 +16,22 @@ from evalkit.options import TrainOptions
 log = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
-# Shorter lines, such as headings, recur in unrelated texts.
+# Shorter passages, such as headings, recur in unrelated texts.
 _TELLING_CHARACTERS = 60
 
 
 def split_texts(options: TrainOptions) -> tuple[Corpus, Corpus]:
-    """Training and validation text. Any document or long line that they share is taken out of the first."""
+    """Training and validation text. Any document or passage that they share is taken out of the first."""
     training, validation = _choose(options)
     documents = {text.strip() for text in validation.texts()}
-    lines = {
-        line.strip() for text in documents for line in text.split("\n") if len(line.strip()) >= _TELLING_CHARACTERS
-    }
+    passages = {passage for text in documents for passage, _ in _passages(text.split("\n"))}
 
     def unshared() -> Iterator[str]:
         for text in training.texts():
             if text.strip() not in documents:
-                yield "\n".join(line for line in text.split("\n") if line.strip() not in lines)
+                lines = text.split("\n")
+                shared = {number for passage, numbers in _passages(lines) if passage in passages for number in numbers}
+                yield "\n".join(line for number, line in enumerate(lines) if number not in shared)
 
     if not any(text.strip() for text in unshared()):
         raise EvalkitError("All of the training text is in the validation text. Give another --split or --validation.")
@@ -39,11 +41,23 @@ def split_texts(options: TrainOptions) -> tuple[Corpus, Corpus]:
     return replace(cleaned, limit=training.limit), validation
 
 
+def _passages(lines: list[str]) -> Iterator[tuple[str, range]]:
+    """From each line on, the fewest lines that are long enough to tell, and their numbers."""
+    for start in (number for number, line in enumerate(lines) if line.strip()):
+        passage, stop = "", start
+        while len(passage) < _TELLING_CHARACTERS and stop < len(lines):
+            passage, stop = passage + lines[stop].strip(), stop + 1
+        if len(passage) >= _TELLING_CHARACTERS:
+            yield passage, range(start, stop)
+
+
 def _choose(options: TrainOptions) -> tuple[Corpus, Corpus]:
     whole = open_corpus(options, default_split="train")
     if options.validation or options.data == "wikitext-103":
-        data = options.validation or options.data
-        return whole, open_corpus(options.model_copy(update={"data": data, "split": None, "limit": None}))
+        data = options.validation or "wikitext-103"
+        is_prose = {format_suffix(path) in PROSE_SUFFIXES for path in find_files(data)} == {True}
+        its_own = {"data": data, "split": None, "limit": None, "field": None if is_prose else options.field}
+        return whole, open_corpus(options.model_copy(update=its_own))
     readers: tuple[Callable[[], Iterator[str]], ...]
     if whole.documents > 1:
         kept = whole.documents - min(_MOST_HELD_OUT, math.ceil(whole.documents * _HELD_OUT_SHARE))

@@ -149,6 +149,6 @@ class Grid:
         subject = self.session.subject
         framer = Framer(subject.tokenizer, False, subject.settings(Extension(), 2).bos)
         return [
-            Prompt(one.prompt, framer.encode(one.prompt)[0], framer.answer_ids(one.prompt, one.answers), ())
+            Prompt(one.prompt, framer.encode(one.prompt)[0], framer.answer_ids(one.prompt, one.answers))
             for one in self._samples
         ]

@@ -26,7 +26,6 @@ class Prompt:
     text: str
     ids: Ids
     answer_ids: Ids
-    haystack_tokens: tuple[int, ...]  # In each stretch before, between and after the needles.
 
 
 class Framer:
@@ -115,7 +114,7 @@ class PromptBuilder:
             wanted = _shares(ctx - len(ids) + int(counts.sum()), depths)
             if len(ids) == ctx and counts.tolist() == wanted:
                 self._require_hidden(puzzle, [fixed[0], *stretches, fixed[-1]])
-                return Prompt(text, ids, self._framer.answer_ids(text, puzzle.answers), tuple(wanted))
+                return Prompt(text, ids, self._framer.answer_ids(text, puzzle.answers))
             # One stretch at a time while any is empty: filling it changes how its neighbours' tokens join.
             for index, (has, needs) in enumerate(zip(counts.tolist(), wanted, strict=True)):
                 fillers[index] += needs - has

@@ -46,9 +46,11 @@ def concepts(model: Any, **options: Any) -> ConceptRecord:
         else:
             folder = Path(model).expanduser().resolve()
             source, model = f"{folder.parent.name}/{folder.name}", ConceptModel.load(folder)
-    own = getattr(model, "settings", None) if isinstance(model, ConceptModel) else None
+    own = model.settings if isinstance(model, ConceptModel) else None
     device = devices.choose_devices(asked.device)[0]
     encoder = Encoder(asked.encoder or (own.encoder if own else DEFAULT_ENCODER), device)
+    if own and own.encoder_fingerprint not in (None, encoder.location.fingerprint()) and not asked.encoder:
+        raise EvalkitError(f"{own.encoder} has changed since the model was trained. To use it anyway, give --encoder.")
     return record_of(model, source, asked, corpus, encoder, encoder.embed(corpus, asked.progress))
 
 
@@ -66,6 +68,8 @@ def record_of(
     if ctx < 2 or stride > ctx:
         raise EvalkitError("Give a --ctx of at least 2 sentences, and a --stride of no more than it.")
     fingerprint, source = LiveModel(model).fingerprint(), source or type(model).__name__
+    if own is None:  # Users' own code can differ where its weights do not.
+        fingerprint = digest(fingerprint, options.name, options.model_arg)
     settings = ConceptSettings(
         encoder=encoder.location.public_name, encoder_fingerprint=encoder.location.fingerprint(), ctx=ctx, stride=stride
     )

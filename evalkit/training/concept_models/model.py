@@ -34,6 +34,7 @@ class ConceptConfig(BaseModel):
     width: int = 256
     layers: int = 2
     trained_on: str | None = None
+    encoder_fingerprint: str | None = None
 
 
 class ConceptModel(nn.Module):

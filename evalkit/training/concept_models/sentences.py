@@ -1,7 +1,7 @@
 """Documents to sentences, and sentences to embeddings."""
 
 import math
-from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class Encoder:
         require_package("sentence_transformers", "concepts", "A sentence encoder")
         from sentence_transformers import SentenceTransformer
 
-        self.location = locate(name if "/" in name else f"sentence-transformers/{name}")
+        self.location = locate(name if "/" in name or Path(name).is_dir() else f"sentence-transformers/{name}")
         try:
             self._model: Any = SentenceTransformer(
                 self.location.path, revision=self.location.commit, device=str(device)
@@ -46,10 +46,12 @@ class Encoder:
         """Documents with too few sentences to choose among are left out, as are those after `enough` sentences."""
         sentences: list[str] = []
         ends = []
-        for text in takewhile(lambda _: len(sentences) < enough, corpus.texts()):
+        for text in corpus.texts():
             if len(its := split_sentences(text)) >= _FEWEST_SENTENCES:
                 sentences += its
                 ends.append(len(sentences))
+            if len(sentences) >= enough:
+                break
         if not sentences:
             raise EvalkitError(f"No document of {corpus.name} has {_FEWEST_SENTENCES} sentences. Give longer ones.")
         parts = []

@@ -77,6 +77,7 @@ def train_concepts(
     held_out = encoder.embed(validation, options.progress)
     settings = ConceptConfig(
         encoder=encoder.location.path,
+        encoder_fingerprint=encoder.location.fingerprint(),
         embedding_width=embedded[0].shape[1],
         ctx=ctx,
         trained_on=f"{sum(map(len, embedded)):,} sentences of {TextInfo.of(training).label}",

@@ -1,0 +1,35 @@
+"""The table of what `compare` ran side by side."""
+
+from typing import Any
+
+from evalkit.records.schema import PRECISION_LABELS, CompareRecord, Side
+from evalkit.report.table import Table
+
+_NOTE = (
+    "Each row ran two set-ups on the same tokens. The difference is B's loss less A's, in nats, with its paired 95% "
+    "interval. KL is the divergence of B's predictions from A's."
+)
+_FORMATS = {"Context": "d", "Difference": "+.4f", "± 95%": ".4f", "KL": ".4f", "Top-1 agreement": ".1%"}
+
+
+def _set_up(side: Side) -> str:
+    extension = "" if side.settings.extension.method == "none" else f", {side.settings.extension}"
+    return f"{side.name}, {PRECISION_LABELS[side.settings.dtype]}{extension}"
+
+
+def _row(record: CompareRecord) -> dict[str, Any]:
+    found = record.comparison
+    return {
+        "A": _set_up(found.first),
+        "B": _set_up(found.second),
+        "Text": found.text.label,
+        "Context": found.first.settings.ctx,
+        "Difference": found.difference.value,
+        "± 95%": found.difference.margin,
+        "KL": found.divergence and found.divergence.kl.value,
+        "Top-1 agreement": found.divergence and found.divergence.top1_agreement,
+    }
+
+
+def comparisons(records: list[CompareRecord]) -> Table | None:
+    return Table("comparisons", "Comparisons", _NOTE, list(map(_row, records)), dict(_FORMATS)) if records else None
