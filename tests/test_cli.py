@@ -167,7 +167,8 @@ def test_a_broken_model_gets_one_message_and_no_record(cause, cli, checkpoint, t
 def test_a_bad_option_gets_one_message_and_no_record(arguments, cause, cli, checkpoint, texts_file):
     Path("empty.txt").write_text(" \n")
     Path("one.txt").write_text("a")
-    status, out, err = cli("score", "--model", checkpoint, "--data", texts_file, *arguments)
+    given = {"--model": checkpoint, "--data": texts_file} | dict(zip(arguments[::2], arguments[1::2], strict=True))
+    status, out, err = cli("score", *(word for pair in given.items() for word in pair))
     assert (status, out) == (2, "") and cause in err.splitlines()[-1] and not records()
 
 

@@ -194,7 +194,9 @@ class ScoreRecord(BaseRecord):
 
 class Estimate(Part):
     value: Nats
-    margin: Annotated[Nats, Field(ge=0)] | None  # Half the 95% interval; None where there is too little text to resample.
+    margin: (
+        Annotated[Nats, Field(ge=0)] | None
+    )  # Half the 95% interval; None where there is too little text to resample.
 
     @property
     def is_significant(self) -> bool:

@@ -58,10 +58,9 @@ def _listed(value: Any) -> str:
 def command(record: Any) -> str:
     """Files and folders appear by their last name, which is all that a record keeps of a path."""
     model, text, settings = record.model, record.text, record.settings
-    named_by_path = not model.revision and model.name.endswith(f"/{model.source}")
-    flags: dict[str, Any] = {"model": model.name if named_by_path else model.source, "revision": model.revision}
-    flags["name"] = None if named_by_path or model.name == short_name(model.source) else model.name
-    flags["tokenizer"] = model.tokenizer
+    has_default_name = model.name == short_name(model.source) or model.name.endswith(f"/{model.source}")
+    flags: dict[str, Any] = {"model": model.source, "revision": model.revision, "tokenizer": model.tokenizer}
+    flags["name"] = None if has_default_name else model.name
     flags |= {
         "data": text.name,
         "split": text.split,
