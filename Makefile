@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+EVERYTHING := .[adapters,concepts,gguf,dev]
 
-.PHONY: install demo test lint check leaderboard bench sweep gpu-check clean
+.PHONY: install demo test lint check leaderboard bench sweep lowest gpu-check clean
 
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[adapters,concepts,gguf,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '$(EVERYTHING)'
 	touch $@
 
 demo: $(READY)
@@ -34,10 +35,16 @@ sweep: $(READY)
 	$(BIN)/python -m benchmarks.architectures
 	CROSS_ALL=1 $(BIN)/python -m pytest --quiet tests/test_crossed.py
 
+lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	grep -oE '"[a-z0-9_-]+>=[0-9.]+' pyproject.toml | grep -v setuptools | tr -d '"' | sed 's/>=/==/' > .venv-lowest/pins.txt
+	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/pins.txt --editable '$(EVERYTHING)'
+	.venv-lowest/bin/python -m pytest --quiet --numprocesses 2
+
 gpu-check: $(READY)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs a CUDA GPU.")'
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --quiet tests/test_gpu.py
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu_check
 
 clean:
-	rm -rf .venv demo
+	rm -rf .venv .venv-lowest demo

@@ -15,6 +15,7 @@ from benchmarks.processes import run_evalkit, run_measured
 from evalkit.corpus import wikitext
 from evalkit.models.names import hub_id
 from evalkit.units import MIB
+from tests.tiny import finish_gguf
 
 _CHUNKS_AN_ARTICLE = 4
 
@@ -49,13 +50,7 @@ def _write_gpt2_gguf(name: str, path: Path) -> None:
     for its_name, weight in model.state_dict().items():
         weight = weight.T if ".c_" in its_name and weight.ndim == 2 else weight
         writer.add_tensor(names.get_name(its_name, [".weight", ".bias"]), weight.contiguous().numpy())
-    for step in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        step()
+    finish_gguf(writer)
 
 
 def _row(model: str, theirs: tuple[float, int, float], ours: tuple[float, int, float]) -> dict:

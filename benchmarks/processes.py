@@ -6,6 +6,8 @@ import sys
 import time
 from dataclasses import dataclass
 
+from evalkit.options import flag_of
+
 EVALKIT = [sys.executable, "-m", "evalkit"]
 # A child's peak starts from its parent's size, so a small process in between starts it and reports.
 _REPORTER = """
@@ -39,5 +41,5 @@ def run_measured(command: list) -> Measured:
 
 def run_evalkit(command: str, out: object, **options: object) -> Measured:
     """Always measures afresh. Options that are None are left out."""
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
+    flags = [f"{flag_of(name)}={value}" for name, value in options.items() if value is not None]
     return run_measured([*EVALKIT, command, *flags, f"--out={out}", "--force", "--json"])

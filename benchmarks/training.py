@@ -21,7 +21,8 @@ from evalkit.cli.process import keep_freed_memory
 from evalkit.training.baseline import Blocks
 from evalkit.training.loss import tiled_loss
 which, name, device, folder = sys.argv[1:]
-model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(name), dtype=torch.float32)
+config = transformers.AutoConfig.from_pretrained(name)
+model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 class Tiled(transformers.Trainer):
     def compute_loss(self, model, inputs, **_):
         return tiled_loss(model, inputs["input_ids"])

@@ -12,7 +12,7 @@ from evalkit import EvalkitError
 from evalkit.engine.head import TiledHead
 from evalkit.usercode import load_function
 from tests.conftest import ROOT
-from tests.tiny import TEXTS, VOCABULARY, plain_loss, save, tiny_model, tiny_tokenizer
+from tests.tiny import TEXTS, VOCABULARY, finish_gguf, plain_loss, save, tiny_model, tiny_tokenizer
 
 EXAMPLE = f"{ROOT}/docs/examples/own_model.py:build"
 
@@ -141,13 +141,7 @@ def test_a_gguf_file_is_scored_as_transformers_loads_it(checkpoint):
     for name, weight in model.state_dict().items():
         data = gguf.quantize(weight.numpy(), form) if weight.ndim == 2 else weight.numpy()
         writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=form if weight.ndim == 2 else None)
-    for step in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        step()
+    finish_gguf(writer)
     loaded = AutoModelForCausalLM.from_pretrained(".", gguf_file="tiny-q8.gguf", dtype=torch.float32)
     record = evalkit.score("tiny-q8.gguf", checkpoint, data=TEXTS)
     assert record.metrics.loss == pytest.approx(plain_loss(loaded, tiny_tokenizer(), TEXTS, 64), abs=1e-5)

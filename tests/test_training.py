@@ -14,12 +14,13 @@ from transformers import Trainer, TrainingArguments
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.corpus.sources import open_corpus
 from evalkit.options import TrainOptions
 from evalkit.training import ScoreCallback, recipe
 from evalkit.training.baseline import Blocks
 from evalkit.training.concept_models.measure import baseline_predictors, evaluate, through_windows
 from evalkit.training.concept_models.model import ConceptConfig, concept_losses
-from evalkit.training.concept_models.sentences import split_sentences
+from evalkit.training.concept_models.sentences import Encoder, split_sentences
 from evalkit.training.concept_models.train import fit_concepts
 from evalkit.training.loss import takes_tiled_loss, tiled_loss
 from evalkit.training.texts import split_texts
@@ -209,6 +210,15 @@ def test_the_combined_loss():
 def test_sentences_that_are_too_short_or_too_long_are_dropped():
     kept = "Dr. Smith went to the U.S. in 1999."
     assert split_sentences(f"Title\n\n{kept} Yes. A{' long' * 200} one.") == [kept]
+
+
+def test_embeddings_are_the_encoders_own_and_stop_when_there_are_enough(from_hub):
+    from sentence_transformers import SentenceTransformer
+
+    name, corpus = from_hub("sentence-transformers/all-MiniLM-L6-v2"), open_corpus(TrainOptions(data=DOCUMENTS))
+    (embedded,) = Encoder(name, CPU).embed(corpus, shown=False, enough=1)
+    expected = SentenceTransformer(name, device="cpu").encode(split_sentences(DOCUMENTS[0]))
+    np.testing.assert_allclose(embedded, expected, atol=1e-5)
 
 
 def test_a_concept_model_is_trained_scored_and_tabled(cli, from_hub):

@@ -139,3 +139,10 @@ def plain_loss(model, tokenizer, texts, ctx, stride=None, bos=False):
                 losses += plain_losses(model, [tokenizer.bos_token_id] * bos + piece)[-new:].tolist()
                 scored_to += new
     return sum(losses) / len(losses)
+
+
+def finish_gguf(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,18 +1,22 @@
 """Documents to sentences, and sentences to embeddings."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from evalkit.corpus.documents import Corpus
 from evalkit.engine.progress import Progress
 from evalkit.errors import EvalkitError, first_line
+from evalkit.kernels import operators
 from evalkit.models.adapted import require_package
 from evalkit.models.location import locate
+from evalkit.records.schema import TextInfo
 
 Embeddings = NDArray[np.float32]  # [sentences, width], for one document.
 # In characters. Shorter ones are mostly headings and fragments; longer ones, lists that no encoder holds whole.
@@ -41,6 +45,9 @@ class Encoder:
             )
         except Exception as error:
             raise EvalkitError(f"{name} cannot be loaded as a sentence encoder: {first_line(error)}.") from error
+        for layer in self._model.modules():
+            if type(layer) is nn.Linear and operators.has_onednn(device, layer.weight.dtype):
+                layer.forward = partial(operators.linear, weight=operators.pack(layer.weight.detach()), bias=layer.bias)
 
     def embed(self, corpus: Corpus, shown: bool, enough: float = math.inf) -> list[Embeddings]:
         """Documents with too few sentences to choose among are left out, as are those after `enough` sentences."""
@@ -55,7 +62,7 @@ class Encoder:
         if not sentences:
             raise EvalkitError(f"No document of {corpus.name} has {_FEWEST_SENTENCES} sentences. Give longer ones.")
         parts = []
-        with Progress(f"Embedding {corpus.name}", shown, "sentences") as progress:
+        with Progress(f"Embedding {TextInfo.of(corpus).label}", shown, "sentences") as progress:
             for start in range(0, len(sentences), _AT_ONCE):
                 parts.append(self._model.encode(sentences[start : start + _AT_ONCE], show_progress_bar=False))
                 progress.advance(len(parts[-1]) / len(sentences), len(parts[-1]))
