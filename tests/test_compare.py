@@ -1,5 +1,6 @@
 """Paired comparisons of records and of set-ups."""
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,39 @@ def test_kl_equals_a_dense_float64_form(checkpoint, tmp_path):
     alone = [evalkit.score(model, data=TEXTS, ctx=400).metrics.loss for model in (checkpoint, tmp_path / "other")]
     assert [found.first.loss, found.second.loss] == pytest.approx(alone, abs=1e-5)
     assert found.difference.value == pytest.approx(alone[1] - alone[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("other_size", [2500, 2200, 3100])
+@pytest.mark.parametrize("own_head", [False, True])
+def test_heads_of_several_tiles_other_widths_and_far_offsets(other_size, own_head):
+    models = tiny_model("phi", vocab_size=2500), tiny_model("phi", seed=1, vocab_size=other_size)
+    models[1].lm_head.bias.data += 500
+    if own_head:
+        models[1].lm_head.register_forward_hook(lambda *_: None)
+    found = evalkit.compare(
+        models[0],
+        tokenizer=tiny_tokenizer(),
+        against={"model": models[1], "tokenizer": tiny_tokenizer()},
+        data=TEXTS[:1],
+        ctx=400,
+    )
+    ids, shared = torch.tensor([tiny_tokenizer()(TEXTS[0])["input_ids"]]), min(2500, other_size)
+    first, second = (model(ids).logits[0, :-1].detach().double() for model in models)
+    log_p, log_q = first[:, :shared].log_softmax(1), second[:, :shared].log_softmax(1)
+    losses = [float(torch.nn.functional.cross_entropy(logits, ids[0, 1:])) for logits in (first, second)]
+    assert [found.first.loss, found.second.loss] == pytest.approx(losses, abs=2e-5)
+    assert found.divergence.kl.value == pytest.approx(float((log_p.exp() * (log_p - log_q)).sum(1).mean()), abs=2e-5)
+
+
+def test_the_likeliest_token_is_found_in_any_tile():
+    model = tiny_model(vocab_size=2500)
+    nudged = copy.deepcopy(model)
+    nudged.lm_head.weight.data += 0.03 * torch.randn(2500, 128)
+    against = {"model": nudged, "tokenizer": tiny_tokenizer()}
+    found = evalkit.compare(model, tokenizer=tiny_tokenizer(), against=against, data=TEXTS[:1], ctx=400)
+    ids = torch.tensor([tiny_tokenizer()(TEXTS[0])["input_ids"]])
+    agreeing = model(ids).logits[0, :-1].argmax(1) == nudged(ids).logits[0, :-1].argmax(1)
+    assert 0.2 < found.divergence.top1_agreement == pytest.approx(float(agreeing.double().mean()))
 
 
 def test_a_model_does_not_differ_from_itself(checkpoint):

@@ -1,18 +1,21 @@
 """Two models on the same jobs: their losses, and how far their predictions lie apart. No logits are kept."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from evalkit.engine.engine import Engine
+from evalkit.engine.head import Head, RunningSoftmax
 from evalkit.engine.jobs import Batch, Job, Values
 from evalkit.engine.scorer import Scorer
 
 _LOGITS_AT_ONCE = 2**22
-# Each model's logits and log-probabilities, and two temporaries.
-WORKING_BYTES = 6 * 4 * _LOGITS_AT_ONCE
+# Besides each model's own tile: their difference, and the rows whose likeliest token is looked for.
+WORKING_BYTES = 2 * 4 * _LOGITS_AT_ONCE
 
 
 class Comparer:
@@ -35,22 +38,62 @@ class Comparer:
         (hidden, targets, places), (other_hidden, _, other_places) = (one.predictions(jobs) for one in self._scorers)
         rows, other_rows = (torch.from_numpy(np.concatenate(its)) for its in (places, other_places))
         first, second = (scorer.engine.head for scorer in self._scorers)
-        step = max(16, _LOGITS_AT_ONCE // max(first.vocabulary, second.vocabulary))
+        (height, width), (other_height, other_width) = first.tile_shape, second.tile_shape
+        width, shared = min(width, other_width), min(first.vocabulary, second.vocabulary)
+        step = min(height, other_height, max(16, _LOGITS_AT_ONCE // width))
         parts = [
-            divergence(first.logits(hidden[mine]), second.logits(other_hidden[theirs]), targets[mine])
+            _divergence(
+                _Side(first, hidden[mine], targets[mine], width, shared),
+                _Side(second, other_hidden[theirs], targets[mine], width, shared),
+                math.ceil(shared / width),
+            )
             for mine, theirs in zip(rows.split(step), other_rows.split(step), strict=True)
         ]
-        values = torch.cat(parts, dim=1).cpu().numpy()
+        values = torch.cat(parts, dim=1).float().numpy()
         return [part.ravel() for part in np.split(values, np.cumsum([len(its) for its in places])[:-1], axis=1)]
 
 
-def divergence(logits: Tensor, other_logits: Tensor, targets: Tensor) -> Tensor:
-    """[4, rows]: both losses, KL(first || second), and 1 where the likeliest tokens agree."""
-    log_p, log_q = logits.log_softmax(1), other_logits.to(logits.device).log_softmax(1)
-    losses = [-side.gather(1, targets[:, None])[:, 0] for side in (log_p, log_q)]
-    agree = (log_p.argmax(1) == log_q.argmax(1)).float()
-    if log_p.shape != log_q.shape:  # One head is padded further, with rows that are no tokens.
-        shared = min(log_p.shape[1], log_q.shape[1])
-        log_p, log_q = log_p[:, :shared].log_softmax(1), log_q[:, :shared].log_softmax(1)
-    kl = log_p.exp().mul_(log_q.neg_().add_(log_p)).nan_to_num_(0.0, torch.inf).sum(1)
-    return torch.stack([*losses, kl.clamp_(min=0), agree])
+class _Side:
+    """One model's logits for some rows, in strips that are cut at the same columns as the other's."""
+
+    def __init__(self, head: Head, hidden: Tensor, targets: Tensor, width: int, shared: int) -> None:
+        self.softmax, self.likeliest = RunningSoftmax(targets), torch.zeros_like(targets)
+        self._top = torch.full_like(self.softmax.total, -torch.inf)
+        self.strips: Iterator[tuple[int, Tensor]] = (
+            (start, tile[:, start - columns.start : stop - columns.start].to(targets.device))
+            for _, columns, tile in head.tiles(hidden)
+            for start, stop in pairwise(_cuts(columns, width, shared))
+        )
+
+    def add(self, start: int, logits: Tensor) -> Tensor:
+        top = logits.amax(1, keepdim=True)
+        higher = (top > self._top).nonzero()[:, 0]  # Few rows, after the first strips; and `argmax` is slow.
+        self.likeliest[higher], self._top[higher] = start + logits[higher].argmax(1), top[higher]
+        return self.softmax.add(slice(None), start, logits, top)
+
+
+def _cuts(columns: slice, width: int, shared: int) -> list[int]:
+    inside = [shared] if columns.start < shared < columns.stop else []
+    return sorted({*range(columns.start, columns.stop, width), *inside, columns.stop})
+
+
+def _divergence(first: _Side, second: _Side, shared_strips: int) -> Tensor:
+    """[4, rows]: both losses, KL(first || second), and 1 where the likeliest tokens agree.
+
+    KL is the first's mean of the difference in logits, less the difference in their log-sums.
+    """
+    weighted = torch.zeros_like(first.softmax.total)
+    for (start, logits), (_, other_logits) in islice(zip(first.strips, second.strips, strict=False), shared_strips):
+        apart = logits - other_logits
+        if not start:  # One model's logits may all lie far above the other's, which would cost the sum its digits.
+            offset = apart[:, :1].nan_to_num(0, 0, 0)
+        apart.sub_(offset)
+        second.add(start, other_logits)
+        weighted.mul_(first.add(start, logits)).add_(apart.mul_(logits).nansum(1, keepdim=True))
+    mean = (weighted / first.softmax.total)[:, 0].cpu().double() + offset[:, 0].cpu().double()
+    kl = mean - first.softmax.log_sums() + second.softmax.log_sums()
+    for side in (first, second):  # One head may be padded further, with rows that are no tokens.
+        for strip in side.strips:
+            side.add(*strip)
+    agree = (first.likeliest == second.likeliest).cpu().double()
+    return torch.stack([first.softmax.losses(), second.softmax.losses(), kl.clamp_(min=0), agree])

@@ -33,8 +33,41 @@ class Finish:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
+class RunningSoftmax:
+    """Each row's log-sum-exp, over tiles that come in column order. It is in base 2: `exp2` is faster than `exp`."""
+
+    def __init__(self, targets: Tensor) -> None:
+        self._targets = targets[:, None]
+        # `total` sums 2 ** (shift + logit in base 2), where the shift brings the largest so far to 0.
+        self.shift = torch.full(self._targets.shape, 1e30, device=targets.device, dtype=torch.float32)
+        self.total, self._chosen = torch.zeros_like(self.shift), torch.zeros_like(self.shift)
+
+    def add(self, rows: slice, start: int, logits: Tensor, top: Tensor | None = None) -> Tensor:
+        """Turns the logits into their terms of `total`, and returns the factor by which earlier terms shrank."""
+        place = self._targets[rows] - start
+        # The last tile that starts at or before a target holds it.
+        found = logits.gather(1, place.clamp(0, logits.shape[1] - 1))
+        torch.where(place >= 0, found, self._chosen[rows], out=self._chosen[rows])
+        top = logits.amax(1, keepdim=True) if top is None else top
+        lower = torch.minimum(self.shift[rows], top * -_LOG2_E)
+        added = torch.add(lower, logits, alpha=_LOG2_E, out=logits).exp2_().sum(1, keepdim=True)
+        shrunk = (lower - self.shift[rows]).exp2_()
+        self.total[rows].mul_(shrunk).add_(added)
+        self.shift[rows] = lower
+        return shrunk
+
+    def log_sums(self) -> Tensor:
+        """In F64 and on the CPU, as are the losses."""
+        total, shift = torch.stack([self.total, self.shift])[..., 0].cpu().double()
+        return (total.log2() - shift) / _LOG2_E
+
+    def losses(self) -> Tensor:
+        return self.log_sums() - self._chosen[:, 0].cpu().double()
+
+
 class Head(ABC):
     vocabulary: int
+    tile_shape: tuple[int, int]  # At most.
 
     @abstractmethod
     def tiles(self, hidden: Tensor) -> Iterator[Tile]:
@@ -48,21 +81,10 @@ class Head(ABC):
         return logits
 
     def losses(self, hidden: Tensor, targets: Tensor) -> NDArray[np.float32]:
-        """Each row's loss, by a running log-sum-exp in base 2, where `exp2` is faster than `exp`."""
-        targets = targets[:, None]
-        shift = torch.full(targets.shape, 1e30, device=hidden.device, dtype=torch.float32)
-        total, chosen = torch.zeros_like(shift), torch.zeros_like(shift)
+        softmax = RunningSoftmax(targets)
         for rows, columns, logits in self.tiles(hidden):
-            place = targets[rows] - columns.start
-            # Tiles come in column order, so the last one that starts at or before a target holds it.
-            found = logits.gather(1, place.clamp(0, logits.shape[1] - 1))
-            torch.where(place >= 0, found, chosen[rows], out=chosen[rows])
-            lower = torch.minimum(shift[rows], logits.amax(1, keepdim=True).mul_(-_LOG2_E))
-            added = torch.add(lower, logits, alpha=_LOG2_E, out=logits).exp2_().sum(1, keepdim=True)
-            total[rows].mul_((lower - shift[rows]).exp2_()).add_(added)
-            shift[rows] = lower
-        total, shift, chosen = torch.stack([total, shift, chosen])[..., 0].cpu().double()
-        return ((total.log2() - shift - chosen * _LOG2_E) * math.log(2)).float().numpy()
+            softmax.add(rows, columns.start, logits)
+        return softmax.losses().float().numpy()
 
 
 def _slices(length: int, size: int) -> list[slice]:
@@ -78,6 +100,7 @@ class TiledHead(Head):
 
     def __init__(self, fetch: Fetch, bias: Tensor | None, finish: Finish, plan: Plan) -> None:
         self.vocabulary = len(fetch())
+        self.tile_shape = plan.head_rows, plan.head_columns
         self._plan, self._finish = plan, finish
         self._bias = None if bias is None else bias.to(plan.device, plan.stream_dtype, copy=True)
         columns = _slices(self.vocabulary, plan.head_columns)
@@ -118,10 +141,10 @@ class OwnHead(Head):
     def __init__(self, to_logits: Callable[[Tensor], Tensor], vocabulary: int, plan: Plan) -> None:
         self.vocabulary = vocabulary
         self._to_logits = to_logits
-        self._rows = own_head_rows(plan, vocabulary)
+        self.tile_shape = own_head_rows(plan, vocabulary), vocabulary
 
     def tiles(self, hidden: Tensor) -> Iterator[Tile]:
-        for rows in _slices(len(hidden), self._rows):
+        for rows in _slices(len(hidden), self.tile_shape[0]):
             yield rows, slice(0, self.vocabulary), self._to_logits(hidden[rows]).to(torch.float32, copy=True)
 
 
