@@ -36,7 +36,8 @@ def _build(model_type: str, folder: Path) -> torch.nn.Module:
                 if AutoModelForCausalLM.from_config(config).num_parameters() > _MOST_PARAMETERS:
                     raise ValueError("it is not tiny")
             randomised(config).save_pretrained(folder)
-            config.save_pretrained(folder)  # Some keep only their text part's, and do not load from that.
+            if hasattr(config, "text_config"):  # Some keep only that part, and do not load from it.
+                config.save_pretrained(folder)
             model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
             _own_loss(model, _SHORT, 48)
             return model

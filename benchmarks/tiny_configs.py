@@ -28,7 +28,7 @@ _NAMES_BY_SIZE = {
         attention_hidden_size input_embedding_size output_embedding_size hidden_size_global ple_embed_dim
         moe_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size
         shared_intermediate_size expert_ffn_hidden_size moe_shared_expert_intermediate_size out_hidden_size
-        encoder_ffn_dim mlp_dim backbone_hidden_size""",
+        encoder_ffn_dim mlp_dim backbone_hidden_size adapter_in_dim adapter_out_dim adapter_input_size""",
     TRAINED: "max_position_embeddings n_positions n_ctx max_seq_len max_target_positions context_length",
     32: """head_dim global_head_dim swa_head_dim d_head dim_head kv_channels attention_head_size v_head_dim qk_head_dim
         kv_lora_rank q_lora_rank o_lora_rank linear_head_dim linear_key_head_dim linear_value_head_dim mamba_d_head
@@ -98,6 +98,11 @@ _OWN: dict[str, dict[str, Any]] = {
     },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 16, "num_key_value_heads": 4},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+        "index_block_size": 8,
+        "index_topk_blocks": 3,
+    },
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,

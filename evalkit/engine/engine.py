@@ -137,14 +137,16 @@ class Engine:
 
     def _trim_between_blocks(self) -> None:
         """glibc's heap fills with gaps that large aligned tensors do not fit, and would grow with every layer."""
-        device, ceiling = (
-            self.plan.device,
-            min(self.predicted_peak, self._budget - self.footprint.working(self.plan) // 2),
-        )
+        device, working = self.plan.device, self.footprint.working(self.plan)
+        highest = self._budget - working // 2
+        ceiling = min(self.predicted_peak, highest)
 
         def trim(*_: object) -> None:
+            nonlocal ceiling
             if devices.used_bytes(device) > ceiling:
                 devices.trim_heap()
+                if (used := devices.used_bytes(device)) > ceiling:  # It is in use, and trimming would only cost time.
+                    ceiling = min(used + working, highest)
 
         for layer in self.body.layers:
             for block in (part for part in layer.children() if next(part.children(), None) is not None):

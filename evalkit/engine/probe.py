@@ -16,7 +16,7 @@ from evalkit.engine.reader import Reader, has_own_memory
 from evalkit.errors import EvalkitError, first_line
 from evalkit.extend.rotation import find_rotations
 from evalkit.kernels import interface
-from evalkit.models.limits import decoder_layers
+from evalkit.models.limits import decoder_layers, picks_keys
 from evalkit.models.weights import Loaded
 from evalkit.records.schema import Extension
 
@@ -87,8 +87,7 @@ def probe(
         for name in wanted:
             if holds(tried := replace(shortcuts, **{name: True})):  # type: ignore[arg-type]
                 shortcuts = tried
-    if "attention" in wanted and not shortcuts.attention:
-        # It may pick among keys, which starts past the probe's length, and break ties by how many there are.
+    if picks_keys(loaded.structure):  # That starts past the probe's length, and how many there are decides ties.
         shortcuts, remembers = replace(shortcuts, pads=False), False
     if remembers and not patched:
         shortcuts = replace(shortcuts, memory=_find_memory(body(shortcuts), ids[0, :_LENGTH], expected[0]))

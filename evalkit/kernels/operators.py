@@ -22,7 +22,7 @@ _POST_OPS: dict[str | None, tuple[str, list[float], str]] = {
     "silu": ("swish", [], ""),
 }
 _TYPICAL_ROWS = 1024
-_BYTES_A_KERNEL = 300_000
+_BYTES_A_KERNEL = 480_000
 
 
 @cache

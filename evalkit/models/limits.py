@@ -14,6 +14,7 @@ _LENGTH_FIELDS = (
     "seq_length",
     "max_target_positions",
 )
+_KEYS_KEPT_FIELDS = ("index_topk", "index_topk_blocks", "indexer_budget", "keep_window_size")
 
 
 def text_config(model: nn.Module) -> Any:
@@ -67,6 +68,11 @@ def frequency_class(model: nn.Module, length: int) -> int:
         if settings.get("rope_type") == "longrope" and length > settings["original_max_position_embeddings"]:
             return settings["original_max_position_embeddings"] + 1
     return 0
+
+
+def picks_keys(model: nn.Module) -> bool:
+    """Whether its attention is sparse, and keeps the keys that score highest."""
+    return any(getattr(text_config(model), field, None) for field in _KEYS_KEPT_FIELDS)
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
