@@ -64,8 +64,8 @@ def compare(first: Any, second: Any = None, *, tokenizer: Any = None, **options:
 
 
 def score_records(model: Any, tokenizer: Any, options: ScoreOptions) -> Iterator[ScoreRecord]:
-    models = _models(model, options)
-    if isinstance(model, list | tuple) and len(model) > 1 and options.ctx is None:  # So that they rank together.
+    models, is_list = _models(model, options), isinstance(model, list | tuple) and len(model) > 1
+    if is_list and options.ctx is None:  # So that they rank together.
         shared = min(prepare(one, tokenizer, options)[1][0].ctx for one, _ in models)
         models = _models(model, options.model_copy(update={"ctx": (shared,)}))
     records = []
@@ -73,8 +73,7 @@ def score_records(model: Any, tokenizer: Any, options: ScoreOptions) -> Iterator
         records += (its := score_all(one, tokenizer, its_options))
         yield from its
     steps = [step_of(record.model.source) for record in records]
-    is_one_glob = len(models) > 1 and not (isinstance(model, list | tuple) and len(model) > 1)
-    if is_one_glob and None not in steps:
+    if len(models) > 1 and not is_list and None not in steps:  # One run's checkpoints.
         _save_plots(options, [pictures.of_steps(records, steps)])
 
 

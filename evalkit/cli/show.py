@@ -192,7 +192,7 @@ def comparison(found: Comparison) -> str:
         f"B - A: {found.difference:+.5f} {found.unit} (95%, paired over {found.resampled_units} pieces): {verdict}",
     ]
     if found.unit == "nats a token" and abs(found.difference.value) < 100:
-        lines.append(f"B's perplexity is {math.expm1(found.difference.value):+.2%} on A's.")
+        lines.append(f"From A to B, perplexity changes by {math.expm1(found.difference.value):+.2%}.")
     if {found.first.settings.dtype, found.second.settings.dtype} == {"f32", "bf16"}:
         lines.append("BF16 mixed is evalkit's own. For the plain cast that a deployment runs, use bf16-native.")
     if found.documents:

@@ -86,7 +86,7 @@ def _divergence(first: _Side, second: _Side, shared_strips: int) -> Tensor:
     for (start, logits), (_, other_logits) in islice(zip(first.strips, second.strips, strict=False), shared_strips):
         apart = logits - other_logits
         if not start:  # One model's logits may all lie far above the other's, which would cost the sum its digits.
-            offset = apart[:, :1].nan_to_num(0, 0, 0)
+            offset = (logits.amax(1, keepdim=True) - other_logits.amax(1, keepdim=True)).nan_to_num(0, 0, 0)
         apart.sub_(offset)
         second.add(start, other_logits)
         weighted.mul_(first.add(start, logits)).add_(apart.mul_(logits).nansum(1, keepdim=True))

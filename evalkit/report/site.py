@@ -125,7 +125,9 @@ class Site:
         files = self.files(formats)
         for path in (self.out / "index.html", self.out / "leaderboard.md", *(p for p in files if p.suffix == ".csv")):
             if _read(path) and not _is_own(path):
-                raise EvalkitError(f"{path} was not written by evalkit, and would be lost. Give another --out.")
+                raise EvalkitError(
+                    f"{path} was not written by evalkit, and would be lost. Move it, or give another --out."
+                )
         images = [base64.b64encode(picture.save(self.out).read_bytes()).decode() for picture in self.pictures]
         shown = list(zip(self.pictures, images, strict=True))
         page = _render("page.html", title=self.title, tables=self.tables, rankings=self.rankings, pictures=shown)
