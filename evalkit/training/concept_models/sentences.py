@@ -47,7 +47,8 @@ class Encoder:
             raise EvalkitError(f"{name} cannot be loaded as a sentence encoder: {first_line(error)}.") from error
         for layer in self._model.modules():
             if type(layer) is nn.Linear and operators.has_onednn(device, layer.weight.dtype):
-                layer.forward = partial(operators.linear, weight=operators.pack(layer.weight.detach()), bias=layer.bias)
+                packed = operators.pack(layer.weight.detach())
+                layer.forward = partial(operators.linear, weight=packed, bias=layer.bias)  # type: ignore[method-assign]
 
     def embed(self, corpus: Corpus, shown: bool, enough: float = math.inf) -> list[Embeddings]:
         """Documents with too few sentences to choose among are left out, as are those after `enough` sentences."""
