@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from evalkit.engine import devices
-from evalkit.engine.footprint import Footprint, Shape
+from evalkit.engine.footprint import SCATTER, Footprint, Shape
 from evalkit.engine.head import Finish, Head
 from evalkit.engine.model import Body, Shortcuts, build_head, head_name
 from evalkit.engine.plan import Plan
@@ -139,7 +139,7 @@ class Engine:
         """glibc's heap fills with gaps that large aligned tensors do not fit, and would grow with every layer."""
         device, working = self.plan.device, self.footprint.working(self.plan)
         highest = self._budget - working // 2
-        ceiling = min(self.predicted_peak, highest)
+        ceiling = min(self.predicted_peak + SCATTER, highest)
 
         def trim(*_: object) -> None:
             nonlocal ceiling

@@ -20,10 +20,12 @@ from evalkit.units import MIB
 
 # The next four are fitted to the runs of benchmarks/budget.py.
 # Library code that is paged in, and the text being worked on.
-_RUNNING_BYTES = {"cpu": 65 * MIB, "cuda": 192 * MIB, "mps": 256 * MIB}
+_RUNNING_BYTES = {"cpu": 24 * MIB, "cuda": 192 * MIB, "mps": 256 * MIB}
 _STREAM_COPIES = 7  # Tensors of the residual stream's size that are alive at once.
 _PROJECTION_COPIES = 1.5  # Of each projection's output: itself, and its rotated or reshaped form.
 _ALLOCATOR_SLACK = 1.35  # Freed blocks that the next request does not fit.
+# A process's peak differs by about this much from run to run, and a budget must hold for the high ones.
+SCATTER = 24 * MIB
 
 
 @dataclass(frozen=True)

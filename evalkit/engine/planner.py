@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from evalkit.engine.footprint import Footprint
+from evalkit.engine.footprint import SCATTER, Footprint
 from evalkit.engine.plan import Plan
 from evalkit.errors import EvalkitError
 from evalkit.options import Dtype
@@ -18,7 +18,7 @@ _MARGIN = 1.12
 
 def fitting_plans(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...], budget: int) -> list[Plan]:
     """Every plan that fits, fastest first."""
-    peaks = {plan: footprint.peak(plan) * _MARGIN for plan in ladder(footprint, dtype, devices)}
+    peaks = {plan: (footprint.peak(plan) + SCATTER) * _MARGIN for plan in ladder(footprint, dtype, devices)}
     fitting = [plan for plan, peak in peaks.items() if peak <= budget]
     if not fitting:
         # With room for the next process to start a little larger than this one.
