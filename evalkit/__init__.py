@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from evalkit.suite.leaderboard import leaderboard
     from evalkit.training import concepts, train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "EvalkitError",
     "compare",

@@ -1,12 +1,14 @@
 """The verbs. Each takes its command's options as keywords, and does all that the command does but print."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from evalkit.engine.ranks import is_follower
 from evalkit.errors import EvalkitError
+from evalkit.measures import budget
 from evalkit.measures.compare import compare_set_ups
 from evalkit.measures.curve import curve_all
 from evalkit.measures.needle.measure import needle_all, prompt_text
@@ -23,7 +25,8 @@ from evalkit.options import (
 )
 from evalkit.records.comparison import compare_records
 from evalkit.records.schema import BaseRecord, Comparison, CurveRecord, NeedleRecord, ScoreRecord
-from evalkit.records.store import read_record
+from evalkit.records.store import Store, read_record
+from evalkit.records.versions import why_outdated
 from evalkit.report import pictures
 
 log = logging.getLogger(__name__)
@@ -58,8 +61,8 @@ def compare(first: Any, second: Any = None, *, tokenizer: Any = None, **options:
     """Compare two score records or their files; or a model with itself `against={"dtype": "bf16-native"}`."""
     if second is None:
         return compare_set_ups(first, tokenizer, CompareOptions.parse(options))
-    if options:
-        raise EvalkitError(f"Two records are compared as they are. Leave out {flag_of(min(options))}.")
+    if given := [*options, *([] if tokenizer is None else ["tokenizer"])]:
+        raise EvalkitError(f"Two records are compared as they are. Leave out {flag_of(min(given))}.")
     return compare_records(_score_record(first), _score_record(second))
 
 
@@ -69,8 +72,8 @@ def score_records(model: Any, tokenizer: Any, options: ScoreOptions) -> Iterator
         shared = min(prepare(one, tokenizer, options)[1][0].ctx for one, _ in models)
         models = _models(model, options.model_copy(update={"ctx": (shared,)}))
     records = []
-    for one, its_options in models:
-        records += (its := score_all(one, tokenizer, its_options))
+    for its in _in_turn(score_all, models, tokenizer):
+        records += its
         yield from its
     steps = [step_of(record.model.source) for record in records]
     if len(models) > 1 and not is_list and None not in steps:  # One run's checkpoints.
@@ -78,15 +81,24 @@ def score_records(model: Any, tokenizer: Any, options: ScoreOptions) -> Iterator
 
 
 def curve_records(model: Any, tokenizer: Any, options: CurveOptions) -> Iterator[CurveRecord]:
-    for one, its_options in _models(model, options):
-        yield from (records := curve_all(one, tokenizer, its_options))
+    for records in _in_turn(curve_all, _models(model, options), tokenizer):
+        yield from records
         _save_plots(options, pictures.of_long_context(records))
 
 
 def needle_records(model: Any, tokenizer: Any, options: NeedleOptions) -> Iterator[NeedleRecord]:
-    for one, its_options in _models(model, options):
-        yield from (records := needle_all(one, tokenizer, its_options))
+    for records in _in_turn(needle_all, _models(model, options), tokenizer):
+        yield from records
         _save_plots(options, pictures.of_long_context(records))
+
+
+def _in_turn(
+    measure: Callable[[Any, Any, AnyOptions], list[AnyRecord]], models: list[tuple[Any, AnyOptions]], tokenizer: Any
+) -> Iterator[list[AnyRecord]]:
+    def run(model: Any, options: AnyOptions, changes: dict[str, Any]) -> list[AnyRecord]:
+        return measure(model, tokenizer, options.model_copy(update=changes))
+
+    return budget.in_turn([partial(run, *one) for one in models])
 
 
 def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
@@ -109,13 +121,21 @@ def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
 def _save_plots(options: MeasureOptions, wanted: list[pictures.Picture]) -> None:
     if options.out and not is_follower():
         for picture in wanted:
-            log.info("Plot: %s", picture.save(options.out.expanduser()))
+            try:
+                log.info("Plot: %s", picture.save(options.out.expanduser()))
+            except OSError as error:  # The results stand, as from a folder that is read-only.
+                log.warning("No plot: %s (%s).", error.strerror, error.filename)
 
 
 def _score_record(given: Any) -> ScoreRecord:
-    record = read_record(Path(given).expanduser()) if isinstance(given, str | Path) else given
+    record = given
+    if isinstance(given, str | Path):
+        path = Path(given).expanduser()
+        record = Store(path.parent).whole(read_record(path))
     if not isinstance(record, ScoreRecord):
         raise EvalkitError("Only records of `score` can be compared. For two models, use --model and --against.")
+    if reason := why_outdated(record):
+        log.warning("The record of %s is outdated (%s). Run its command again.", record.model.name, reason)
     return record
 
 

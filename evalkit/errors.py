@@ -1,11 +1,27 @@
-"""The one exception that evalkit raises for input it cannot use."""
+"""The exceptions that evalkit raises for input it cannot use."""
 
-# An environment variable. It names a file where the CLI also leaves its error, for the suite that started it.
-FAILURE_FILE = "EVALKIT_FAILURE_FILE"
+# Environment variables, by which a suite talks to the commands that it starts.
+FAILURE_FILE = "EVALKIT_FAILURE_FILE"  # A file where the CLI also leaves its error.
+DEBUG = "EVALKIT_DEBUG"  # The same as --debug.
 
 
 class EvalkitError(ValueError):
     """Bad input. The message names the cause and the remedy."""
+
+
+class NoTokenizerError(EvalkitError):
+    """A model has no tokenizer of its own, and none was named."""
+
+
+class BudgetError(EvalkitError):
+    """The run does not fit in memory. `enough` is the smallest budget that works, in bytes."""
+
+    def __init__(self, shortfall: str, enough: int) -> None:
+        super().__init__(shortfall, enough)
+        self.shortfall, self.enough = shortfall, enough
+
+    def __str__(self) -> str:
+        return f"{self.shortfall} The smallest budget that works is --memory {-(-self.enough // 2**20)}MiB."
 
 
 def first_line(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub or its local cache, failing within seconds when there are neither."""
+"""Files from the Hugging Face Hub or its local cache. Caching and retries are huggingface_hub's."""
 
 from pathlib import Path
 
@@ -17,33 +17,34 @@ class HubError(Exception):
 
 def fetch(repo: str, filename: str, revision: str | None = None, repo_type: str = "model") -> Path:
     """The file's place in the cache, under `snapshots/<commit>/`."""
-    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-    def download(offline: bool) -> Path:
-        return Path(hf_hub_download(repo, filename, revision=revision, repo_type=repo_type, local_files_only=offline))
-
-    def cached() -> Path | None:
-        try:
-            return download(offline=True)
-        except errors.LocalEntryNotFoundError:
-            return None
+    from huggingface_hub import hf_hub_download
 
     try:
-        if revision and constants.REGEX_COMMIT_OID.fullmatch(revision) and (path := cached()):
-            return path
-        # One short request first: a download retries for minutes before it reports a dead network.
-        url = hf_hub_url(repo, filename, revision=revision, repo_type=repo_type)
-        get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
-        return download(offline=False)
-    except errors.GatedRepoError as error:
-        raise HubError("it is gated: accept its terms on the Hub, then run `hf auth login`") from error
-    except errors.RevisionNotFoundError as error:
-        raise HubError(f"it has no revision {revision!r}") from error
-    except errors.RemoteEntryNotFoundError as error:
-        raise HubError(f"it has no {filename}", absent=True, lacks_file=True) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise HubError("the Hub has no public repository of that name", absent=True) from error
+        return Path(hf_hub_download(repo, filename, revision=revision, repo_type=repo_type))
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
-        if path := cached():
-            return path
-        raise HubError(f"the Hub did not serve it ({first_line(error)}) and it is not cached") from error
+        raise _explained(error, filename, revision) from error
+
+
+def look_up(repo: str, filename: str, revision: str | None) -> HubError | None:
+    """Why the Hub would not give a model's file; None if it would. It is asked once, and nothing is fetched."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repo, filename, revision=revision), timeout=_PATIENCE_SECONDS)
+    except Exception as error:
+        return _explained(error, filename, revision)
+    return None
+
+
+def _explained(error: Exception, filename: str, revision: str | None) -> HubError:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return HubError("it is gated: accept its terms on the Hub, then run `hf auth login`")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return HubError(f"it has no revision {revision!r}")
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return HubError(f"it has no {filename}", absent=True, lacks_file=True)
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return HubError("the Hub has no public repository of that name", absent=True)
+    return HubError(f"the Hub did not serve it ({first_line(error.__cause__ or error)}) and it is not cached")

@@ -106,6 +106,8 @@ class Options(BaseModel):
     def parse(cls, values: dict[str, Any]) -> Self:
         """Validate what a user gave, turning the first fault into one message."""
         if "vram" in values:
+            if "memory" in values:
+                raise EvalkitError("--vram is another name for --memory. Give one of them.")
             values = {("memory" if name == "vram" else name): value for name, value in values.items()}
         try:
             return cls(**values)
@@ -124,6 +126,12 @@ class Options(BaseModel):
         reason = cls.model_fields[name].description if "literal" in faults[0]["type"] else faults[0]["msg"]
         raise EvalkitError(f"{flag} cannot be {values[name]!r}: {reason}")
 
+    def refuse(self, names: Iterable[str], circumstance: str) -> None:
+        """Fail if any of these options was set, for it would be ignored."""
+        for name in sorted(names):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise EvalkitError(f"{flag_of(name)} does nothing {circumstance}. Leave it out.")
+
 
 class TextOptions(Options):
     """Which text."""
@@ -136,7 +144,7 @@ class TextOptions(Options):
     )
     split: str | None = option(None, "The data set's split. Default: validation.", "SPLIT")
     limit: PositiveInt | None = option(None, "Use the first N documents only.", "N")
-    field: str | None = option(None, "The column that holds the text.", "NAME")
+    field: str | None = option(None, "The column that holds the text, the messages or the token ids.", "NAME")
     encoding: Annotated[str, AfterValidator(_encoding)] = option("utf-8-sig", "Of your files. Default: UTF-8.", "NAME")
 
 
@@ -170,6 +178,7 @@ class MeasureOptions(TextOptions, ModelOptions):
     bos: Switch = option("auto", "auto, yes or no: start each window with a beginning-of-sequence token.", "WHEN")
     model_arg: Repeated = option((), "An argument for a factory. Repeat it for several.", "NAME=VALUE")
     out: Path | None = option(Path("results"), "The folder of records.", "DIR")
+    publish_text: bool = option(False, "Keep your documents' names, excerpts and replies in the record itself.")
     force: bool = option(False, "Measure again even if there is a stored record.")
     progress: bool = option(True, "Show progress on stderr.")
 
@@ -193,6 +202,10 @@ class ScoreOptions(MeasureOptions):
         "sliding (default), or a peer's, with its defaults: hf-guide, gptq, lm-eval or llama-cpp.",
         "NAME",
     )
+    score_on: Literal["assistant", "all"] = option(
+        "assistant", "Which tokens of chats, completions and labelled ids count: assistant (default) or all.", "PART"
+    )
+    chat: Switch = option("auto", "auto, yes or no: put a prompt and its completion in the chat template.", "WHEN")
 
 
 class CompareOptions(ScoreOptions):
@@ -209,6 +222,7 @@ class CurveOptions(MeasureOptions):
     targets: Length | None = option(
         None, "Target tokens in a span. Default: half the shortest context, at most 512.", "N"
     )
+    seed: Annotated[int, Field(ge=0)] = option(0, "Seeds where the spans lie.", "N")
     key_model: NameOrPath | None = option(None, "The reference model that picks LongPPL's key tokens.", "MODEL")
 
 
@@ -227,6 +241,7 @@ class NeedleOptions(MeasureOptions):
     seed: int = option(0, "Seeds the needles and the generated haystack.", "N")
     chat: Switch = option("auto", "auto, yes or no: use the tokenizer's chat template.", "WHEN")
     max_new_tokens: Length | None = option(None, "The longest answer. Default: by the task.", "N")
+    think: Length | None = option(None, "Let a thinking model think first, for at most N tokens.", "N")
     ruler_match: Literal["all", "part"] | None = option(
         None, "RULER's rule, all or part. Default: part if the path names a qa task.", "RULE"
     )

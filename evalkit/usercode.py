@@ -1,14 +1,18 @@
 """Users' own functions, named as `file.py:function`."""
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from evalkit.errors import EvalkitError, first_line
+
+_LIBRARIES = ("torch", "transformers", "kernels", "accelerate", "peft", "functools", "contextlib")
 
 
 def names_function(text: str) -> bool:
@@ -18,6 +22,20 @@ def names_function(text: str) -> bool:
 def without_folders(reference: str) -> str:
     file, _, function = reference.rpartition(":")
     return f"{Path(file).name}:{function}"
+
+
+def is_from_library(function: Any) -> bool:
+    """Whether torch or a Hugging Face library wrote it. A wrapper may borrow a name, so its globals decide."""
+    home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    inner = getattr(function, "func" if isinstance(function, partial) else "__wrapped__", None)
+    is_known = home.partition(".")[0] in _LIBRARIES
+    return (is_known or inspect.isbuiltin(function)) and (inner is None or is_from_library(inner))
+
+
+def code_hash(reference: str) -> str | None:
+    """Of the file that holds the function; None if there is no such file."""
+    path = Path(reference.rpartition(":")[0]).expanduser()
+    return xxhash.xxh3_64_hexdigest(path.read_bytes()) if path.is_file() else None
 
 
 def load_function(reference: str) -> Callable[..., Any]:
@@ -30,7 +48,8 @@ def load_function(reference: str) -> Callable[..., Any]:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # As for a script, its neighbours can be imported.
     try:
-        spec.loader.exec_module(module)
+        # Not through the loader: its cache of compiled code misses an edit of the same size within a second.
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except Exception as error:
         raise EvalkitError(f"{file} failed to run: {type(error).__name__}: {first_line(error)}.") from error
     finally:

@@ -31,6 +31,7 @@ if "EVALKIT_DATA_DIR" in os.environ:
     os.environ["EVALKIT_DATA_DIR"] = str(Path(os.environ["EVALKIT_DATA_DIR"]).resolve())
 
 ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests/fixtures/format-1"  # Records that version 0.2.0 wrote.
 COMMAND = [sys.executable, "-m", "evalkit"]
 
 
@@ -88,7 +89,7 @@ def cli(monkeypatch, capsys):
     """Runs the CLI in this process, without its process-wide settings. Gives the status, stdout and stderr."""
     from evalkit.cli import main, process
 
-    monkeypatch.setattr(process, "prepare", lambda quiet: None)
+    monkeypatch.setattr(process, "prepare", lambda quiet, debug: None)
 
     def run(*arguments):
         capsys.readouterr()

@@ -6,18 +6,24 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from transformers import AutoConfig
 
 import evalkit
 from benchmarks.shapes import SHAPES
-from evalkit import EvalkitError
+from evalkit import EvalkitError, host
 from evalkit.engine import engine
 from evalkit.engine.plan import Plan
+from evalkit.engine.planner import fitting_plans
 from evalkit.engine.scorer import Scorer
+from evalkit.models.tokens import Tokenizer
+from evalkit.records.store import Store
 from evalkit.units import GIB, parse_size
 from tests.tensor_meter import TensorMeter
 from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
@@ -138,6 +144,79 @@ def test_pythia_160m_keeps_to_1_gib_in_f32(from_hub, tmp_path):
     record = json.loads(measured.stdout)
     assert record["metrics"]["tokens_in_full_windows"] and measured.peak_bytes < GIB
     assert record["run"]["predicted_peak_bytes"] == pytest.approx(measured.peak_bytes, rel=0.15)
+
+
+def test_the_budget_that_is_named_holds_every_run_of_the_command(checkpoint, tmp_path, monkeypatch):
+    """The process's size is held still, because this one has run other tests."""
+    monkeypatch.setattr(host, "resident_bytes", lambda: GIB // 4)
+    monkeypatch.setattr("evalkit.engine.peak._high_water_mark", lambda: 0)
+    wide = save(tmp_path / "wide", tiny_model(intermediate_size=2**14))
+    grid = {"ctx": "150,9k", "depths": 100, "trials": 1, "max_new_tokens": 1, "extend": "self-extend"}
+    for run in (partial(evalkit.needle, checkpoint, **grid), partial(evalkit.score, [checkpoint, wide], data=TEXTS)):
+        with pytest.raises(EvalkitError) as refusal:
+            run(memory="256MiB")
+        assert run(memory=re.search(r"--memory (\w+)", str(refusal.value))[1], out=None)
+    assert not Store(Path("results")).records()
+
+
+@pytest.mark.parametrize("verb", ["score", "curve", "needle", "compare"])
+def test_a_text_that_does_not_fit_is_refused_before_it_is_tokenised(verb, checkpoint, monkeypatch):
+    tokenised, tokenise = [], Tokenizer._tokenise
+
+    def counting(self, texts, **more):
+        return tokenise(self, (tokenised.append(len(text)) or text for text in texts), **more)
+
+    monkeypatch.setattr(Tokenizer, "_tokenise", counting)
+    more = {"needle": {"ctx": "64k"}, "compare": {"against": "dtype=bf16"}, "curve": {"ctx": "16,32"}}.get(verb, {})
+    with pytest.raises(EvalkitError, match="smallest budget"):
+        getattr(evalkit, verb)(checkpoint, data=[TEXTS[0] * 9000], memory="400MiB", **more)
+    assert sum(tokenised) < 10**5
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/slurm/job/step",
+            {"slurm/job/step/memory.max": "max", "slurm/job/memory.max": "900", "slurm/job/memory.stat": "anon 300"},
+        ),
+        ("0::/", {"memory.high": "700"}),
+        (
+            "5:cpu:/\n4:memory:/job/step\n0::/",
+            {"memory/job/memory.limit_in_bytes": "700", "memory/memory.limit_in_bytes": "9" * 18},
+        ),
+    ],
+    ids=["nested", "a container's", "version 1"],
+)
+def test_the_limits_of_control_groups_are_read(membership, files, tmp_path):
+    for name, content in {"../../../proc/self/cgroup": membership, **files}.items():
+        path = Path(os.path.normpath(tmp_path / "sys/fs/cgroup" / name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content + "\n")
+    assert min(host.cgroup_limits(held=100, root=tmp_path)).bytes == 700
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces it")
+def test_a_ulimit_bounds_the_default_budget(config_only, monkeypatch):
+    folder, process = config_only("llama-3.2-1b"), psutil.Process()
+    tiny_tokenizer().save_pretrained(folder)
+    limits = {psutil.RLIMIT_DATA: (process.memory_info().data + GIB // 8,) * 2}
+    monkeypatch.setattr(psutil.Process, "rlimit", lambda self, kind: limits.get(kind, (psutil.RLIM_INFINITY,) * 2))
+    with pytest.raises(EvalkitError, match=r"all that ulimit -d leaves.*--memory"):
+        evalkit.score(folder, data=TEXTS)
+
+
+def test_weights_that_stay_in_memory_are_not_views_of_their_file(tmp_path, monkeypatch):
+    """Each view maps megabytes round its tensor, which took pythia-160m 200 MiB past its plan."""
+    folder, mappings, run = save(tmp_path / "model", tiny_model().half()), [], Scorer.run
+
+    def counting(*given):
+        mappings.extend(one for one in psutil.Process().memory_maps() if one.path.startswith(folder))
+        return run(*given)
+
+    monkeypatch.setattr(Scorer, "run", counting)
+    monkeypatch.setattr(engine, "fitting_plans", lambda *given: [p for p in fitting_plans(*given) if p.widen_on_use])
+    assert "widened" in evalkit.score(folder, data=TEXTS).run.plan and not mappings
 
 
 def test_importing_evalkit_changes_no_global_state():

@@ -26,9 +26,8 @@ def test_the_result_says_how_it_was_made(cli, checkpoint, texts_file):
     (record,) = map(read_record, records())
     assert status == 0 and f"loss {record.metrics.loss:.5f}" in out
     assert "tiny on texts.jsonl\n  sliding, context 64, stride 32, BOS no, F32" in out
-    assert json.loads(cli("score", "--model", checkpoint, "--data", texts_file, "--json")[1]) == json.loads(
-        records()[0].read_text()
-    )
+    printed = json.loads(cli("score", "--model", checkpoint, "--data", texts_file, "--json")[1])
+    assert printed == json.loads(records()[0].read_text()) | {"document_names": ["row 1", "row 2", "row 3"]}
 
 
 def test_a_record_holds_no_path_or_host_name(checkpoint, texts_file, tmp_path):
@@ -85,8 +84,6 @@ def test_whatever_can_change_the_number_runs_again(tmp_path, monkeypatch):
     tiny_model(seed=1).save_pretrained(folder)
     assert ran()
     tiny_tokenizer(size=400).save_pretrained(folder)
-    assert ran()
-    monkeypatch.setattr("evalkit.measures.session.SCORING_VERSION", 99)
     assert ran()
 
 

@@ -1,17 +1,14 @@
-"""The context curve, and the statistics under it."""
+"""The context curve."""
 
 import math
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.measures.curve import carry_over
-from evalkit.records.curves import holds_to
-from evalkit.records.statistics import Resampled, wilson_interval
+from evalkit.measures.key_tokens import carry_over
 from tests.stand_ins import Copier
 from tests.tiny import TEXTS, plain_losses, save, tiny_model, tiny_tokenizer
 
@@ -20,7 +17,8 @@ from tests.tiny import TEXTS, plain_losses, save, tiny_model, tiny_tokenizer
 def test_every_point_scores_the_same_tokens(bos):
     model, tokenizer = tiny_model(), tiny_tokenizer(adds_bos=bos)
     record = evalkit.curve(model, tokenizer, data=TEXTS, ctx="16,40,100", spans=2)
-    endings = [tokenizer(text, add_special_tokens=False)["input_ids"] for text in (TEXTS[0], TEXTS[2])]
+    documents = [tokenizer(text, add_special_tokens=False)["input_ids"] for text in (TEXTS[0], TEXTS[2])]
+    endings = [ids[: start + 8] for ids, start in zip(documents, record.span_starts, strict=True)]
     losses = {
         ctx: np.array([plain_losses(model, [0] * bos + ids[bos - ctx :]) for ids in endings]) for ctx in (16, 40, 100)
     }
@@ -54,7 +52,7 @@ def test_long_ppl_is_over_the_references_key_tokens(tmp_path):
     record = evalkit.curve(
         model, tokenizer, data=[text], ctx="48,128", spans=1, targets=30, key_model="reference.py:make"
     )
-    ids = tokenizer(text)["input_ids"]
+    ids = tokenizer(text)["input_ids"][: record.span_starts[0] + 30]
     short, long = (plain_losses(Copier(), ids[-ctx:])[-30:] for ctx in (48, 128))
     is_key = (long < 2) & (short - long > 2)
     assert 0 < record.metrics.key_tokens == is_key.sum() < 30
@@ -79,34 +77,3 @@ def test_a_line_is_one_model_and_is_plotted(cli, tmp_path, texts_file):
 def test_documents_that_are_too_short_are_named(checkpoint):
     with pytest.raises(EvalkitError, match="No document has 4,096 tokens"):
         evalkit.curve(checkpoint, data=TEXTS, ctx="16,4k")
-
-
-@pytest.mark.parametrize("units", [5, 60])
-def test_intervals_cover_the_truth_95_times_in_100(units):
-    samples = np.random.default_rng(1).normal(3, 1, (2000, units))
-    resampled = Resampled(samples, 1)
-    covered = [abs(resampled.values[row] - 3) < resampled.estimate(row).margin for row in range(len(samples))]
-    assert np.mean(covered) == pytest.approx(0.95, abs=0.02)
-
-
-def test_a_rank_counts_the_rows_that_are_significantly_better():
-    random = np.random.default_rng(0)
-    difficulty, noise = random.normal(3, 1, 40), random.normal(0, 0.01, 40)
-    rows = [difficulty, difficulty + noise - noise.mean(), difficulty + 0.02 + noise, difficulty + 0.5]
-    assert Resampled(rows, 1).ranks() == [1, 1, 3, 4]
-
-
-def test_wilson_intervals():
-    assert wilson_interval(10, 10) == pytest.approx((0.7225, 1), abs=1e-4)
-    assert wilson_interval(3, 10) == pytest.approx((0.1078, 0.6032), abs=1e-4)
-
-
-def test_a_curve_holds_until_a_longer_context_is_significantly_worse():
-    class Collapsing(Copier):
-        def forward(self, ids):
-            return super().forward(ids) * torch.where(torch.arange(ids.shape[1]) < 64, 1, -1)[:, None]
-
-    options = {"data": [TEXTS[1] * 12], "ctx": "32,64,128,256", "targets": 8}
-    found = [evalkit.curve(model, tiny_tokenizer(), **options) for model in (Copier(), Collapsing())]
-    assert [holds_to(record) for record in found] == [256, 64]
-    assert holds_to(evalkit.curve(Copier(), tiny_tokenizer(), spans=1, **options)) is None

@@ -1,5 +1,6 @@
 """The examples in the README and the docs run: Python as it is, and commands on a tiny model and short texts."""
 
+import json
 import re
 import shlex
 import shutil
@@ -23,6 +24,7 @@ SMALL = {
 }
 # Lengths in k are divided by this, as is the trained length.
 SHRINK = 4
+CHAT = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
 
 
 def blocks(page, language):
@@ -37,13 +39,15 @@ def pages_with(language):
 def readers_files():
     """What the examples suppose that the reader has."""
     for folder in ("my-checkpoint", "checkpoints/final"):
-        save(folder, tiny_model(max_position_embeddings=2048 // SHRINK))
+        save(folder, tiny_model(max_position_embeddings=2048 // SHRINK), tiny_tokenizer(chat_template=CHAT))
     for folder in ("my-texts", "texts"):
         Path(folder).mkdir()
         for number in range(3):
             Path(folder, f"{number}.md").write_text(f"{number}. {' '.join(TEXTS[number:])}\n" * 5)
     Path("book.txt").write_text("\n".join(f"{number}. {TEXTS[0]}" for number in range(15)))
     Path("held.txt").write_text(" ".join(f"Sentence number {number} is held out." for number in range(9)))
+    turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), TEXTS, strict=False)]
+    Path("chats.jsonl").write_text(json.dumps({"messages": turns}))
     Path("my-suite.toml").write_text('title = "Mine"')
     shutil.copytree(ROOT / "docs/examples", "docs/examples")
     for name, ctx in (("FIRST", 32), ("SECOND", 64)):
@@ -53,7 +57,8 @@ def readers_files():
 
 def at_a_small_size(command, *words):
     changes = dict(SMALL.get(command, {}))
-    if command in ("score", "curve", "train") or (command == "compare" and "--model" in words):
+    reads_text = command in ("score", "curve", "train") or (command == "compare" and "--model" in words)
+    if reads_text and "chats.jsonl" not in words:
         changes["--data"] = "book.txt" if command == "curve" else "my-texts"
     small = [command]
     for flag, word in zip(("", *words), words, strict=False):

@@ -1,6 +1,7 @@
 """Interrupted runs, runs side by side, and ranks."""
 
 import json
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -145,3 +146,32 @@ def test_two_runs_share_one_folder(checkpoint, texts_file):
     ]
     assert [run.wait() for run in runs] == [0, 0]
     assert sorted(record.settings.ctx for record in Store(Path("results")).records()) == [16, 32, 48]
+
+
+@pytest.mark.parametrize("damage", ["zeroblob(length(result))", "substr(result, 1, 12)", "'text'"])
+def test_damaged_work_in_the_journal_is_measured_again(damage, checkpoint, counted, caplog):
+    expected = evalkit.score(checkpoint, data=LONG, out=None)
+    counted.stop_at = len(counted) + 1
+    with pytest.raises(KeyboardInterrupt):
+        evalkit.score(checkpoint, data=LONG)
+    with sqlite3.connect("results/.local/journal.sqlite") as database:
+        database.execute(f"UPDATE jobs SET result = {damage} WHERE rowid % 3 = 0")
+    counted.stop_at = None
+    assert_same(evalkit.score(checkpoint, data=LONG), expected)
+    assert "is damaged in" in caplog.text
+
+
+def test_a_fresh_run_with_repeats_does_not_claim_to_resume(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr("evalkit.measures.budget.CHUNK_BYTES", 1)
+    with caplog.at_level("INFO", "evalkit"):
+        evalkit.score(checkpoint, data=[TEXTS[1]] * 2)
+    assert "Plan:" in caplog.text and "Going on" not in caplog.text
+
+
+def test_stored_results_come_from_a_folder_that_is_read_only(checkpoint, monkeypatch):
+    options = {"data": TEXTS, "ctx": "16,32"}
+    stored, connect = evalkit.curve(checkpoint, **options), sqlite3.connect
+    shutil.rmtree("results/plots")
+    monkeypatch.setattr("os.fsync", lambda _: (_ for _ in ()).throw(OSError(30, "Read-only file system")))
+    monkeypatch.setattr(sqlite3, "connect", lambda path, **more: connect(f"file:{path}?mode=ro", uri=True, **more))
+    assert evalkit.curve(checkpoint, name="another", **options).points == stored.points

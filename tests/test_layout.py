@@ -11,7 +11,7 @@ from tests.conftest import ROOT
 
 # Each may import only from those before it.
 LAYERS = [
-    *("errors", "units", "options", "hub", "usercode", "corpus", "records", "models", "kernels", "extend"),
+    *("errors", "units", "host", "options", "hub", "usercode", "corpus", "records", "models", "kernels", "extend"),
     *("engine", "measures", "report", "api", "suite", "training", "cli"),
 ]
 WITHOUT_TORCH = {"corpus", "records", "report", "suite"}

@@ -3,7 +3,9 @@
 import csv
 import json
 import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -90,6 +92,12 @@ def test_the_hub_reads_each_cards_results_back(here):
         assert record.kind != "score" or round(record.metrics.loss, 5) in values
 
 
+def test_each_data_sets_type_is_one_that_the_hub_takes(here):
+    cards = map(ModelCard.load, [*Path("model_cards").glob("*.md"), *ROOT.glob("model_cards/*.md")])
+    types = {result.dataset_type for card in cards for result in card.data.eval_results}
+    assert "generated-text" in types and all(re.fullmatch(r"(?:[\w-]+/)?[\w.-]+", one) for one in types)
+
+
 def test_each_rows_command_repeats_it(here, cli, texts_file):
     import shlex
 
@@ -130,7 +138,7 @@ def test_a_suite_runs_what_it_lacks_and_then_needs_nothing(tmp_path, texts_file,
     )
     site = evalkit.leaderboard("suite.toml")
     assert [len(table.rows) for table in site.rankings] == [1, 1] and site.records[0].settings.bos
-    assert "Unknown model" in site.others[0].rows[0]["Reason"]
+    assert "Unknown model" in site.not_run[0]["Reason"]
     tiny_model(seed=1).save_pretrained("model")
     Path("suite.toml").write_text(Path("suite.toml").read_text().replace('{ model = "./absent" }, ', ""))
     assert (
@@ -210,6 +218,67 @@ def test_a_relative_data_folder_holds_for_a_suite_in_another_folder(monkeypatch)
     assert "hash differs" in evalkit.leaderboard("suites/one.toml").not_run[0]["Reason"]
 
 
+@pytest.fixture
+def entries_in_this_process(monkeypatch, cli):
+    """A suite's entries run here, which saves importing torch for each."""
+
+    def run(words, env, cwd, **_):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", env)
+            patch.chdir(cwd)
+            status, out, _ = cli(*words[words.index("evalkit") + 1 :])
+        return subprocess.CompletedProcess(words, status, out)
+
+    monkeypatch.setattr("evalkit.suite.leaderboard.subprocess.run", run)
+
+
+def test_a_forced_rerun_that_fails_keeps_the_rows_and_cards_and_fails(cli, texts_file, entries_in_this_process):
+    Path("suite.toml").write_text(f'score = [{{ model = "{save("./model")}", data = "texts.jsonl" }}]')
+    assert cli("leaderboard", "suite.toml")[0] == 0
+    Path(texts_file).unlink()
+    before = snapshot()
+    status, _, err = cli("leaderboard", "suite.toml", "--force")
+    assert status == 1 and "There is no file texts.jsonl" in err
+    assert {path: its for path, its in snapshot().items() if ".local" not in path.parts}.items() <= before.items()
+    assert Path("model_cards/model.md").exists() and cli("leaderboard", "suite.toml")[0] == 0
+
+
+@pytest.mark.parametrize(("optional", "status"), [("true", 0), ("false", 1)])
+def test_a_suite_fails_with_an_entry_unless_that_is_optional(optional, status, cli, entries_in_this_process):
+    Path("suite.toml").write_text(f'score = [{{ model = "./absent", data = "python-docs", optional = {optional} }}]')
+    assert cli("leaderboard", "suite.toml")[0] == status and "absent" in Path("results/not-run.csv").read_text()
+
+
+def test_an_adapters_row_follows_its_base_model(texts_file, entries_in_this_process):
+    from peft import LoraConfig, get_peft_model
+
+    base = tiny_model()
+    base.name_or_path = save("./base", base)
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained("lora")
+    Path("suite.toml").write_text('score = [{ model = "lora", data = "texts.jsonl" }]')
+    evalkit.leaderboard("suite.toml")
+    tiny_model(seed=1).save_pretrained("base")
+    (row,) = evalkit.leaderboard("suite.toml").rankings[0].rows
+    assert row["Loss"] == pytest.approx(evalkit.score("base", data=texts_file, out=None).metrics.loss, abs=1e-5)
+
+
+def test_a_suite_that_ends_while_another_runs_keeps_its_entries(
+    checkpoint, texts_file, entries_in_this_process, monkeypatch
+):
+    for name, ctx in (("one", 16), ("two", 32)):
+        Path(f"{name}.toml").write_text(f'score = [{{ model = "{checkpoint}", data = "texts.jsonl", ctx = {ctx} }}]')
+    run = subprocess.run
+
+    def meanwhile(words, **more):
+        if "--ctx=16" in words:
+            evalkit.leaderboard("two.toml")
+        return run(words, **more)
+
+    monkeypatch.setattr(subprocess, "run", meanwhile)
+    assert len(evalkit.leaderboard("one.toml").rankings) == 2
+    assert [len(its) for its in json.loads(Path("results/suite.lock").read_text())["suites"].values()] == [1, 1]
+
+
 def test_a_table_that_evalkit_did_not_write_is_not_overwritten(here):
     Path("results/leaderboard.csv").write_text("team,points\n")
     with pytest.raises(EvalkitError, match=r"leaderboard\.csv was not written by evalkit"):
@@ -227,7 +296,9 @@ def test_exports_follow_the_records_once_they_exist(here):
     assert not any("plain" in Path("results", name).read_text() for name in ("leaderboard.tex", "leaderboard.json"))
 
 
-def test_changed_weights_are_seen_in_any_folder_and_leave_their_twins_row(tmp_path, texts_file):
+def test_changed_weights_are_seen_in_any_folder_and_leave_their_twins_row(
+    tmp_path, texts_file, entries_in_this_process
+):
     folder = tmp_path / "trial [2]"
     for name in ("step-1", "best"):
         save(folder / name)

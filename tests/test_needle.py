@@ -18,7 +18,6 @@ from evalkit.engine.answerer import Answerer
 from evalkit.engine.model import Body
 from evalkit.measures.needle import haystack
 from evalkit.measures.needle.grading import Grader, RulerGrader, whole_words
-from evalkit.measures.needle.measure import effective_length
 from evalkit.measures.needle.prompts import Framer, PromptBuilder
 from evalkit.measures.needle.tasks import NUMBER, TASKS, Draws
 from evalkit.models.tokens import Tokenizer
@@ -36,11 +35,7 @@ def needle(model, **options):
 @pytest.mark.parametrize("task", ["passkey", "catalogue", "multi-key"])
 def test_a_model_that_copies_scores_100_percent(task):
     record = needle(Copier(), task=task, ctx="400,600")
-    assert (record.metrics.accuracy, record.metrics.control_accuracy, record.metrics.effective_ctx) == (
-        1,
-        0,
-        600,
-    )
+    assert (record.metrics.accuracy, record.metrics.control_accuracy, record.metrics.baseline_found) == (1, 0, (10, 10))
     assert max(cell.answer_loss for cell in record.cells) < 0.1 < min(cell.answer_loss for cell in record.controls)
     assert len({trial.expected[0] for trial in record.cells[0].trials}) == 2
 
@@ -52,7 +47,11 @@ def test_a_model_with_a_short_sight_fails_at_just_the_right_depths():
         text = evalkit.needle_prompt(Copier(), tokenizer, at=(cell.ctx, cell.depth, 1), **options)
         distance = len(tokenizer(text[text.index("the pass key is " + cell.trials[0].expected[0]) :])["input_ids"])
         assert abs(distance - 330) > 10 and cell.accuracy == (distance < 330)
-    assert 0.4 < record.metrics.accuracy < 0.8 and record.metrics.effective_ctx == 300
+    assert 0.4 < record.metrics.accuracy < 0.8
+
+
+def test_a_model_that_copies_is_shown_to_reach_the_longest_length():
+    assert needle(Copier(), ctx="150,170", trials=5).metrics.effective_ctx == 170
 
 
 load_tokenizer = cache(AutoTokenizer.from_pretrained)
@@ -142,12 +141,6 @@ def test_a_full_stop_inside_the_answer_does_not_end_it():
         True,
         False,
     )
-
-
-def test_the_effective_length():
-    assert effective_length({1: 0.8, 2: 0.68, 4: 0.6, 8: 0.9}, 0.8) == 2
-    assert effective_length({1: 0.5}, 0.9) == 0
-    assert effective_length({1: 0.4}, 0.4) is None
 
 
 @torch.no_grad()
@@ -294,3 +287,74 @@ def test_rulers_samples_are_scored_by_its_rule_too():
 def test_a_grid_that_cannot_be_built_fails_at_once(options, cause):
     with pytest.raises(EvalkitError, match=cause):
         needle(Copier(), **options)
+
+
+@pytest.mark.parametrize(
+    ("answers", "reply", "verdict"),
+    [
+        (["Amara Voss"], " Dr. Amara Voss.", True),
+        (["Amara Voss"], " Insp. Amara  Voss.", True),
+        (["Amara Voss"], " Bob. They are kept by Amara Voss.", False),
+        (["48213"], "\n\n1. 48213", True),
+        (["48213"], " as follows:\n\n48,213.", True),
+        (["48213"], " 48213,5.", False),
+        (["48213"], "是４８２１３。", True),
+        (["48213"], " ४८२१३ है।", True),
+        (["1234567"], " 1,234,567.", True),
+        (["11111", "22222"], " 11111,22222", True),
+        (["11111", "22222"], " 11111,22222,33333", False),
+        (["Иван"], " ИВАН.", True),
+        (["Иван"], " Иванов.", False),
+        (["北京"], "在北京市。", True),
+        (["北京"], "不知道。也许是北京。", False),
+        (["서울"], " 서울입니다.", True),
+        (["Café"], " Cafe\u0301.", True),
+        (["Cafe"], " Cafe\u0301.", False),
+        (["राम"], " रामा।", False),
+    ],
+)
+def test_grading_in_any_script_also_while_the_reply_is_written(answers, reply, verdict):
+    candidates = NUMBER if answers[0].isdigit() else whole_words(answers)
+    grader, data = Grader(tuple(answers), candidates, "The bees are kept by Insp. "), reply.encode()
+    so_far = (grader.verdict(data[:length].decode(errors="replace"), False) for length in range(1, len(data) + 1))
+    assert grader.verdict(reply, True) is verdict and set(so_far) <= {None, verdict}
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "needle", "whole"),
+    [
+        ("The key is", "48213", "", "The key is 48213"),
+        ("首都是", "北京", "", "首都是北京"),
+        ("密码是", "48213", "密码是 48213。", "密码是 48213"),
+        ('It is called "', "Zorba", "", 'It is called "Zorba'),
+        ("It is th", "e", "It is the one.", "It is the"),
+    ],
+)
+def test_the_answers_tokens_spell_the_answer_as_it_follows_the_prompt(text, answer, needle, whole):
+    framer = Framer(Tokenizer(tiny_tokenizer()), chat=False, bos=False)
+    assert text + tiny_tokenizer().decode(framer.answer_ids(text, (answer,), needle)) == whole
+
+
+def test_the_outputs_of_a_qa_sample_are_aliases():
+    row = {"input": "The town is called Bombay now. Again: The town is called", "outputs": ["Mumbai", "Bombay"]}
+    Path("qa_1.jsonl").write_text(json.dumps(row))
+    (trial,) = needle(Copier(), task="qa_1.jsonl", trials=None).cells[0].trials
+    assert (trial.outcome, trial.ruler_score) == ("right", 1) and trial.answer_loss < 0.1
+
+
+@pytest.mark.parametrize("options", [{"ctx": 150, "max_new_tokens": 300}, {"ctx": 250, "max_new_tokens": 20}])
+def test_the_advice_for_a_reply_that_has_no_room_can_be_followed(options):
+    model = tiny_model("gpt2", max_position_embeddings=256)
+    with pytest.raises(EvalkitError) as refusal:
+        needle(model, **options)
+    flag, value = re.search(r"--([\w-]+) (\d+) or less", str(refusal.value)).groups()
+    assert evalkit.needle_prompt(
+        model,
+        tiny_tokenizer(),
+        at=(int(value) if flag == "ctx" else 150, 0, 1),
+        **options | {flag.replace("-", "_"): value},
+    )
+
+
+def test_a_haystack_of_short_rows_is_read_as_far_as_it_is_needed():
+    assert evalkit.needle_prompt(Copier(), tiny_tokenizer(), at=(9000, 0, 1), ctx=9000, data=["So on."] * 9000)

@@ -1,11 +1,16 @@
 """The peers' protocols against plain forms of them, and against what the peers themselves gave."""
 
+import json
 import math
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.measures.score import corpus_of
+from evalkit.options import ScoreOptions
 from tests.tiny import TEXTS, plain_losses, tiny_model, tiny_tokenizer
 
 MODEL, CTX = tiny_model(), 32
@@ -79,3 +84,22 @@ def test_lm_evals_own_result(wikitext, from_hub):
     metrics = evalkit.score(from_hub("pythia-14m"), protocol="lm-eval").metrics
     assert (metrics.words_scored, metrics.bytes_scored) == (241_335, 1_290_527)
     assert metrics.word_perplexity == pytest.approx(120.4750, rel=1e-4)
+
+
+@pytest.mark.parametrize(("protocol", "is_token"), [("hf-guide", 1), ("gptq", 1), ("lm-eval", 1), ("llama-cpp", 0)])
+def test_text_that_spells_a_special_token_is_read_as_each_peer_reads_it(protocol, is_token):
+    tokenizer, text = tiny_tokenizer(), "</s>".join(TEXTS)
+    np.save("ids.npy", tokenizer(text, split_special_tokens=not is_token)["input_ids"])
+    records = [evalkit.score(MODEL, tokenizer, data=data, protocol=protocol, ctx=CTX) for data in ([text], "ids.npy")]
+    assert records[0].metrics.loss == pytest.approx(records[1].metrics.loss, abs=1e-6)
+
+
+def test_the_peers_read_a_file_as_it_is():
+    def is_read_as(text, file, protocol):
+        return len({corpus_of(ScoreOptions(data=data, protocol=protocol)).sha256 for data in (file, [text])}) == 1
+
+    saved = "\ufeffOne.\r\nTwo.\r\n"
+    Path("a.txt").write_bytes(saved.encode())
+    Path("a.jsonl").write_text(json.dumps({"text": saved}))
+    assert is_read_as(saved, "a.txt", "llama-cpp") and is_read_as("One.\nTwo.\n", "a.txt", "gptq")
+    assert is_read_as(saved, "a.jsonl", "lm-eval") and is_read_as("One.\nTwo.\n", "a.jsonl", "sliding")

@@ -1,6 +1,7 @@
 """Self-Extend against its dense form, and RoPE scaling against transformers'."""
 
 import copy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,6 @@ ROPE_MODELS = {
     for name in [
         "gpt_neox",
         "llama",
-        "mistral",
         "qwen2",
         "qwen3",
         "gemma",
@@ -74,7 +74,7 @@ def test_the_patch_equals_the_dense_form(name, group, window):
     stock = model(IDS).logits
     with dense_self_extend(model, group, window, TRAINED):
         expected = model(IDS, use_cache=False).logits
-    assert name == "mistral" or (expected - stock).abs().max() > 0.02  # Its layers all slide, and are left alone.
+    assert (expected - stock).abs().max() > 0.02
     with evalkit.self_extend(model, group=group, window=window):
         assert_close(model(IDS).logits, expected)
         cache = DynamicCache(config=model.config)
@@ -83,6 +83,39 @@ def test_the_patch_equals_the_dense_form(name, group, window):
     assert torch.equal(model(IDS).logits, stock)
     with evalkit.self_extend(model, group=1, window=window):
         assert_close(model(IDS[:, :TRAINED]).logits, stock[:, :TRAINED])
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "ministral", "phi3"])
+def test_a_window_that_every_layer_has_is_lifted_as_its_authors_do(model_type):
+    model, unwindowed = (tiny_model(model_type, sliding_window=window) for window in (40, 10**4))
+    stock = model(IDS).logits
+    with dense_self_extend(unwindowed, 4, 16, 40):
+        expected = unwindowed(IDS, use_cache=False).logits
+        loss = plain_loss(lambda ids: unwindowed(ids, use_cache=False), tiny_tokenizer(), TEXTS, 100)
+    options = {"data": TEXTS, "ctx": 100}
+    with evalkit.self_extend(model, group=4, window=16):
+        cache = DynamicCache(config=model.config)
+        assert_close(torch.cat([model(piece, cache=cache).logits for piece in IDS.split(45, dim=1)], dim=1), expected)
+        inside = evalkit.score(model, tiny_tokenizer(), **options)
+    assert torch.equal(model(IDS).logits, stock)
+    outside = evalkit.score(model, tiny_tokenizer(), extend="self-extend:group=4,window=16", **options)
+    assert [inside.metrics.loss, outside.metrics.loss] == pytest.approx([loss] * 2, abs=1e-5)
+    with pytest.raises(EvalkitError, match="reaches 112 tokens"):  # It never saw a distance past its window.
+        evalkit.score(model, tiny_tokenizer(), data=TEXTS, ctx=113, extend="self-extend:group=4,window=16")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "method"),
+    [
+        ("mistral", {}, "yarn"),
+        ("gemma3_text", {"layer_types": ["sliding_attention"] * 2}, "linear"),
+        ("cohere2", {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}, "self-extend"),
+        ("llama4_text", {}, "self-extend"),
+    ],
+)
+def test_a_method_that_would_extend_no_layer_is_refused(model_type, changes, method):
+    with pytest.raises(EvalkitError, match="no layer"):
+        evalkit.score(tiny_model(model_type, **changes), tiny_tokenizer(), data=TEXTS, ctx=100, extend=method)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
@@ -224,7 +257,9 @@ def test_doubling_the_length_at_most_doubles_the_working_memory():
     model, peaks = tiny_model(), []
     with evalkit.self_extend(model, group=256, window=16):
         for length in (2048, 4096):
+            run = partial(model, torch.ones(1, length, dtype=torch.long), use_cache=False, logits_to_keep=1)
+            run()  # Masks and angles are cached, and would count or not by what ran before this test.
             with TensorMeter() as meter:
-                model(torch.ones(1, length, dtype=torch.long), use_cache=False, logits_to_keep=1)
+                run()
             peaks.append(meter.peak_bytes)
     assert peaks[0] < peaks[1] <= 2 * peaks[0]

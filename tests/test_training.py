@@ -232,3 +232,21 @@ def test_a_concept_model_is_trained_scored_and_tabled(cli, from_hub):
     assert len(list(Path("own").glob("*.json"))) == 3
     for out in (cli("concepts", "--model", trained.folder, "--data", "held.txt")[1], cli("leaderboard")[1]):
         assert "concept-model" in out and "mean embedding" in out and "previous sentence" in out
+
+
+def test_a_run_that_was_killed_while_it_wrote_its_recipe_goes_on(checkpoint):
+    Path("run").mkdir()
+    Path("run/.0123abcd.part").write_text("{")
+    assert evalkit.train(checkpoint, run_dir="run", **SHORT_RUN | {"steps": 1}).record.metrics.loss > 0
+
+
+@pytest.mark.parametrize("largest_file", [100_000, 2_500_000], ids=["weights", "optimiser"])
+def test_a_checkpoint_that_does_not_fit_on_the_disk_gets_one_message(largest_file, checkpoint):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, before[1]))
+    try:
+        with pytest.raises((EvalkitError, OSError), match=r"cannot be written|too large"):
+            evalkit.train(checkpoint, **SHORT_RUN | {"steps": 2, "eval_every": 1})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

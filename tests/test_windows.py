@@ -14,7 +14,7 @@ from evalkit.engine.model import Body
 from evalkit.measures.protocols import PROTOCOLS
 from evalkit.measures.tally import Tally
 from evalkit.measures.windows import Window
-from evalkit.models import tokens
+from evalkit.models import stitching
 from evalkit.models.tokens import Encoded, Tokenizer
 from tests.tiny import TEXTS, plain_loss, plain_losses, save, tiny_model, tiny_tokenizer
 
@@ -55,11 +55,9 @@ def test_tokens_weigh_equally_whatever_their_windows():
     record = score(TEXTS)
     tally = Tally(record.settings, record.text)
     windows = [Window(0, 4, range(1, 4), False), Window(3, 5, range(4, 5), False)]
-    tally.add(
-        Encoded("a b c d e", np.arange(5), np.array([0, 1, 3, 5, 7, 9]), True),
-        windows,
-        [np.ones(3), np.full(1, 5.0)],
-    )
+    tally.begin(document := Encoded(b"a b c d e", np.arange(5), np.array([0, 1, 3, 5, 7, 9]), True))
+    for window, losses in zip(windows, [np.ones(3), np.full(1, 5.0)], strict=True):
+        tally.add(document, window, losses)
     metrics = tally.metrics()
     assert (metrics.loss, metrics.window_mean_loss) == (2, 3)
     assert (metrics.bytes_scored, metrics.words_scored) == (8, 4)
@@ -137,12 +135,25 @@ def test_bytes_are_those_of_the_scored_tokens(text):
 
 @pytest.mark.parametrize("name", ["gpt2", "pythia-14m", "smollm2-135m-instruct"])
 def test_long_texts_in_pieces_equal_the_whole(name, from_hub, monkeypatch):
-    monkeypatch.setattr(tokens, "_PIECE", 2000)
+    monkeypatch.setattr(stitching, "PIECE", 2000)
     inner = AutoTokenizer.from_pretrained(from_hub(name))
     texts = [" é語 ".join(TEXTS) * 12, "a" * 7001, " " * 3000 + "x", "12" * 3000]
+    texts += [TEXTS[0] * 4 + "=" * 1500 + TEXTS[0] * 9, "x" + "=" * 9000, "語🙂" * 3000]
     for text, encoded in zip(texts, Tokenizer(inner).encode(texts), strict=True):
         assert encoded.ids.tolist() == inner(text, add_special_tokens=False)["input_ids"]
-        assert encoded.lossless and encoded.edges[-1] == len(text.encode())
+        ends = [end for _, end in inner(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]]
+        assert encoded.lossless and encoded.edges[2:].tolist() == [len(text[:end].encode()) for end in ends[1:]]
+
+
+def test_no_text_makes_the_tokenizer_take_a_whole_document(from_hub, monkeypatch):
+    inner, sizes = AutoTokenizer.from_pretrained(from_hub("pythia-14m")), []
+    call = type(inner).__call__
+    monkeypatch.setattr(
+        type(inner), "__call__", lambda self, texts, **more: sizes.extend(map(len, texts)) or call(self, texts, **more)
+    )
+    prose = " ".join(TEXTS) * 300
+    Tokenizer(inner).encode([prose[:65_010] + "=" * 1500 + prose[65_010:], "x" + "=" * 300_000])
+    assert max(sizes) < 3 * stitching.PIECE
 
 
 def test_a_tokenizer_that_changes_text_is_marked():

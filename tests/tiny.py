@@ -77,10 +77,10 @@ def tiny_model(model_type="llama", seed=0, **changes):
     return randomised(tiny_config(model_type, **changes), seed)
 
 
-def randomised(config, seed=0):
+def randomised(config, seed=0, auto=AutoModelForCausalLM):
     """Weights large enough that logits are far from flat, with norms and biases that matter."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1 and "A_log" not in name:

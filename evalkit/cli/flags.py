@@ -8,7 +8,9 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from evalkit.errors import EvalkitError
+from evalkit.cli import process
+from evalkit.engine.ranks import is_follower
+from evalkit.errors import DEBUG, EvalkitError
 from evalkit.options import REPEATED, flag_of
 from evalkit.units import parse_length
 
@@ -19,6 +21,9 @@ Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{_
 Model = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=_MODEL)]
 OptionalModel = Annotated[list[str] | None, typer.Option("--model", metavar="MODEL", help=_MODEL)]
 Json = Annotated[bool, typer.Option("--json", help="Print records as JSON, one a line.")]
+_Debug = Annotated[
+    bool, typer.Option("--debug", envvar=DEBUG, help="Show tracebacks, also of fast paths that fail, and all warnings.")
+]
 Records = Annotated[list[str] | None, typer.Argument(metavar="[RECORD RECORD]", help="Two records of `score`.")]
 SuiteFile = Annotated[str | None, typer.Argument(metavar="[SUITE.toml]", help="Without one, nothing is run.")]
 ShowPrompt = Annotated[
@@ -56,7 +61,8 @@ def with_options(options: type[BaseModel]) -> Callable[[Callable[..., None]], Ca
     """The command's `**given` receives the options that the user gave, as text for the class to validate."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        def run(**values: Any) -> None:
+        def run(debug: bool, **values: Any) -> None:
+            process.prepare(quiet=is_follower(), debug=debug)
             given = {name: value for name, value in values.items() if value is not None}
             command(**{name: _value(name, value) if name in fields else value for name, value in given.items()})
 
@@ -64,7 +70,8 @@ def with_options(options: type[BaseModel]) -> Callable[[Callable[..., None]], Ca
         # A command's own options, declared last, are listed first.
         names = [name for kind in options.__mro__ for name in inspect.get_annotations(kind)]
         fields = {name: options.model_fields[name] for name in names if name in options.model_fields}
-        parameters = [*own, *(_flag(name, field) for name, field in fields.items())]
+        debug = inspect.Parameter("debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Debug)
+        parameters = [*own, *(_flag(name, field) for name, field in fields.items()), debug]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         run.__name__, run.__doc__ = command.__name__, command.__doc__

@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it is called, so that `--help` answers at once."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -9,7 +10,6 @@ from typing import Annotated, Any
 import typer
 
 from evalkit import __version__
-from evalkit.cli import process
 from evalkit.cli.flags import (
     Json,
     Model,
@@ -35,6 +35,7 @@ from evalkit.options import (
     TrainOptions,
 )
 
+log = logging.getLogger(__name__)
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
@@ -49,7 +50,6 @@ def _start(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """How well a language model predicts text, and how much context it can really use."""
-    process.prepare(quiet=is_follower())
 
 
 def _print(records: Iterable[Any], as_json: bool, as_text: Callable[[Any], str]) -> list[Any]:
@@ -122,6 +122,10 @@ def leaderboard(suite: SuiteFile = None, **given: Any) -> None:
 
     site = leaderboard(suite, **given)
     print("The tables are in step with the records." if given.get("check") else show.leaderboard(site))
+    for entry in site.failed:
+        print(f"evalkit: {entry['Model']}, {entry['Run']} failed: {entry['Reason']}", file=sys.stderr)
+    if site.failed:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -161,12 +165,17 @@ def main() -> None:
         app(prog_name="evalkit")
     except EvalkitError as error:
         _fail(str(error))
+    except MemoryError:
+        from evalkit.host import ran_out
+
+        _fail(str(ran_out("while the text or the results were handled")))
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""
         _fail(f"{error.strerror or error}{place}. Mend that, and the same command goes on.")
 
 
 def _fail(message: str) -> None:
+    log.debug("The error's traceback:", exc_info=True)
     print(f"evalkit: {message}", file=sys.stderr)
     if path := os.environ.get(FAILURE_FILE):
         Path(path).write_text(message, "utf-8", "replace")

@@ -17,12 +17,12 @@ class _Stderr(logging.Handler):
         print(self.format(record), file=sys.stderr)
 
 
-def prepare(quiet: bool) -> None:
+def prepare(quiet: bool, debug: bool) -> None:
     logger = logging.getLogger("evalkit")
     logger.handlers, logger.propagate = [_Stderr()], False
-    logger.setLevel(logging.WARNING if quiet else logging.INFO)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logger.setLevel(logging.DEBUG if debug else logging.WARNING if quiet else logging.INFO)
+    for library in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
+        os.environ.setdefault(library, "warning" if debug else "error")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Up to 500 MB at their defaults.
         os.environ.setdefault(cache, "96")

@@ -3,7 +3,8 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from evalkit.records.curves import holds_to
+from evalkit.records.curves import TOLERANCE, excesses, loss_verdict
+from evalkit.records.retrieval import LOWEST_BASELINE, baseline_of, found_at, retrieval_verdict, trials_to_tell
 from evalkit.records.schema import (
     PRECISION_LABELS,
     Cell,
@@ -15,6 +16,8 @@ from evalkit.records.schema import (
     Settings,
     Side,
 )
+from evalkit.records.statistics import ENOUGH_DOCUMENTS, interval_scope
+from evalkit.report.describe import display_names, extension
 from evalkit.units import counted, format_duration, format_size
 
 if TYPE_CHECKING:
@@ -31,7 +34,7 @@ def _number(value: float | None, digits: int = 2) -> str:
 
 def _set_up(settings: Settings) -> str:
     parts = [f"BOS {'yes' if settings.bos else 'no'}", PRECISION_LABELS[settings.dtype]]
-    return ", ".join(parts if settings.extension.method == "none" else [*parts, str(settings.extension)])
+    return ", ".join(parts if settings.extension.method == "none" else [*parts, extension(settings)])
 
 
 def _grid(rows: list[list[Any]], headers: list[str]) -> list[str]:
@@ -63,8 +66,10 @@ def score(record: ScoreRecord) -> str:
         if metrics.lossless
         else "The tokenizer drops or changes some of this text, so bits per byte do not compare.",
     ]
+    if settings.chat is False:
+        lines.append("Each prompt and completion were joined as they are, without a chat template.")
     short = sum(tokens + 1 < record.longest_context for tokens in record.documents.tokens)
-    if settings.ctx != "full" and record.text.documents < 2 * short and not settings.max_windows:
+    if settings.ctx != "full" and record.text.documents < 2 * short and not (settings.max_windows or settings.score_on):
         lines.append(
             f"Most documents are shorter than the context: {metrics.tokens_in_full_windows:,} tokens "
             f"({metrics.tokens_in_full_windows / metrics.tokens_scored:.0%}) were scored in a full window, "
@@ -74,11 +79,12 @@ def score(record: ScoreRecord) -> str:
 
 
 def _table(table: "Table") -> str:
-    return f"{table.title}\n\n{table.to_text()}\n"
+    return f"{table.title}\n\n{table.to_text()}\n" + (
+        f"{table.note}\n" if table.name.startswith("ranking") and table.note else ""
+    )
 
 
 def ranked(records: list[ScoreRecord]) -> str:
-    from evalkit.report.describe import display_names
     from evalkit.report.rankings import NOTE, rankings
 
     return "\n".join(["", *map(_table, rankings(records, display_names(records))), NOTE])
@@ -94,12 +100,14 @@ def leaderboard(site: "Site") -> str:
 
 
 def curve(record: CurveRecord) -> str:
-    settings, metrics = record.settings, record.metrics
+    settings, metrics, over = record.settings, record.metrics, excesses(record)
+    units = metrics.spans if metrics.documents < ENOUGH_DOCUMENTS else metrics.documents
     rows = [
         [
             point.ctx,
             f"{point.loss:.4f}",
             f"{point.gain:+.4f}",
+            f"{over[point.ctx].nats:+.4f} at {over[point.ctx].baseline_ctx}" if point.ctx in over else "",
             *([_number(point.long_ppl, 3)] if metrics.key_model else []),
         ]
         for point in record.points
@@ -109,13 +117,15 @@ def curve(record: CurveRecord) -> str:
         f"{record.model.name} on {record.text.label}: {_set_up(settings)}",
         [
             f"Each point: the same {metrics.tokens_scored:,} tokens, "
-            f"in {counted(metrics.spans, 'span')} of {counted(metrics.documents, 'document')}.",
+            f"in {counted(metrics.spans, 'span')} of {counted(metrics.documents, 'document')}. "
+            f"Intervals are 95%, over {interval_scope(units, metrics.documents, 'span')}.",
             *_grid(
                 rows,
                 [
                     "context",
                     "loss",
                     f"gain over {settings.ctx[0]}",
+                    "loss over the unpatched best",
                     *(["LongPPL"] if metrics.key_model else []),
                 ],
             ),
@@ -130,15 +140,55 @@ def curve(record: CurveRecord) -> str:
 
 
 def _verdicts(record: CurveRecord) -> list[str]:
-    holds, enough, longest = holds_to(record), record.metrics.saturation_ctx, record.settings.ctx[-1]
-    if holds is None:
-        return ["One span is too few to tell the contexts apart. Give a longer text."]
-    return [
-        f"No context is significantly better than {enough}." if enough < longest else "It still gains at the longest.",
-        f"It holds to {holds}: the next context is significantly worse than a shorter one."
-        if holds < longest
-        else f"It holds to {holds}, the longest tested.",
+    if not record.baseline:
+        return ["Cannot tell how far the loss holds: the record has no baseline. Measure it again."]
+    if len(record.span_documents) < 2:
+        return ["Cannot tell how far the loss holds: one span gives no interval. Give a longer text, or more --spans."]
+    verdict, over, contexts = loss_verdict(record), excesses(record), record.settings.ctx
+    enough, within = record.metrics.saturation_ctx, f"within {TOLERANCE} nats of the unpatched model's best"
+    lines = [
+        f"No longer context is shown to beat {enough}." if enough < contexts[-1] else "It still gains at the longest."
     ]
+    if verdict.holds_to in over:
+        tested = ", the longest tested" if verdict.holds_to == contexts[-1] else ""
+        lines.append(f"It holds to {verdict.holds_to}{tested}: the loss is shown to be {within}.")
+    if verdict.unclear_at:
+        needed = over[verdict.unclear_at].units_to_tell
+        text = "a text that has room for them" if record.metrics.documents < ENOUGH_DOCUMENTS else "as many documents"
+        lines.append(
+            f"Cannot tell at {verdict.unclear_at} whether the loss is {within}. "
+            f"About --spans {needed}, in {text}, would."
+        )
+    if verdict.fails_at:
+        excess = over[verdict.fails_at]
+        lines.append(
+            f"It does not hold at {verdict.fails_at}: the loss is {excess.nats:.2f} nats over the unpatched model's "
+            f"at {excess.baseline_ctx}, and the tolerance is {TOLERANCE}."
+        )
+    return lines
+
+
+def _effective_length(record: NeedleRecord) -> list[str]:
+    settings, verdict, baseline = record.settings, retrieval_verdict(record), baseline_of(record)
+    prompts = settings.trials * len(settings.depths)
+    needless = sum(prompts - found_at(record, ctx).prompts for ctx in settings.ctx)
+    notes = [f"{counted(needless, 'prompt')} do not count: the model answers them without the needle too."] * bool(
+        needless
+    )
+    if verdict is None:
+        cause = f"is under {LOWEST_BASELINE:.0%}" if baseline.prompts else "does not need the needle"
+        return [f"Effective length: undefined, as the unpatched model {cause} at the shortest length.", *notes]
+    if verdict.unclear_at:
+        trials = trials_to_tell(record)
+        remedy = (
+            f"about --trials {trials} would tell" if trials else "more trials, of answers that need the needle, may"
+        )
+        ending = f". At {verdict.unclear_at} there is too little evidence: {remedy}"
+    elif verdict.holds_to:
+        ending = f"; it falls short at {verdict.fails_at}" if verdict.fails_at else ", the longest tested"
+    else:
+        ending = ""
+    return [f"Effective length: {verdict.summary}{ending}.", *notes]
 
 
 def _cell(cell: Cell) -> str:
@@ -148,6 +198,7 @@ def _cell(cell: Cell) -> str:
 def needle(record: NeedleRecord) -> str:
     settings, metrics = record.settings, record.metrics
     style = "chat template" if settings.chat else "completion"
+    style += f", thinking for up to {settings.think} tokens" if settings.think else ""
     lines = [f"{counted(settings.trials, 'trial')} a cell, seed {settings.seed}, {style}, {_set_up(settings)}"]
     if settings.depths:
         rows = [
@@ -155,22 +206,15 @@ def needle(record: NeedleRecord) -> str:
         ]
         lines += _grid([*rows, ["no needle", *map(_cell, record.controls)]], ["depth", *map(str, settings.ctx)])
         lines.append("Each cell: accuracy [95% interval], and the right answer's loss in nats.")
-        length = (
-            "undefined, as the unpatched model is under 50% at the shortest"
-            if metrics.effective_ctx is None
-            else metrics.effective_ctx or f"under {settings.ctx[0]}"
-        )
-        longer = [ctx for ctx in settings.ctx if ctx > (metrics.effective_ctx or settings.ctx[-1])]
-        bound = (
-            f"; it falls short at {longer[0]}" if longer else ", the longest tested" if metrics.effective_ctx else ""
-        )
-        lines.append(f"Accuracy {metrics.accuracy:.0%}. Effective length: {length}{bound}.")
+        lines += [f"Accuracy {metrics.accuracy:.0%}.", *_effective_length(record)]
     else:
         lines.append(
             f"RULER score {metrics.ruler_score:.2f} (rule: {settings.ruler_match}), up to {settings.ctx[0]} tokens"
         )
         lines.append(f"Strict accuracy [95% interval] and answer loss: {_cell(record.cells[0])}")
     cut_off = f"{metrics.cut_off} answers were cut off at {settings.max_new_tokens} tokens." if metrics.cut_off else ""
+    if unfinished := sum(trial.thought_was_cut for cell in record.cells for trial in cell.trials):
+        lines.append(f"{counted(unfinished, 'thought')} ran to {settings.think} tokens, and were ended for the model.")
     title = f"{record.model.name}: {settings.task}" + (f" in {record.text.label}" if settings.depths else "")
     return _block(title, [*lines, cut_off, _past_trained(settings, settings.ctx[-1])])
 
@@ -186,26 +230,30 @@ def _side(label: str, side: Side) -> str:
 def comparison(found: Comparison) -> str:
     better = "B is worse" if found.difference.value > 0 else "B is better"
     verdict = better if found.difference.is_significant else "no significant difference"
+    scope = interval_scope(found.resampled_units, found.text.documents)
     lines = [
         _side("A", found.first),
         _side("B", found.second),
-        f"B - A: {found.difference:+.5f} {found.unit} (95%, paired over {found.resampled_units} pieces): {verdict}",
+        f"B - A: {found.difference:+.5f} {found.unit} (95%, paired over {scope}): {verdict}",
     ]
     if found.unit == "nats a token" and abs(found.difference.value) < 100:
         lines.append(f"From A to B, perplexity changes by {math.expm1(found.difference.value):+.2%}.")
     if {found.first.settings.dtype, found.second.settings.dtype} == {"f32", "bf16"}:
         lines.append("BF16 mixed is evalkit's own. For the plain cast that a deployment runs, use bf16-native.")
     if found.documents:
-        rows = [[one.number, f"{one.bytes:,}", f"{one.first:.4f}", f"{one.second:.4f}"] for one in found.documents]
+        rows = [
+            [repr(one.name or one.number).strip("'"), f"{one.bytes:,}", f"{one.first:.4f}", f"{one.second:.4f}"]
+            for one in found.documents
+        ]
         lines += [
-            f"Documents that differ most, numbered in the text's order, in {found.unit}:",
+            f"Documents that differ most, in {found.unit}:",
             *_grid(rows, ["document", "bytes", "A", "B"]),
         ]
     if apart := found.divergence:
         lines.append(f"KL(A || B) {apart.kl:.5f} nats a token; top-1 agreement {apart.top1_agreement:.2%}")
         lines += [
             f"  KL {one.kl:.3f}, loss {one.first:.2f} to {one.second:.2f}, "
-            f"document {one.document}: {one.context!r} then {one.token!r}"
+            f"in {one.document_name or one.document!r}: {one.context!r} then {one.token!r}"
             for one in apart.worst_tokens
         ]
     return _block(f"Comparison on {found.text.label}", lines)

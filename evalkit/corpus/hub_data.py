@@ -1,10 +1,11 @@
 """Texts on the Hugging Face Hub: PG-19 by its files, and any other data set through `datasets`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from evalkit import hub
-from evalkit.corpus.files import texts_of
+from evalkit.corpus.documents import Named
+from evalkit.corpus.rows import Row, documents_of
 from evalkit.corpus.tables import parquet_rows
 from evalkit.errors import EvalkitError, first_line
 
@@ -16,18 +17,18 @@ PG19_FILES = {
 }
 
 
-def pg19(split: str) -> Iterator[str]:
+def pg19(split: str) -> Iterator[Named]:
     if split not in PG19_FILES:
         raise EvalkitError(f"pg19 has no split {split!r} here. Choose validation or test.")
     try:
         path = hub.fetch(PG19_REPO, PG19_FILES[split], PG19_REVISION, "dataset")
     except hub.HubError as error:
         raise EvalkitError(f"PG-19 cannot be had: {error}. Connect to the Hub, or give --data a book.") from error
-    return texts_of(parquet_rows(path), "text", "pg19")
+    return documents_of(parquet_rows(path), "text", "pg19")
 
 
-def stream_data_set(name: str, split: str | None, default_split: str, field: str | None) -> tuple[str, Iterator[str]]:
-    """The split that was chosen, and its texts. `name` is `owner/name` or `owner/name:configuration`."""
+def stream_data_set(name: str, split: str | None, default_split: str) -> tuple[str, Iterator[Row]]:
+    """The split that was chosen, and its rows. `name` is `owner/name` or `owner/name:configuration`."""
     repo, _, configuration = name.partition(":")
     try:
         hub.fetch(repo, "README.md", repo_type="dataset")
@@ -42,13 +43,16 @@ def stream_data_set(name: str, split: str | None, default_split: str, field: str
         raise EvalkitError(
             f"{name} cannot be loaded: {first_line(error)}. A configuration goes after a colon: {repo}:NAME."
         ) from error
-    split = split or next(
-        (one for one in (default_split, *(splits if len(splits) == 1 else ["validation"])) if one in splits),
-        default_split,
-    )
+    split = choose_split(name, list(map(str, splits)), split, default_split)
+    return split, _rows(splits[split], name)
+
+
+def choose_split(name: str, splits: Collection[str], asked: str | None, default: str) -> str:
+    preferred = (default, *(splits if len(splits) == 1 else ["validation"]))
+    split = asked or next((one for one in preferred if one in splits), default)
     if split not in splits:
         raise EvalkitError(f"{name} has no split {split!r}. Give --split one of: {', '.join(splits)}.")
-    return str(split), texts_of(_rows(splits[split], name), field, name)
+    return split
 
 
 def _rows(data_set: Any, name: str) -> Iterator[dict[str, Any]]:

@@ -44,10 +44,11 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
-    """Every kind of line end reads as a newline."""
+def open_text(path: Path, encoding: str, verbatim: bool = False) -> Iterator[TextIO]:
+    """Every kind of line end reads as a newline, unless `verbatim`, which also keeps UTF-8's byte-order mark."""
+    codec, newline = (encoding.removesuffix("-sig"), "") if verbatim else (encoding, None)
     try:
-        with open_bytes(path) as file, io.TextIOWrapper(file, encoding) as text:
+        with open_bytes(path) as file, io.TextIOWrapper(file, codec, newline=newline) as text:
             yield text
     except UnicodeError as error:
         raise wrong_encoding(path, encoding) from error

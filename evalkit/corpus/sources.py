@@ -1,108 +1,150 @@
 """What `--data` names."""
 
+import glob
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
+from itertools import dropwhile, tee
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
-from evalkit.corpus import files, hub_data, wikitext
-from evalkit.corpus.documents import LARGEST_DOCUMENT, Corpus, Document, too_large
+import numpy as np
+
+from evalkit.corpus import files, folders, hub_data, wikitext
+from evalkit.corpus.documents import LARGEST_DOCUMENT, Corpus, Document, Named, Origin, as_bytes
+from evalkit.corpus.opening import format_suffix
+from evalkit.corpus.rows import Row, documents_of
 from evalkit.corpus.token_files import TOKEN_SUFFIXES, read_token_file
 from evalkit.errors import EvalkitError
 from evalkit.options import TextOptions
+from evalkit.units import MIB
 
 BUILT_IN = ("wikitext-103", "pg19", "python-docs")
 # How a protocol wants its text. Only WikiText has pages of its own; `rows` and `raw` are one document.
 View = Literal["documents", "pages", "rows", "raw"]
-Reader = Callable[[], Iterable[Document]]
+Reader = Callable[[], Iterable[Document | Named]]
+
+
+class _Found(NamedTuple):
+    name: str
+    origin: Origin
+    read: Reader
+    split: str | None = None
+    takes: tuple[str, ...] = ()  # Those of --split, --field and --encoding that mean something for it.
 
 
 def open_corpus(options: TextOptions, view: View = "documents", default_split: str = "validation") -> Corpus:
     one_document = view in ("rows", "raw")
-    limit = None if one_document else options.limit
-    if options.data == "wikitext-103":
-        split = options.split or default_split
-        return Corpus.survey("wikitext-103", split, limit, partial(wikitext.VIEWS[view], split))
-    name, its_split, read = _find(options, default_split, limit, one_document)
-    corpus = Corpus.survey(
-        name, its_split, limit, partial(_joined, read, view, name, bool(options.limit)) if one_document else read
-    )
-    return replace(corpus, field=options.field, encoding=None if options.encoding == "utf-8-sig" else options.encoding)
+    found = _find(options, view, default_split)
+    options.refuse({"split", "field", "encoding"}.difference(found.takes), f"for {found.name}")
+    is_joined = one_document and options.data != "wikitext-103"
+    read = partial(_joined, found.read, view, found.name, bool(options.limit)) if is_joined else found.read
+    corpus = Corpus.survey(found.name, found.split, None if one_document else options.limit, read)
+    encoding = None if options.encoding == "utf-8-sig" else options.encoding
+    return replace(corpus, origin=found.origin, field=options.field, encoding=encoding)
 
 
-def _find(
-    options: TextOptions, default_split: str, limit: int | None, one_document: bool
-) -> tuple[str, str | None, Reader]:
-    data, split = options.data, options.split
-    if data == "pg19":
-        return "pg19", split or default_split, partial(hub_data.pg19, split or default_split)
-    found = _find_local(options)
-    if found is None:
-        assert isinstance(data, str)
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", data) or Path(data).parent.is_dir():
-            close = get_close_matches(data, BUILT_IN, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"Give a path, {', '.join(BUILT_IN)} or a Hub data set."
-            raise EvalkitError(f"There is no file {data}. {hint}")
-        split, texts = hub_data.stream_data_set(data, split, default_split, options.field)
-        copy = files.spool(_enough(texts, limit, LARGEST_DOCUMENT if one_document else math.inf))
-        return data, split, partial(files.read_file, copy, None, "utf-8")
-    if split:
-        raise EvalkitError(f"{found[0]} has no splits. Leave out --split.")
-    return found[0], None, found[1]
-
-
-def _find_local(options: TextOptions) -> tuple[str, Reader] | None:
-    data = options.data
+def _find(options: TextOptions, view: View, default_split: str) -> _Found:
+    data, split = options.data, options.split or default_split
     if not isinstance(data, str):
-        return "texts", lambda: data
+        return _Found("texts", "unnamed", lambda: data)
     if data == "python-docs":
-        return data, _python_docs
-    paths = [files.standard_input()] if data == "-" else files.find_files(data) if data else []
-    if not paths:
-        return None
+        return _Found(data, "built in", _python_docs)
+    if data in ("wikitext-103", "pg19"):
+        read = hub_data.pg19 if data == "pg19" else partial(_titled, wikitext.VIEWS[view])
+        return _Found(data, "built in", partial(read, split), split, ("split",))
+    if splits := folders.saved_splits(data):
+        split = hub_data.choose_split(data, splits, options.split, default_split)
+        found = _local(data, folders.find_files(str(Path(data, split))), options, view)
+        return found._replace(split=split, takes=("split", "field"))
+    if paths := [files.standard_input()] if data == "-" else folders.find_files(data) if data else []:
+        return _local(data, paths, options, view)
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", data) or Path(data).parent.is_dir():
+        close = get_close_matches(data, BUILT_IN, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"Give a path, {', '.join(BUILT_IN)} or a Hub data set."
+        raise EvalkitError(f"There is no file {data}. {hint}")
+    split, rows = hub_data.stream_data_set(data, options.split, default_split)
+    bounds = (None, LARGEST_DOCUMENT) if view in ("rows", "raw") else (options.limit, math.inf)
+    copy = files.spool(_enough(rows, options.field, data, *bounds))
+    read_copy = partial(files.read_file, copy, options.field, "utf-8", view == "documents")
+    return _Found(data, "hub", read_copy, split, ("split", "field"))
+
+
+def _local(data: str, paths: list[Path], options: TextOptions, view: View) -> _Found:
     if not all(path.is_file() for path in paths):
         raise EvalkitError(f"{data} is a pipe or a broken link. Pipe text to standard input with --data -.")
 
-    def read() -> Iterator[Document]:
+    top = os.path.commonpath([path.parent for path in paths])
+
+    def read() -> Iterator[Named]:
         for path in paths:
-            is_ids = path.suffix.lower() in TOKEN_SUFFIXES
-            yield from (read_token_file(path) if is_ids else files.read_file(path, options.field, options.encoding))
+            if path.suffix.lower() in TOKEN_SUFFIXES:
+                documents = read_token_file(path)
+            else:  # The peers take a row's text as it is, and llama.cpp a file's bytes too.
+                documents = files.read_file(path, options.field, options.encoding, view == "documents", view != "raw")
+            file = Path(os.path.relpath(path, top or ".")).as_posix()
+            for part, document in documents:
+                yield Named(f"{file}: {part}" if part and len(paths) > 1 else part or file, document)
 
-    return paths[0].name if data == "-" else Path(data).expanduser().absolute().name, read
+    suffixes = {format_suffix(path) for path in paths}.difference(TOKEN_SUFFIXES)
+    takes = ("field", "encoding") if suffixes - {".parquet", ".arrow"} else ("field",) if suffixes else ()
+    return _Found(*((paths[0].name, "unnamed") if data == "-" else _public_name(data)), read, None, takes)
 
 
-def _enough(texts: Iterable[str], limit: int | None, characters: float) -> Iterator[str]:
+def _public_name(data: str) -> tuple[str, Origin]:
+    """A path's last name, or a glob from its first wildcard on. The folders before these may be private."""
+    path = Path(data).expanduser()
+    if path.exists():
+        return Path(os.path.abspath(path)).name, "path"
+    parts = list(dropwhile(lambda part: not glob.has_magic(part), path.parts))
+    if all(re.fullmatch(r"[*?]+", folder) for folder in parts[:-1]):
+        return "/".join(parts), "path"
+    return f".../{parts[-1]}", "unnamed"
+
+
+def _enough(rows: Iterable[Row], field: str | None, name: str, limit: int | None, size: float) -> Iterator[Row]:
     """A stream up to just past either bound. Blank rows stay, because the peers join them too."""
+    kept, read = tee(row for row in rows if row)
     documents = 0
-    for text in texts:
-        yield text
-        documents, characters = documents + bool(text.strip()), characters - len(text)
-        if (limit and documents > limit) or characters < 0:
+    for row, (_, document) in zip(kept, documents_of(read, field, name), strict=True):
+        yield row
+        documents += bool(document.strip() if isinstance(document, str) else len(document))
+        size -= len(document)
+        if (limit and documents > limit) or size < 0:
             return
 
 
 def _joined(read: Reader, view: View, name: str, first_windows_only: bool) -> list[Document]:
-    documents, size = [], 0
-    for document in read():
-        documents.append(document)
-        if (size := size + len(document)) > LARGEST_DOCUMENT:
-            raise too_large(f"{name}, joined as this protocol asks,")
-        if first_windows_only and size > LARGEST_DOCUMENT // 4:
+    documents: list[Any] = []
+    size = 0
+    for one in read():
+        document = one.document if isinstance(one, Named) else one
+        size += len(document) if isinstance(document, str) else len(as_bytes(document))
+        if size > LARGEST_DOCUMENT and not (first_windows_only and documents):
+            raise EvalkitError(
+                f"This protocol joins {name} into one document, which may have {LARGEST_DOCUMENT // MIB} MiB or "
+                f"{LARGEST_DOCUMENT // 4:,} ready ids. Give --limit to score its first windows, or use `sliding`."
+            )
+        documents += [document] if size <= LARGEST_DOCUMENT else []
+        if first_windows_only and size > (LARGEST_DOCUMENT // 4 if isinstance(document, str) else LARGEST_DOCUMENT):
             break
-    texts = [document for document in documents if isinstance(document, str)]
-    if len(texts) < len(documents):
-        if len(documents) > 1:
-            raise EvalkitError(f"This protocol reads one stream of tokens, and {name} has {len(documents)}.")
-        return documents
-    return ["\n\n".join(texts).removesuffix("\n" if view == "raw" else "")]
+    if all(isinstance(document, str) for document in documents):
+        return ["\n\n".join(documents).removesuffix("\n" if view == "raw" else "")]
+    if all(isinstance(document, np.ndarray) for document in documents):
+        return [np.concatenate(documents)]
+    raise EvalkitError(f"This protocol reads one stream of text or of tokens, which {name} is not. Use `sliding`.")
 
 
-def _python_docs() -> list[str]:
+def _python_docs() -> list[Named]:
     """The language reference that ships with Python. It differs between versions, and so does its hash."""
     from pydoc_data.topics import topics
 
-    return [topics[name] for name in sorted(topics)]
+    return [Named(name, topics[name]) for name in sorted(topics)]
+
+
+def _titled(articles: Callable[[str], Iterable[str]], split: str) -> Iterator[Named]:
+    return (Named(article[:200].strip().partition("\n")[0].strip(" ="), article) for article in articles(split))

@@ -1,19 +1,22 @@
 """Rows from JSON, JSON Lines, CSV, TSV and Parquet files, a few at a time."""
 
 import csv
-import io
-import json
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from contextlib import ExitStack
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
+from evalkit.corpus.json_files import json_lines, json_values
 from evalkit.corpus.opening import format_suffix, open_bytes, open_text, wrong_encoding
+from evalkit.corpus.rows import Row
 from evalkit.errors import EvalkitError, first_line
+from evalkit.units import MIB
 
-Row = dict[str, Any]
-TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
 _SEPARATORS = "\t;,|"
 _HEADER_WITHIN_LINES = 30
 
@@ -25,10 +28,12 @@ def read_rows(
     suffix = suffix or format_suffix(path)
     if suffix == ".parquet":
         return parquet_rows(path)
+    if suffix == ".arrow":
+        return _arrow_rows(path)
     if suffix in (".jsonl", ".ndjson"):
-        return _json_lines(path, encoding)
+        return starmap(_as_row, json_lines(path, encoding))
     if suffix == ".json":
-        return _json_rows(path, columns, encoding)
+        return starmap(_as_row, json_values(path, columns, encoding))
     if suffix in (".csv", ".tsv"):
         return _separated_rows(path, columns, encoding)
     raise EvalkitError(f"{path.name} is not a table. Give a {', '.join(TABLE_SUFFIXES)} file.")
@@ -49,69 +54,45 @@ def parquet_rows(path: Path) -> Iterator[Row]:
     from pyarrow.parquet import ParquetFile
 
     try:
-        with open_bytes(path) as raw:
-            file = ParquetFile(raw if path.suffix.lower() == ".parquet" else io.BytesIO(raw.read()))
-            for batch in file.iter_batches(batch_size=64):
-                yield from batch.to_pylist()
+        with ExitStack() as stack:
+            raw = stack.enter_context(open_bytes(path))
+            if path.suffix.lower() != ".parquet":  # Parquet is read from its end, which a compressed stream hides.
+                shutil.copyfileobj(raw, raw := stack.enter_context(tempfile.TemporaryFile()))
+            file = ParquetFile(raw, buffer_size=MIB, pre_buffer=False)
+            for number in range(file.num_row_groups):
+                group = file.metadata.row_group(number)
+                rows = max(1, min(256, MIB * group.num_rows // max(1, group.total_byte_size)))
+                for batch in file.iter_batches(rows, [number], use_threads=False):
+                    yield from batch.to_pylist()
     except pyarrow.ArrowException as error:
         raise EvalkitError(f"{path.name} cannot be read as Parquet: {first_line(error)}.") from error
+    finally:
+        pyarrow.default_memory_pool().release_unused()
+
+
+def _arrow_rows(path: Path) -> Iterator[Row]:
+    """`datasets` writes Arrow's stream format, and pandas its file format, which is the stream after 8 bytes."""
+    import pyarrow.ipc
+
+    try:
+        with open_bytes(path) as file:
+            if file.read(8) != b"ARROW1\0\0":
+                file.seek(0)
+            for batch in pyarrow.ipc.open_stream(file):
+                for start in range(0, len(batch), 16):
+                    yield from batch.slice(start, 16).to_pylist()
+    except pyarrow.ArrowException as error:
+        raise EvalkitError(f"{path.name} cannot be read as Arrow: {first_line(error)}.") from error
 
 
 def _as_row(value: Any, place: str) -> Row:
     if isinstance(value, str):
         return {"text": value}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return {"messages": value}
     if not isinstance(value, dict):
         raise EvalkitError(f"{place} holds {type(value).__name__} data. Each row must be an object or a string.")
     return value
-
-
-def _json_lines(path: Path, encoding: str) -> Iterator[Row]:
-    with open_text(path, encoding) as file:
-        for number, line in enumerate(file, 1):
-            if line := line.lstrip("\ufeff").strip():
-                try:
-                    value = json.loads(line)
-                except (ValueError, RecursionError) as error:
-                    if "\0" in line:
-                        raise wrong_encoding(path, encoding) from error
-                    raise EvalkitError(
-                        f"{path.name}, line {number} is not JSON: {getattr(error, 'msg', 'too deep')}. "
-                        "JSON Lines has one whole object on each line."
-                    ) from error
-                yield _as_row(value, f"{path.name}, line {number}")
-
-
-def _json_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterator[Row]:
-    with open_text(path, encoding) as file:
-        start = list(islice((line for line in file if line.strip()), 2))
-        # `datasets` and pandas write JSON Lines under this suffix too.
-        if len(start) == 2 and all(re.fullmatch(r"\ufeff?\{.*\}\s*", line) for line in start):
-            yield from _json_lines(path, encoding)
-            return
-        content = "".join(start) + file.read()
-    try:
-        value = json.loads(content.lstrip("\ufeff") or "[]")
-    except (ValueError, RecursionError) as error:
-        if "\0" in content:
-            raise wrong_encoding(path, encoding) from error
-        raise EvalkitError(f"{path.name} is not JSON: {first_line(error)}.") from error
-    yield from (_as_row(item, path.name) for item in _listed(value, columns))
-
-
-def _listed(value: Any, wanted: Sequence[str]) -> list[Any]:
-    """The rows of a list, of an object of columns, or of an object that wraps one list of objects."""
-    if not isinstance(value, dict):
-        return value if isinstance(value, list) else [value]
-    if any(isinstance(item, str) and name.casefold() in map(str.casefold, wanted) for name, item in value.items()):
-        return [value]
-    lists = [item for item in value.values() if isinstance(item, list) and item]
-    wrapped = [item for item in lists if isinstance(item[0], dict)]
-    if len(wrapped) == 1:
-        return wrapped[0]
-    columns = [list(item.values()) if isinstance(item, dict) else item for item in value.values()]
-    if columns and all(isinstance(item, list) and len(item) == len(columns[0]) for item in columns):
-        return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
-    return [value]
 
 
 def _separator_of(line: str, columns: Sequence[str]) -> str | None:
@@ -126,9 +107,24 @@ def _separator_of(line: str, columns: Sequence[str]) -> str | None:
 
 def _rival_header(lines: list[str], mark: str) -> str | None:
     """A line above the supposed header that is as wide, and so no title: the header may be a row of data."""
-    *above, header = ([cell for cell in _cells(line, mark) if cell] for line in lines)
-    rivals = (cells for cells in above if 1 < len(header) <= len(cells) and not any(c[0] == " " for c in cells))
-    return next((mark.join(cells)[:120] for cells in rivals), None)
+    above, header = lines[:-1], [cell for cell in _cells(lines[-1], mark) if cell]
+    for line in above:
+        # A row of one cell may stand below a header of any separator.
+        for its_mark in mark if len(header) > 1 else _SEPARATORS:
+            cells = [cell for cell in _cells(line, its_mark) if cell]
+            if max(2, len(header)) <= len(cells) and not any(cell[0] == " " for cell in cells):
+                return its_mark.join(cells)[:120]
+    return None
+
+
+def _inside_quotes(lines: list[str]) -> set[int]:
+    """The numbers, from 0, of the lines that go on with a quoted cell. They are its text, and never a header."""
+    inside: set[int] = set()
+    for mark in _SEPARATORS:
+        # A line's middle is left out, to stay under the reader's limit for a cell; its quotation marks are not.
+        reader = csv.reader((re.sub(rf'[^"{mark}\n]+', "x", line)[:4000] for line in lines), delimiter=mark)
+        inside |= set(range(1, len(lines))) - {reader.line_num for _ in reader}
+    return inside
 
 
 def _cells(line: str, mark: str) -> list[str]:
@@ -140,7 +136,8 @@ def _separated_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterat
         lines = [line.lstrip("\ufeff") for line in islice(file, _HEADER_WITHIN_LINES)]
         if any("\0" in line for line in lines):
             raise wrong_encoding(path, encoding)
-        marks = [_separator_of(line.rstrip("\n"), columns) for line in lines]
+        quoted = _inside_quotes(lines)
+        marks = [None if at in quoted else _separator_of(line.rstrip("\n"), columns) for at, line in enumerate(lines)]
         top = next((number for number, mark in enumerate(marks) if mark), None)
         if top is None:
             first = next((line.strip()[:120] for line in lines if line.strip()), "")

@@ -1,46 +1,70 @@
-"""Ready token ids: a `.npy` array, or nanoGPT's `.bin` of 16-bit ids."""
+"""Ready token ids: a `.npy` array, or a plain stream of them as nanoGPT, llm.c and dolma write."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from evalkit.corpus.documents import LARGEST_DOCUMENT, Ids
+from evalkit.corpus.documents import LARGEST_DOCUMENT, Ids, Named
 from evalkit.errors import EvalkitError, first_line
 
 TOKEN_SUFFIXES = (".npy", ".bin")
-# llm.c and modded-nanogpt put 256 32-bit words first. The first word says how wide the ids are.
+# llm.c and modded-nanogpt put 256 32-bit words first. The first says how wide the ids are, and the third how many.
 _HEADER_BYTES = 1024
 _DTYPE_BY_MAGIC = {20240520: "<u2", 20240801: "<u4"}
 _MOST_TOKENS = LARGEST_DOCUMENT // 4
+PART_TOKENS = 2**20
 
 
-def read_token_file(path: Path) -> Iterator[Ids]:
-    """A flat array is one document. Each row of a table is one, less any negative padding at its end."""
+def read_token_file(path: Path) -> Iterator[Named]:
+    """Each row of a table is a document, less any negative padding at its end.
+
+    A flat array is one too; if it is too long for that, each `PART_TOKENS` of it are one.
+    """
     try:
-        array = np.load(path, mmap_mode="r") if path.suffix.lower() == ".npy" else _map_bin(path)
+        # The file is mapped afresh for each part, because the pages of a mapping that is kept count as memory in use.
+        shape = (array := (mapped := _mapper(path))()).shape
     except (ValueError, EOFError, OSError) as error:
         raise EvalkitError(f"{path.name} cannot be read as token ids: {first_line(error)}.") from error
-    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or array.ndim not in (1, 2):
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
         raise EvalkitError(f"{path.name} must hold integers in one or two dimensions.")
-    if array.shape[-1] > _MOST_TOKENS:
-        raise EvalkitError(
-            f"{path.name} has a document of {array.shape[-1]:,} tokens, and the limit is {_MOST_TOKENS:,}. "
-            "Save a part of it, or save it as a .npy table with a document in each row."
-        )
-    for row in np.atleast_2d(array):
-        ids = row[: len(np.trim_zeros(row >= 0, "b"))]
-        if len(ids) and not 0 <= ids.min() <= ids.max() < 2**31:
-            raise EvalkitError(f"{path.name} holds a number that is no token id.")
-        yield np.array(ids, np.int32)
+    if array.ndim == 2:
+        if shape[1] > _MOST_TOKENS:
+            raise EvalkitError(f"{path.name} has rows of {shape[1]:,} tokens, and the limit is {_MOST_TOKENS:,}.")
+        at_once = max(1, PART_TOKENS // max(1, shape[1]))
+        for start in range(0, shape[0], at_once):
+            for number, row in enumerate(mapped()[start : start + at_once], start + 1):
+                yield Named(f"row {number}", _checked(row, path))
+    elif shape[0] <= _MOST_TOKENS:
+        yield Named("", _checked(mapped(), path))
+    else:
+        for start in range(0, shape[0], PART_TOKENS):
+            yield Named(f"from token {start:,}", _checked(mapped()[start : start + PART_TOKENS], path))
 
 
-def _map_bin(path: Path) -> np.ndarray:
+def _checked(row: np.ndarray, path: Path) -> Ids:
+    ids = row[: len(np.trim_zeros(row >= 0, "b"))] if len(row) and row[-1] < 0 else row
+    if len(ids) and not 0 <= ids.min() <= ids.max() < 2**31:
+        raise EvalkitError(f"{path.name} holds a number that is no token id.")
+    return np.array(ids, np.int32)
+
+
+def _mapper(path: Path) -> Callable[[], np.ndarray]:
     with path.open("rb") as file:
-        dtype = _DTYPE_BY_MAGIC.get(int.from_bytes(file.read(4), "little"))
-    if dtype:
-        return np.memmap(path, dtype, "r", offset=_HEADER_BYTES)
-    ids = np.memmap(path, "<u2", "r")
-    if len(ids) >= 8 and (ids[1:4096:2] < 4).all():
-        raise EvalkitError(f"{path.name} seems to hold ids wider than nanoGPT's 16 bits. Save them as .npy.")
-    return ids
+        start = file.read(2**14)
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        return partial(np.load, path, mmap_mode="r")
+    if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04\x95")):
+        raise ValueError("it is an archive or a pickle, such as a model's weights")
+    if dtype := _DTYPE_BY_MAGIC.get(int.from_bytes(start[:4], "little")):
+        promised, found = int.from_bytes(start[8:12], "little"), (path.stat().st_size - _HEADER_BYTES) // int(dtype[-1])
+        if promised != found:
+            raise ValueError(f"its header promises {promised:,} tokens, but it has {found:,}")
+        return partial(np.memmap, path, dtype, "r", offset=_HEADER_BYTES)
+    # Nothing says how wide the ids are. But no vocabulary has a million, so in 32 bits every second half is tiny.
+    halves = np.frombuffer(start[: len(start) // 2 * 2], "<u2")
+    is_wide = len(halves) >= 8 and (halves[1::2] < 16).all()
+    if is_wide and not np.frombuffer(start[: len(start) // 4 * 4], "<u4")[1::2].any():
+        return partial(np.memmap, path, "<i8", "r")
+    return partial(np.memmap, path, "<u4" if is_wide else "<u2", "r")

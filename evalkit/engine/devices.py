@@ -1,24 +1,25 @@
 """Devices: choosing them, what they have free, and the settings under which their arithmetic is exact."""
 
-import ctypes
 import gc
 import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import ref
 
-import psutil
 import torch
 
+from evalkit import host
 from evalkit.errors import EvalkitError
 from evalkit.units import MIB
 
 # What a process holds on a GPU outside torch's allocator: the context, kernels and library workspaces.
 CUDA_OVERHEAD = 768 * MIB
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+# Objects with much memory, parts of which only the garbage collector frees. With torch loaded, a collection takes
+# longer than a small model's whole run, so there is one only until it has followed the end of each of these.
+large_owners: list[ref[Any]] = []
 
 
 def parse_devices(text: str) -> tuple[torch.device, ...]:
@@ -60,39 +61,38 @@ def used_bytes(device: torch.device) -> int:
         return CUDA_OVERHEAD + torch.cuda.memory_reserved(device)
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
-    return psutil.Process().memory_info().rss
+    return host.resident_bytes()
 
 
 def release(device: torch.device) -> None:
     """Give back what is no longer in use, so that it does not count as used."""
-    gc.collect()
+    if large_owners:
+        gc.collect()
+        large_owners[:] = [owner for owner in large_owners if owner() is not None]
     if device.type == "cpu":
-        trim_heap()
+        host.trim_heap()
     else:
         torch.get_device_module(device).empty_cache()
 
 
-def trim_heap() -> None:
-    if _GLIBC:
-        _GLIBC.malloc_trim(0)
-
-
 def is_out_of_memory(error: BaseException) -> bool:
-    """MPS raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+    """MPS raises a plain RuntimeError, and so do the CPU's allocator and a mapping of a file under a `ulimit`."""
+    said = re.search("out of memory|(can't|cannot) allocate memory|bad_alloc", str(error), re.IGNORECASE)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
-def usable_bytes(device: torch.device) -> int:
-    """The most that this process could hold: what it has, and what is free."""
+def memory_limit(devices: tuple[torch.device, ...], budget: int | None) -> host.Limit:
+    """The most that this process could hold on each device: the budget, or what it has and what is free."""
+    return min([*([host.Limit(budget, "--memory")] if budget else []), *map(_usable, devices)])
+
+
+def _usable(device: torch.device) -> host.Limit:
     if device.type == "mps":
-        return torch.mps.recommended_max_memory()
+        return host.Limit(torch.mps.recommended_max_memory(), "the device's memory")
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0] - CUDA_OVERHEAD
-        return used_bytes(device) + free
-    free = psutil.virtual_memory().available + used_bytes(device)
-    with suppress(OSError, ValueError):  # A container's limit, where there is one.
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return host.Limit(used_bytes(device) + free, "the device's free memory")
+    return host.tightest_limit(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 @contextmanager

@@ -52,14 +52,17 @@ class FeedForward(nn.Module):
         return torch.cat(parts).unflatten(0, x.shape[:-1])
 
 
-def trace(module: nn.Module) -> fx.Graph | None:
-    """The module's forward as a graph, if every step of it provably treats each token alone."""
+def trace(module: nn.Module, failures: list[Exception]) -> fx.Graph | None:
+    """The module's forward as a graph, if every step of it provably treats each token alone.
+
+    A block that cannot be traced runs as it is, and the error is added to `failures`.
+    """
     children = dict(module.named_children())
     if sum(type(child) in _LINEARS for child in children.values()) < 2 or module._parameters or module._buffers:
         return None
     if any(has_user_code(part) for part in (module, *children.values())):
         return None
-    if len(inspect.signature(module.forward).parameters) != 1:
+    if len(inspect.signature(module.forward).parameters) != 1 or any(part._modules for part in children.values()):
         return None
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
@@ -71,7 +74,8 @@ def trace(module: nn.Module) -> fx.Graph | None:
     stand_in.__dict__.update({name: partial(call, name) for name in children})
     try:
         graph.output(type(module).forward(stand_in, fx.Proxy(graph.placeholder("x"), tracer)).node)
-    except Exception:  # Whatever cannot be traced runs as it is.
+    except Exception as error:
+        failures.append(error)
         return None
     return graph if all(_is_token_wise(node, children) for node in graph.nodes) else None
 

@@ -14,18 +14,23 @@ from evalkit.engine.plan import Plan
 from evalkit.engine.shadow import LARGE, is_table
 from evalkit.kernels.attention import SCORES_AT_ONCE
 from evalkit.kernels.operators import kernel_cache_bytes
-from evalkit.models.limits import decoder_layers, text_config
+from evalkit.models.limits import decoder_layers, idle_modules, text_config
 from evalkit.models.weights import Storage
 from evalkit.units import MIB
 
 # The next four are fitted to the runs of benchmarks/budget.py.
-# Library code that is paged in, and the text being worked on.
+# Library code that is paged in.
 _RUNNING_BYTES = {"cpu": 24 * MIB, "cuda": 192 * MIB, "mps": 256 * MIB}
 _STREAM_COPIES = 7  # Tensors of the residual stream's size that are alive at once.
 _PROJECTION_COPIES = 1.5  # Of each projection's output: itself, and its rotated or reshaped form.
 _ALLOCATOR_SLACK = 1.35  # Freed blocks that the next request does not fit.
 # A process's peak differs by about this much from run to run, and a budget must hold for the high ones.
 SCATTER = 24 * MIB
+
+
+def lasting_bytes(device: torch.device) -> int:
+    """What running any model adds to the process, and stays when the run is over."""
+    return _RUNNING_BYTES[device.type] + kernel_cache_bytes(device)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ class Shape:
         total = sum(p.numel() for p in model.parameters())
         small = sum(p.numel() for p in model.parameters() if p.numel() < LARGE)
         counted = sum(counts) + small + sum(tables.values()) + (0 if id(head) in tables else head.numel())
+        idle = {id(p): p.numel() for part in idle_modules(model) for p in part.parameters(False) if p.numel() >= LARGE}
+        counted += sum(size for weight, size in idle.items() if weight not in tables)
         # Layers of equal size are alike, and tracing each takes a millisecond.
         kinds = [_layer_needs(layer, config) for layer in dict(zip(counts, layers, strict=True)).values()]
         block, projections, sliced = (max(column) for column in zip(*kinds, (0, 0, 0), strict=True))
@@ -90,7 +97,7 @@ def _layer_needs(layer: nn.Module, config: Any) -> tuple[int, int, int]:
     while pending:
         module = pending.pop()
         own = list(module.parameters(recurse=False))
-        if feedforward.trace(module):
+        if feedforward.trace(module, []):
             block = max(block, sum(p.numel() for p in module.parameters()))
             sliced = max(sliced, sum(_outputs(child) for child in module.children()))
             continue
@@ -126,9 +133,7 @@ class Footprint:
         devices = dict.fromkeys((plan.device, *plan.layer_devices))
         weights = max(self._resident(plan, device) for device in devices)
         working = self.working(plan) + self._cached(plan)
-        return int(
-            self.baseline + _RUNNING_BYTES[plan.device.type] + kernel_cache_bytes(plan.device) + weights + working
-        )
+        return int(self.baseline + lasting_bytes(plan.device) + weights + working)
 
     def working(self, plan: Plan) -> int:
         """What a batch needs for a moment."""
@@ -151,7 +156,7 @@ class Footprint:
         return count * dtype.itemsize + shape.small * 4 + loaded
 
     def _tokens(self, plan: Plan) -> int:
-        return max(self.longest, plan.batch_tokens if self.shortcuts.pads else 0)
+        return max(self.longest, plan.batch_tokens if self.shortcuts.batches else 0)
 
     def _in_layers(self, plan: Plan) -> int:
         shape, tokens, each = self.shape, self._tokens(plan), plan.stream_dtype.itemsize

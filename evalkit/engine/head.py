@@ -110,7 +110,12 @@ class TiledHead(Head):
             self._mean = torch.stack(list(sums)).sum(0) / self.vocabulary
         keep = Keep.NOTHING if plan.streamed_head else Keep.STORED if plan.widen_on_use else Keep.READY
         self._tiles = [
-            (part, Weight(partial(self._rows, fetch, part), plan.product_dtype, plan.device, keep, pack=True))
+            (
+                part,
+                Weight(
+                    partial(self._rows, fetch, part), plan.product_dtype, plan.device, keep, True, plan.copies_weights
+                ),
+            )
             for part in columns
         ]
 

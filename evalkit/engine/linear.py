@@ -18,16 +18,20 @@ class Keep(Enum):
 
 
 class Weight:
-    def __init__(self, fetch: Fetch, dtype: torch.dtype, device: torch.device, keep: Keep, pack: bool = False) -> None:
+    def __init__(
+        self, fetch: Fetch, dtype: torch.dtype, device: torch.device, keep: Keep, pack: bool = False, copy: bool = False
+    ) -> None:
+        """`copy` says that what `fetch` gives must not be kept as it is."""
         self.dtype, self.device = dtype, device
         self._fetch = fetch
         self._ready: Tensor | None = None
         self._holders = 0
         if keep is Keep.STORED:
-            self._fetch = fetch().to(device).detach
+            self._fetch = fetch().to(device, copy=copy).detach
         elif keep is Keep.READY:
-            ready = self.get()
-            self._ready = operators.pack(ready) if pack and operators.has_onednn(device, dtype) else ready
+            packs = pack and operators.has_onednn(device, dtype)
+            ready = fetch().to(device).to(dtype, copy=copy and device.type == "cpu" and not packs)
+            self._ready = operators.pack(ready) if packs else ready
             self._holders = 1
 
     def get(self) -> Tensor:

@@ -1,6 +1,5 @@
 """The model as the engine sees it: tokens to hidden states, and a head from those to logits."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,9 +44,12 @@ class Shortcuts:
     keeps_attention: bool = False  # Whichever the model was set to, because a user chose it.
     fuses: bool = False
     skips_unscored: bool = False
-    pads: bool = False  # Neither later tokens nor other rows of a batch change a position.
+    batches: bool = False  # Other rows of a batch do not change a row.
+    pads: bool = False  # Nor do later tokens change a position, so a sequence can be padded or ride on a longer one.
     memory: Memory = Memory.NONE
+    foreign_code: bool = False  # Not a shortcut: the model has code that may act differently at each length.
     rotations: dict[str, Rotation] = field(default_factory=dict)
+    dropped: tuple[str, ...] = ()  # The shortcuts that do not hold, in words and with the reason.
 
 
 class _AtHeadError(Exception):
@@ -96,12 +98,10 @@ class Body:
             raise EvalkitError(
                 f"{extension.method} cannot reach a model whose forward was replaced by a plain function."
             )
-        self._tail, self.layers = builder.tail, builder.layers
+        self._tail, self.layers, self.untraced = builder.tail, builder.layers, builder.untraced
         self._choose_attention()
         self._extend(extension, trained)
-        accepted = inspect.signature(self.module.forward).parameters
-        has_cache = "use_cache" in accepted or ("kwargs" in accepted and isinstance(self.module, PreTrainedModel))
-        self._without_cache = {"use_cache": False} if has_cache else {}
+        self._without_cache = without_cache(self.module)
 
     def _choose_attention(self) -> None:
         for config in interface.configs_of(self.module):
@@ -122,15 +122,19 @@ class Body:
             scaling.refresh_rope(self.module)
         if extension.method == "self-extend":
             assert trained is not None
-            self_extend.install(self.module, self.shortcuts.rotations, extension, trained)
+            span = limits.lift_sliding_window(self.module, trained)
+            self_extend.install(self.module, self.shortcuts.rotations, extension, span)
         # Dynamic RoPE remembers the longest input so far; each pass starts from these instead.
-        self._fresh_rotary = [(module, _state(module.__dict__)) for module in rotary]
+        self._rotary_resets = [restorer(module) for module in rotary]
+
+    def length_class(self, length: int) -> int:
+        """Inputs with the same value here are treated alike by the model, and may share a pass."""
+        return length if self.shortcuts.foreign_code else limits.frequency_class(self.module, length)
 
     def hidden(self, ids: Tensor, first: int = 0, **inputs: Any) -> Tensor:
         """[batch, positions from `first` on, width]. `inputs` go to the model's forward."""
-        for module, state in self._fresh_rotary:
-            module.__dict__.clear()
-            module.__dict__.update(_state(state))
+        for reset in self._rotary_resets:
+            reset()
         self._tail.length = ids.shape[1] - first if self.shortcuts.skips_unscored else None
         try:
             return self._forward(ids, **inputs)[:, first:]
@@ -166,17 +170,40 @@ class Body:
         except (IndexError, AssertionError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
+            # A table of positions or of tokens that is too short fails on an index. Other errors have other causes.
+            is_index = isinstance(error, IndexError) or "device-side assert" in str(error)
+            advice = "Check --ctx and --tokenizer against what the model can take. " if is_index else ""
             raise EvalkitError(
-                f"{type(self.module).__name__} failed on {ids.shape[1]} tokens: {first_line(error)}. "
-                "Check --ctx and --tokenizer against what the model can take."
+                f"{type(self.module).__name__} failed on {ids.shape[1]} tokens: {type(error).__name__}: "
+                f"{first_line(error)}. {advice}--debug shows where."
             ) from error
-        if isinstance(output, Tensor):
-            return output
-        return output[0] if isinstance(output, tuple | list) else output["logits"]
+        return logits_of(output)
 
 
-def _state(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: copy.copy(value) if isinstance(value, dict) else value for name, value in attributes.items()}
+def without_cache(model: nn.Module) -> dict[str, bool]:
+    """The keyword that keeps a forward from building a cache, if it takes one."""
+    accepted = inspect.signature(model.forward).parameters
+    has_cache = "use_cache" in accepted or ("kwargs" in accepted and isinstance(model, PreTrainedModel))
+    return {"use_cache": False} if has_cache else {}
+
+
+def logits_of(output: Any) -> Tensor:
+    if isinstance(output, Tensor):
+        return output
+    return output[0] if isinstance(output, tuple | list) else output["logits"]
+
+
+def restorer(module: nn.Module) -> Callable[[], None]:
+    """A function that puts the module's own attributes and buffers back as they are now."""
+    attributes, buffers = dict(vars(module)), dict(module._buffers)
+
+    def restore() -> None:
+        vars(module).clear()
+        vars(module).update(attributes)
+        module._buffers.clear()
+        module._buffers.update(buffers)
+
+    return restore
 
 
 def build_head(loaded: Loaded, body: Body, vocabulary: int) -> Head:

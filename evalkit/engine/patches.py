@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from evalkit.errors import EvalkitError
+from evalkit.usercode import is_from_library
 
 # accelerate's placement and mixed precision, which give way to the plan's.
 WRAPPERS = ("forward", "_hf_hook", "_old_forward", "_original_forward")
@@ -28,6 +29,21 @@ def users_forward(module: nn.Module) -> Any:
 
 def has_user_code(module: nn.Module) -> bool:
     return users_forward(module) is not None or bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def foreign_code(model: nn.Module) -> str | None:
+    """Names some code in the model that is not its libraries' own, if there is any.
+
+    Such code may act only on long inputs, where no check on a few tokens would see it.
+    """
+    hooks = [*nn.modules.module._global_forward_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
+    for module in model.modules():
+        hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        if users_forward(module) is not None:
+            return "a replaced forward"
+        if not is_from_library(type(module).forward) and not is_quantised(module):
+            return "a module of its own"
+    return None if all(map(is_from_library, hooks)) else "a hook"
 
 
 def rebound(value: Any, module: nn.Module, copy: nn.Module) -> Any:

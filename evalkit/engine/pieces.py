@@ -1,9 +1,11 @@
 """Whole documents to per-token losses, fed in pieces to a model that carries its own memory."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+import xxhash
 
 from evalkit.engine.engine import Engine
 from evalkit.engine.jobs import Batch, Job, Values
@@ -28,17 +30,23 @@ class PieceScorer:
             )
 
     def batches(self, jobs: Sequence[Job]) -> list[Batch]:
-        return sorted((Batch([index], len(job.tokens)) for index, job in enumerate(jobs)), key=lambda one: -one.cost)
+        """A batch is one document. A chat has a job for each of the assistant's turns."""
+        by_document: dict[bytes, list[int]] = defaultdict(list)
+        for index, job in enumerate(jobs):
+            by_document[xxhash.xxh3_128_digest(job.tokens.tobytes())].append(index)
+        return sorted((Batch(its, len(jobs[its[0]].tokens)) for its in by_document.values()), key=lambda one: -one.cost)
 
     def run(self, jobs: Sequence[Job]) -> list[Values]:
-        return [self._score(job) for job in jobs]
-
-    def _score(self, job: Job) -> Values:
         body, head, piece = self.engine.body, self.engine.head, self.engine.request.longest
-        require_known_tokens(job, head.vocabulary)
-        reader, losses = Reader(body, body.shortcuts.memory, len(job.tokens)), []
-        for start in range(0, len(job.targets), piece):
-            targets = torch.from_numpy(job.targets[start : start + piece].astype(np.int64))
-            hidden = reader.read(job.tokens[: start + len(targets)], start)
-            losses.append(head.losses(hidden, targets.to(hidden.device)))
-        return np.concatenate(losses)
+        tokens, stop = jobs[0].tokens, max(job.first + len(job.targets) for job in jobs)
+        targets, losses = np.full(stop, -1), np.zeros(stop, np.float32)  # By the position that predicts each.
+        for job in jobs:
+            require_known_tokens(job, head.vocabulary)
+            targets[job.first : job.first + len(job.targets)] = job.targets
+        reader = Reader(body, body.shortcuts.memory, len(tokens))
+        for start in range(0, stop, piece):
+            hidden = reader.read(tokens[: min(start + piece, stop)], start)
+            if len(rows := np.flatnonzero(targets[start : start + piece] >= 0)):
+                wanted = torch.from_numpy(targets[start + rows]).to(hidden.device)
+                losses[start + rows] = head.losses(hidden[torch.from_numpy(rows)], wanted)
+        return [losses[job.first : job.first + len(job.targets)] for job in jobs]

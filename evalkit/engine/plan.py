@@ -19,6 +19,9 @@ class Plan:
     widen_on_use: bool = False  # Weights stay in the checkpoint's 16 bits, and F32 copies are short-lived.
     streamed_layers: int = 0  # The last layers, which are read from host memory or disk for each batch.
     streamed_head: bool = False
+    # Weights come as views of a mapped file. The system maps whole megabytes round each, and all of them count as
+    # resident, so a weight that stays in memory is copied out.
+    copies_weights: bool = False
     step: str = "full speed"
 
     @property

@@ -8,7 +8,8 @@ import torch
 
 from evalkit.engine.footprint import SCATTER, Footprint
 from evalkit.engine.plan import Plan
-from evalkit.errors import EvalkitError
+from evalkit.errors import BudgetError
+from evalkit.host import Limit
 from evalkit.options import Dtype
 from evalkit.units import MIB, format_size
 
@@ -16,18 +17,22 @@ from evalkit.units import MIB, format_size
 _MARGIN = 1.12
 
 
-def fitting_plans(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...], budget: int) -> list[Plan]:
+def fitting_plans(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...], limit: Limit) -> list[Plan]:
     """Every plan that fits, fastest first."""
-    peaks = {plan: (footprint.peak(plan) + SCATTER) * _MARGIN for plan in ladder(footprint, dtype, devices)}
-    fitting = [plan for plan, peak in peaks.items() if peak <= budget]
+    peaks = {plan: with_margin(footprint.peak(plan)) for plan in ladder(footprint, dtype, devices)}
+    fitting = [plan for plan, peak in peaks.items() if peak <= limit.bytes]
     if not fitting:
         # With room for the next process to start a little larger than this one.
-        enough = int(min(peaks.values()) // (16 * MIB) + 2) * 16
-        raise EvalkitError(
-            f"{format_size(budget)} of memory cannot hold this model at {footprint.longest:,} tokens. "
-            f"The smallest budget that works is --memory {enough}MiB."
+        enough = (min(peaks.values()) // (16 * MIB) + 2) * 16 * MIB
+        allowed = format_size(limit.bytes) + (
+            "" if limit.source == "--memory" else f", all that {limit.source} leaves,"
         )
+        raise BudgetError(f"{allowed} cannot hold this model and text at {footprint.longest:,} tokens.", enough)
     return fitting
+
+
+def with_margin(peak: int) -> int:
+    return int((peak + SCATTER) * _MARGIN)
 
 
 def fastest_plan(dtype: Dtype, device: torch.device) -> Plan:
@@ -37,7 +42,7 @@ def fastest_plan(dtype: Dtype, device: torch.device) -> Plan:
 
 
 def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]) -> Iterator[Plan]:
-    plan = fastest_plan(dtype, devices[0])
+    plan = replace(fastest_plan(dtype, devices[0]), copies_weights=footprint.storage.on_disk)
     if len(devices) > 1:
         plan = replace(plan, layer_devices=_spread(footprint, devices))
     yield plan

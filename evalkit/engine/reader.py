@@ -9,6 +9,7 @@ from transformers import Cache, DynamicCache, DynamicLayer
 
 from evalkit.corpus.documents import Ids
 from evalkit.engine.model import Body, Memory
+from evalkit.models.limits import uses_long_factors
 
 
 def has_own_memory(model: nn.Module) -> bool:
@@ -40,6 +41,7 @@ class Reader:
         self.body, self._memory, self._capacity = body, memory, capacity
         self._state: Any = None
         self._read: Ids = np.empty(0, np.int32)
+        self._is_long = False
 
     def forget(self) -> None:
         self._rewind(0)
@@ -48,6 +50,9 @@ class Reader:
         """The hidden states of `tokens[first:]`."""
         if self._memory is Memory.NONE:
             return self.body.hidden(_as_batch(tokens), first)[0]
+        if (is_long := uses_long_factors(self.body.module, len(tokens))) != self._is_long:
+            self.forget()  # LongRoPE has switched its frequencies, and the stored keys were made with the others.
+        self._is_long = is_long
         comparable = min(len(self._read), first)
         differs = np.flatnonzero(self._read[:comparable] != tokens[:comparable])
         self._rewind(int(differs[0]) if len(differs) else comparable)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,16 @@ log = logging.getLogger(__name__)
 
 class Runner:
     def __init__(
-        self, worker: Worker[Any], journal: Journal, ranks: Ranks, progress: Progress, peak: PeakMeter
+        self,
+        worker: Worker[Any],
+        journal: Journal,
+        ranks: Ranks,
+        progress: Progress,
+        peak: PeakMeter,
+        require_unchanged: Callable[[], None],
     ) -> None:
-        self.worker, self.peak = worker, peak
+        """`require_unchanged` fails if the model's files have changed. No result is kept before it has passed."""
+        self.worker, self.peak, self._require_unchanged = worker, peak, require_unchanged
         self._journal, self._ranks, self._progress = journal, ranks, progress
         self._start = time.perf_counter()
         self._resumed_seconds = 0.0
@@ -69,6 +76,7 @@ class Runner:
     def _run_round(self, dealt: list[list[Job]]) -> list[tuple[Job, Done]]:
         start, rank = time.perf_counter(), self._ranks.rank
         mine = self._run_here(dealt[rank]) if rank < len(dealt) else []
+        self._require_unchanged()
         results = [values for theirs in self._ranks.gather(mine) for values in theirs]
         jobs = [job for batch in dealt for job in batch]
         if not all(np.isfinite(values).all() for values in results):
@@ -89,7 +97,7 @@ class Runner:
             return [results[index] for index in range(len(jobs))]
         try:
             values = self.worker.run(jobs)
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             if not devices.is_out_of_memory(error):
                 raise
         else:

@@ -11,7 +11,6 @@ from torch import Tensor
 from evalkit.engine.engine import Engine
 from evalkit.engine.jobs import Batch, Job, Values
 from evalkit.errors import EvalkitError
-from evalkit.models.limits import frequency_class
 
 
 @dataclass
@@ -21,7 +20,7 @@ class _Pass:
     jobs: list[int]
     length: int
     first: int
-    frequencies: int
+    length_class: int
 
 
 class Scorer:
@@ -29,18 +28,18 @@ class Scorer:
         self.engine = engine
 
     def batches(self, jobs: Sequence[Job]) -> list[Batch]:
-        plan, pads = self.engine.plan, self.engine.body.shortcuts.pads
+        plan, shortcuts = self.engine.plan, self.engine.body.shortcuts
         # A processor pays for every padded token. A GPU pays more for a small batch.
         allowed_padding = 0.04 if plan.device.type == "cpu" else 0.2
         passes = sorted(self._passes(jobs), key=lambda one: (-one.length, -one.first))
         groups: list[list[_Pass]] = []
-        for _, alike in groupby(passes, key=lambda one: one.frequencies):
+        for _, alike in groupby(passes, key=lambda one: one.length_class if shortcuts.pads else one.length):
             group: list[_Pass] = []
             filled = 0
             for one in alike:
                 padded = (len(group) + 1) * group[0].length if group else 0
                 too_ragged = padded - filled - one.length > max(64, allowed_padding * padded)
-                if not group or not pads or padded > plan.batch_tokens or too_ragged:
+                if not group or not shortcuts.batches or padded > plan.batch_tokens or too_ragged:
                     groups.append(group := [])
                     filled = 0
                 group.append(one)
@@ -74,17 +73,18 @@ class Scorer:
 
     def _passes(self, jobs: Sequence[Job]) -> list[_Pass]:
         body = self.engine.body
-        classes = {length: frequency_class(body.module, length) for length in {len(job.tokens) for job in jobs}}
+        classes = {length: body.length_class(length) for length in {len(job.tokens) for job in jobs}}
         # In this order, a sequence comes right after one that it is a prefix of.
         order = sorted(((classes[len(j.tokens)], j.tokens.tobytes(), i) for i, j in enumerate(jobs)), reverse=True)
         passes: list[_Pass] = []
         carrier = b""
-        for frequencies, tokens, index in order:
-            if body.shortcuts.pads and carrier.startswith(tokens) and passes[-1].frequencies == frequencies:
+        for length_class, tokens, index in order:
+            rides = carrier == tokens or (body.shortcuts.pads and carrier.startswith(tokens))
+            if rides and passes[-1].length_class == length_class:
                 passes[-1].jobs.append(index)
                 passes[-1].first = min(passes[-1].first, jobs[index].first)
             else:
-                passes.append(_Pass([index], len(jobs[index].tokens), jobs[index].first, frequencies))
+                passes.append(_Pass([index], len(jobs[index].tokens), jobs[index].first, length_class))
                 carrier = tokens
         return passes
 

@@ -18,7 +18,7 @@ from evalkit.engine import feedforward, patches
 from evalkit.engine.linear import Keep, Linear, Weight, held
 from evalkit.engine.plan import Plan
 from evalkit.kernels import interface
-from evalkit.models.limits import decoder_layers
+from evalkit.models.limits import decoder_layers, idle_modules
 from evalkit.models.weights import Fetch, Loaded
 
 # Smaller weights (norms, biases, routers) always stay on the device at full precision.
@@ -77,11 +77,13 @@ class ShadowBuilder:
     ) -> None:
         self.tail = interface.Tail()
         self.layers: list[nn.Module] = []
+        self.untraced: list[Exception] = []  # Why some feed-forward blocks are neither fused nor sliced.
         self.runs_originals = False  # Some of the loaded modules themselves will run, untouched by any extension.
         self._loaded, self._plan, self._fuse, self._read_rows = loaded, plan, fuse, read_rows
         self._copies: dict[int, nn.Module] = dict(replacements)
         self._configs: dict[int, Any] = {}
         self._layers = {id(layer): index for index, layer in enumerate(decoder_layers(loaded.structure))}
+        self._idle = set(map(id, idle_modules(loaded.structure)))
         self._resident = Keep.STORED if plan.widen_on_use else Keep.READY
 
     def build(self, name: str = "") -> nn.Module:
@@ -99,6 +101,8 @@ class ShadowBuilder:
             device = plan.layer_devices[layer] if plan.layer_devices else device
             keep = Keep.NOTHING if layer >= len(self._layers) - plan.streamed_layers else self._resident
             tail = self.tail if layer == len(self._layers) - 1 else None
+        is_idle = id(module) in self._idle
+        keep = Keep.NOTHING if is_idle else keep
         if is_plain_linear(module):
             shadow = self._linear(module, prefix, device, keep)
         else:
@@ -110,7 +114,7 @@ class ShadowBuilder:
             if not patches.is_quantised(module):
                 self._fill(shadow, module, prefix, device, keep)
             interface.configure(shadow, tail=tail, dtype=plan.attention_dtype)
-            if self._fuse and (graph := feedforward.trace(shadow)):
+            if self._fuse and not is_idle and (graph := feedforward.trace(shadow, self.untraced)):
                 if plan.dtype != "bf16-native":
                     feedforward.fuse(shadow, graph)
                 shadow = feedforward.FeedForward(fx.GraphModule(shadow, graph), plan.slice_tokens, tail)
@@ -145,7 +149,7 @@ class ShadowBuilder:
         rows, columns = module.weight.shape[::-1] if transposed else module.weight.shape
         large = rows * columns >= LARGE
         dtype = plan.product_dtype if large else plan.stream_dtype
-        matrix = Weight(fetch, dtype, device, keep if large else Keep.READY, pack=keep is Keep.READY)
+        matrix = Weight(fetch, dtype, device, keep if large else Keep.READY, keep is Keep.READY, plan.copies_weights)
         bias = None if module.bias is None else self._small(prefix + "bias", device, plan.stream_dtype)
         return Linear(matrix, (rows, columns), bias, plan.stream_dtype)
 
@@ -170,7 +174,7 @@ class ShadowBuilder:
                     shadow.__class__, shadow.fetch = _reading_rows(shadow.__class__), fetch
                 else:
                     its_keep = Keep.STORED if keep is Keep.READY and dtype != plan.product_dtype else keep
-                    parameters.weights[name] = Weight(fetch, dtype, device, its_keep)
+                    parameters.weights[name] = Weight(fetch, dtype, device, its_keep, copy=plan.copies_weights)
         shadow._buffers = {
             # Positions need their frequencies in F32, whatever the rest runs in.
             name: None if buffer is None else self._small(prefix + name, device, _buffer_dtype(buffer, plan))

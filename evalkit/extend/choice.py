@@ -6,9 +6,10 @@ from difflib import get_close_matches
 from evalkit.errors import EvalkitError
 from evalkit.records.schema import Extension
 from evalkit.units import parse_length
-from evalkit.usercode import names_function
+from evalkit.usercode import code_hash, names_function
 
-# Set on a live model under `self_extend`: the extension, and the trained length that it assumes.
+# Set on a live model under `self_extend`: the extension, the trained length that it assumes, and the sliding window
+# that it has lifted.
 ACTIVE = "_evalkit_self_extend"
 SCALINGS = ("linear", "ntk", "dynamic", "yarn")
 _SETTINGS = {
@@ -24,7 +25,7 @@ _DISTANCE_SHARE = 3 / 4
 
 def parse_extension(text: str) -> Extension:
     if names_function(text):
-        return Extension(method=text)
+        return Extension(method=text, code=code_hash(text))
     method, _, listed = text.strip().lower().partition(":")
     if method not in _SETTINGS:
         close = get_close_matches(method, _SETTINGS, n=1)
@@ -50,8 +51,13 @@ def _parse_factor(text: str) -> float:
     return factor
 
 
-def resolve_extension(asked: Extension, rope: str | None, trained: int | None, wanted: int) -> Extension:
-    """Fill in what was left open, for a model trained to `trained` tokens that is to read `wanted`."""
+def resolve_extension(
+    asked: Extension, rope: str | None, trained: int | None, wanted: int, sliding_window: int | None = None
+) -> Extension:
+    """Fill in what was left open, for a model trained to `trained` tokens that is to read `wanted`.
+
+    `sliding_window` is set where every layer has one. Such a model has never seen a longer distance than that.
+    """
     method = asked.method
     if method == "none" or asked.is_custom:
         return asked
@@ -64,7 +70,12 @@ def resolve_extension(asked: Extension, rope: str | None, trained: int | None, w
     if method == "self-extend":
         if rope in ("dynamic", "longrope"):
             raise EvalkitError(f"Self-Extend needs fixed RoPE frequencies, and this model's {rope} ones vary.")
-        return _resolve_self_extend(asked, trained, wanted)
+        return _resolve_self_extend(asked, min(trained, sliding_window or trained), wanted)
+    if sliding_window and sliding_window <= trained:
+        raise EvalkitError(
+            f"{method} has no layer to extend: each sees only a sliding window of {sliding_window} tokens, "
+            "at any length. Use --extend none, or self-extend, which lifts the window."
+        )
     if rope != "default":
         raise EvalkitError(f"The model's RoPE is already scaled ({rope}), and {method} would overwrite that.")
     factor = asked.factor or (1.0 if method == "dynamic" else max(1.0, wanted / trained))

@@ -25,4 +25,4 @@ def apply_custom(loaded: Loaded, settings: Settings, ctx: int, device: torch.dev
             f"{reference} must change the model in place or return a model, not a {type(returned).__name__}."
         )
     model = model if returned is None else returned
-    return Loaded(model, from_module(model))
+    return Loaded(model, from_module(model), is_users=True)

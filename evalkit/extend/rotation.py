@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +67,7 @@ def find_rotations(
         if name.endswith("inv_freq") and "original" not in name
     ]
     rotations = {}
-    for name, (query, key) in seen.items():
+    for name, (query, key, _) in seen.items():
         # Rounding in 16 bits adds up from layer to layer.
         tolerance = 2e-3 if key.dtype == torch.float32 else 0.1
         query, key = query.float().cpu(), key.float().cpu()
@@ -82,16 +82,29 @@ def find_rotations(
             rotations[name] = best
     if not rotations:
         raise EvalkitError(f"Self-Extend cannot be applied: no layer of {type(model).__name__} shows RoPE.")
+    if all(0 < (seen[name].window or 0) <= trained for name in rotations):
+        raise EvalkitError(
+            f"Self-Extend would change no layer of {type(model).__name__}: those with RoPE see only nearby tokens, "
+            "and those that see far have no positions."
+        )
     return rotations
 
 
-def _watch(model: nn.Module, forward: Callable[..., Any], positions: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-    """Each attention layer's queries and keys, as [heads, positions, width]."""
-    seen: dict[str, tuple[Tensor, Tensor]] = {}
+class _Seen(NamedTuple):
+    query: Tensor  # [heads, positions, width]
+    key: Tensor
+    window: int | None
 
-    def record(name: str, query: Tensor, key: Tensor, *rest: Any) -> Attended:
-        seen[name] = query[:, :, 0].transpose(0, 1), key[:, :, 0].transpose(0, 1)
-        return interface.attend_plainly(query, key, *rest)
+
+def _watch(model: nn.Module, forward: Callable[..., Any], positions: Tensor) -> dict[str, _Seen]:
+    """What each attention layer is given."""
+    seen: dict[str, _Seen] = {}
+
+    def record(
+        name: str, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: interface.Mask, cap: float | None
+    ) -> Attended:
+        seen[name] = _Seen(query[:, :, 0].transpose(0, 1), key[:, :, 0].transpose(0, 1), mask.sight.window)
+        return interface.attend_plainly(query, key, value, scale, mask, cap)
 
     for name, module in model.named_modules():
         interface.configure(module, attender=partial(record, name))

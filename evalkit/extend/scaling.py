@@ -19,10 +19,15 @@ def scale_rope(model: nn.Module, extension: Extension, trained: int) -> None:
     by_layer_type = (
         config.rope_parameters if "rope_theta" not in config.rope_parameters else {"": config.rope_parameters}
     )
-    for layer_type, settings in by_layer_type.items():
-        own_window = getattr(config, "sliding_window", None) if layer_type == "sliding_attention" else None
-        if not isinstance(settings, dict) or (own_window and own_window <= trained):
-            continue
+    is_short = 0 < (getattr(config, "sliding_window", None) or 0) <= trained
+    scaled = {
+        layer_type: settings
+        for layer_type, settings in by_layer_type.items()
+        if isinstance(settings, dict) and not (is_short and layer_type == "sliding_attention")
+    }
+    if not scaled:
+        raise EvalkitError(f"{extension.method} would change no layer: all that have RoPE see only a sliding window.")
+    for layer_type, settings in scaled.items():
         if extension.method == "ntk":
             width = _rotary_width(model, layer_type)
             settings["rope_theta"] *= factor ** (width / (width - 2))
@@ -60,8 +65,10 @@ def _rebuilt(module: Any) -> nn.Module:
 
 
 def _adopt(module: nn.Module, fresh: nn.Module) -> None:
-    module.__dict__.clear()
-    module.__dict__.update(fresh.__dict__)
+    """Take the fresh module's frequencies and settings. Hooks, and whatever else its owner added, stay."""
+    of_every_module = vars(nn.Module())
+    vars(module).update({name: value for name, value in vars(fresh).items() if name not in of_every_module})
+    module._buffers.update(fresh._buffers)
 
 
 def _rotary_width(model: nn.Module, layer_type: str) -> int:

@@ -13,7 +13,7 @@ from evalkit.extend.rotation import Rotation, find_rotations, turns_to_groups
 from evalkit.kernels import interface
 from evalkit.kernels.attention import Attended, Sight, attend, merge
 from evalkit.kernels.interface import Mask
-from evalkit.models.limits import rope_type, trained_length
+from evalkit.models.limits import lift_sliding_window, rope_type, sliding_window, text_config, trained_length
 from evalkit.records.schema import Extension
 from evalkit.units import parse_length
 
@@ -134,17 +134,22 @@ def self_extend(
         group=None if group is None else parse_length(group),
         window=None if window is None else parse_length(window),
     )
-    wanted = parse_length(ctx) if ctx is not None else 1 if group else _DEFAULT_STRETCH * (trained or 1)
-    extension = resolve_extension(asked, rope_type(model), trained, wanted)
+    own_window = sliding_window(model)
+    stretched = _DEFAULT_STRETCH * min(trained or 1, own_window or trained or 1)
+    wanted = parse_length(ctx) if ctx is not None else 1 if group else stretched
+    extension = resolve_extension(asked, rope_type(model), trained, wanted, own_window)
     assert trained is not None
     implementations = [(config, config._attn_implementation_internal) for config in interface.configs_of(model)]
     try:
         interface.use_attention(model, interface.IMPLEMENTATION)
-        install(model, _probe(model, trained), extension, trained)
-        model.__dict__[ACTIVE] = extension, trained
+        span = lift_sliding_window(model, trained)
+        install(model, _probe(model, span), extension, span)
+        model.__dict__[ACTIVE] = extension, trained, own_window
         yield extension
     finally:
         model.__dict__.pop(ACTIVE, None)
+        if own_window:
+            text_config(model).sliding_window = own_window
         for module in model.modules():
             interface.unconfigure(module)
         for config, implementation in implementations:

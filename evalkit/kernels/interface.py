@@ -1,6 +1,6 @@
 """evalkit's attention as transformers calls it: one function and one mask for every architecture."""
 
-import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import causal_mask_function, sdpa_mask
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, sdpa_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from evalkit.errors import EvalkitError
 from evalkit.kernels.attention import Attended, Sight, attend, attend_for_output
+from evalkit.usercode import is_from_library
 
 IMPLEMENTATION = "evalkit"
 _OPTIONS = "_evalkit_attention"
@@ -69,9 +71,14 @@ def takes_custom_attention(model: nn.Module) -> bool:
 
 
 def has_users_attention(model: nn.Module) -> bool:
-    """Whether the model is set to an attention function that someone registered themselves."""
-    names = (config._attn_implementation or "eager" for config in configs_of(model))
-    return not all(re.search(f"eager|sdpa|flash.att|flex_att|^{IMPLEMENTATION}$", name) for name in names)
+    """Whether the model is set to an attention function that someone registered themselves, under whatever name."""
+    names = {(config._attn_implementation or "eager").removeprefix("paged|") for config in configs_of(model)}
+    tables = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+    functions = [table[name] for name in names - {IMPLEMENTATION} for table in tables if name in table]
+    if "eager" in names:  # Each architecture has its own, in its own file.
+        files = {sys.modules.get(type(module).__module__) for module in model.modules()}
+        functions += [function for file in files if (function := getattr(file, "eager_attention_forward", None))]
+    return not all(map(is_from_library, functions))
 
 
 def configs_of(model: nn.Module) -> list[Any]:

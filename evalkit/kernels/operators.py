@@ -1,5 +1,6 @@
 """Every private torch operator that evalkit uses, each beside its portable equivalent."""
 
+import logging
 import os
 from collections.abc import Callable
 from functools import cache, partial
@@ -7,6 +8,8 @@ from functools import cache, partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -23,6 +26,8 @@ _POST_OPS: dict[str | None, tuple[str, list[float], str]] = {
 }
 _TYPICAL_ROWS = 1024
 _BYTES_A_KERNEL = 480_000
+# Why `has_fused_attention` has said no, by the type of device and the dtype.
+without_fused_attention: dict[tuple[str, torch.dtype], str] = {}
 
 
 @cache
@@ -37,8 +42,8 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
 @cache
 def onednn_beats_blas(device: torch.device, dtype: torch.dtype) -> bool:
     """torch's fused attention multiplies with MKL, which leaves AVX-512 unused on AMD processors."""
-    features = torch.cpu.get_capabilities()
-    amd_with_avx512 = "AMD" in str(features.get("cpu_name")) and bool(features.get("avx512_f"))
+    is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    amd_with_avx512 = is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return dtype == torch.float32 and amd_with_avx512 and has_onednn(device, dtype)
 
 
@@ -122,10 +127,17 @@ def has_fused_attention(device: torch.device, dtype: torch.dtype, width: int) ->
     expected = portable_attention(query, key, value, scale, bias)
     try:
         results = [fused_attention(query, key, value, scale, *mask) for mask in ((True, None), (False, bias))]
-    except (RuntimeError, NotImplementedError):
+    except (RuntimeError, NotImplementedError) as error:
+        if isinstance(error, torch.OutOfMemoryError):  # That says nothing of the operator, and must not be remembered.
+            raise
+        log.debug("The fused attention operator failed.", exc_info=error)
+        without_fused_attention[device.type, dtype] = f"torch's operator raised {type(error).__name__}"
         return False
-    return all(
+    agrees = all(
         torch.allclose(got.float(), wanted, atol=tolerance, rtol=0)
         for result in results
         for got, wanted in zip(result, expected, strict=True)
     )
+    if not agrees:
+        without_fused_attention[device.type, dtype] = "torch's operator disagrees with the plain form"
+    return agrees

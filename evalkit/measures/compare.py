@@ -2,133 +2,177 @@
 
 import heapq
 import logging
-from itertools import count
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from evalkit.errors import EvalkitError
-from evalkit.measures.score import Scored, build_record, prepare, score_all, score_documents
-from evalkit.measures.session import Session
+from evalkit.engine.jobs import Values
+from evalkit.errors import EvalkitError, NoTokenizerError
+from evalkit.measures import budget
+from evalkit.measures.score import build_record, prepare, reading_of, request_for, score_documents, score_prepared
+from evalkit.measures.session import Session, require_budget
 from evalkit.measures.tally import SumsBuilder, Tally
-from evalkit.models.tokens import Tokenizer
-from evalkit.options import OF_ONE_MODEL, CompareOptions, ScoreOptions, TextOptions
+from evalkit.measures.windows import Window
+from evalkit.models.tokens import Encoded, Tokenizer
+from evalkit.options import OF_ONE_MODEL, CompareOptions, ScoreOptions, TextOptions, flag_of
 from evalkit.records.comparison import compare_records
 from evalkit.records.schema import CompareRecord, Comparison, Divergence, ScoreSettings, TokenGap, digest
 from evalkit.records.statistics import ENOUGH_DOCUMENTS, Resampled
 
 if TYPE_CHECKING:
-    from evalkit.engine.engine import Engine
+    from evalkit.engine.engine import Engine, Request
 
 log = logging.getLogger(__name__)
 
-_WORST_TOKENS, _CONTEXT_BYTES = 10, 60
-_WINDOW_SETTINGS = {"protocol", "ctx", "stride", "bos", "max_windows"}
+_WORST_TOKENS, _CONTEXT_BYTES, _SAMPLE = 10, 60, 2**14
+_WINDOW_SETTINGS = {"protocol", "ctx", "stride", "bos", "max_windows", "chat", "score_on"}
+_OF_THE_COMMAND = {"memory", "vram", "out", "force", "progress", "publish_text"}
+SetUp = tuple[Session, ScoreSettings]
 
 
 def compare_set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> Comparison:
-    given = options.model_dump(exclude_unset=True, exclude={"against"})
-    changes = dict(options.against)
-    other_model, other_tokenizer = changes.pop("model", model), changes.pop("tokenizer", None)
-    if other_model is model and other_tokenizer is None:
-        other_tokenizer = tokenizer
-    if unpairable := changes.keys() & TextOptions.model_fields.keys():
-        raise EvalkitError(f"--against cannot change {min(unpairable)}: both set-ups must read the same text.")
-    kept = {name: value for name, value in given.items() if other_model is model or name not in OF_ONE_MODEL}
-    sides = (
-        (model, tokenizer, ScoreOptions.parse(given)),
-        (other_model, other_tokenizer, ScoreOptions.parse(kept | changes)),
-    )
-    (session, wanted), (other, other_wanted) = (prepare(*side) for side in sides)
-    if len(wanted) > 1 or len(other_wanted) > 1:
-        raise EvalkitError("A comparison is between two set-ups. Give each one --ctx and one --extend.")
-    settings, other_settings = wanted[0], other_wanted[0]
+    first, second = _set_ups(model, tokenizer, options)
+    (session, settings), (other, other_settings) = first, second
     key = digest("compare", session.key("score", settings), other.key("score", other_settings))
-    can_reuse = other.can_reuse(other_settings)
-    if can_reuse and (stored := session.stored(CompareRecord, key, settings)):
+    session.companions.append(other)
+    if stored := session.stored(CompareRecord, key, settings, other_settings):
         return stored.comparison
-    if reason := _why_not_by_token(session, settings, other, other_settings):
+    if reason := _why_not_by_token(first, second):
         log.info("No KL divergence: %s.", reason)
-        return compare_records(*(score_all(*side)[0] for side in sides))
-    record = _measure(session, settings, other, other_settings, key)
-    session.save(record)
+        session.companions.clear()
+        runs = [partial(_score_alone, *set_up) for set_up in (first, second)]
+        return compare_records(*budget.in_turn(runs))
+    record = session.save(_measure(first, second, key), settings, other_settings)
     session.finish([key])
     return record.comparison
 
 
-def _why_not_by_token(
-    session: Session, settings: ScoreSettings, other: Session, other_settings: ScoreSettings
-) -> str | None:
-    if settings.ctx == "full" or settings.model_dump(include=_WINDOW_SETTINGS) != other_settings.model_dump(
-        include=_WINDOW_SETTINGS
-    ):
+def _set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> list[SetUp]:
+    given, changes = options.model_dump(exclude_unset=True, exclude={"against"}), dict(options.against)
+    if unpairable := changes.keys() & {*TextOptions.model_fields, "score_on"}:
+        raise EvalkitError(f"--against cannot change {min(unpairable)}: both set-ups must read the same text.")
+    if shared := changes.keys() & _OF_THE_COMMAND:
+        raise EvalkitError(f"--against cannot change {min(shared)}: {flag_of(min(shared))} is for the whole command.")
+    tokenizer = given.pop("tokenizer", tokenizer)
+    other_model = changes.pop("model", model)
+    is_same = other_model is model or (isinstance(model, str) and other_model == model)
+    kept = {name: value for name, value in given.items() if is_same or name not in OF_ONE_MODEL}
+    other_tokenizer = changes.pop("tokenizer", tokenizer if is_same else None)
+    other_options = ScoreOptions.parse(kept | changes)
+    first = prepare(model, tokenizer, ScoreOptions.parse(given))
+    corpus = first[0].corpus if other_options.protocol == options.protocol else None
+    try:
+        second = prepare(other_model, other_tokenizer, other_options, corpus)
+    except NoTokenizerError:  # Such as two checkpoints of one run. A model that has its own keeps it.
+        if tokenizer is None or other_tokenizer is not None:
+            raise
+        log.info("The second model has no tokenizer, so it takes the first's.")
+        second = prepare(other_model, tokenizer, other_options, corpus)
+    if len(first[1]) > 1 or len(second[1]) > 1:
+        raise EvalkitError("A comparison is between two set-ups. Give each one --ctx and one --extend.")
+    return [(session, settings) for session, (settings,) in (first, second)]
+
+
+def _score_alone(session: Session, settings: ScoreSettings, changes: dict[str, Any]) -> Any:
+    session.options = session.options.model_copy(update=changes)
+    return score_prepared(session, [settings])[0]
+
+
+def _why_not_by_token(first: SetUp, second: SetUp) -> str | None:
+    (session, settings), (other, other_settings) = first, second
+    windows = [its.model_dump(include=_WINDOW_SETTINGS) for its in (settings, other_settings)]
+    if settings.ctx == "full" or windows[0] != windows[1]:
         return "it needs one --ctx, as a number, and one stride, protocol and BOS for both set-ups"
-    mine, theirs = session.subject.tokenizer, other.subject.tokenizer
-    for chunk in session.corpus.chunks(2**20):
-        pairs = zip(mine.encode(chunk), theirs.encode(chunk), strict=True)
-        if not all(np.array_equal(one.ids, another.ids) for one, another in pairs):
-            return "the tokenizers cut the text differently"
-    return None
+
+    def cut_alike(documents: list[Any]) -> bool:
+        mine, theirs = (its.subject.tokenizer.encode(documents, reading_of(settings)) for its in (session, other))
+        return all(
+            np.array_equal(one.ids, its.ids) and np.array_equal(one.is_scored, its.is_scored)  # type: ignore[arg-type]
+            for one, its in zip(mine, theirs, strict=True)
+        )
+
+    # A sample first, because the whole text may be tokenised only once the budget is known to hold it.
+    sample = next(session.corpus.read())
+    if cut_alike([sample[:_SAMPLE] if isinstance(sample, str | np.ndarray) else sample]):
+        require_budget([(session, _requests(first, second)[0])])
+        if all(map(cut_alike, session.corpus.chunks(budget.CHUNK_BYTES))):
+            return None
+    return "the tokenizers cut the text differently"
 
 
-def _measure(
-    session: Session, settings: ScoreSettings, other: Session, other_settings: ScoreSettings, key: str
-) -> CompareRecord:
-    from evalkit.engine import devices
-    from evalkit.engine.comparer import WORKING_BYTES, Comparer
+def _requests(first: SetUp, second: SetUp) -> tuple["Request", "Request", int]:
+    """And the room that the first leaves for the second, which is the least that that one needs."""
+    from evalkit.engine.comparer import WORKING_BYTES
     from evalkit.engine.engine import least_memory
 
-    assert settings.ctx != "full"
-    ctx, longest = settings.ctx, session.longest_window(settings.ctx)
+    request, other_request = (request_for(session, [settings], records=3) for session, settings in (first, second))
+    other_request = replace(other_request, reserved=0)
+    room = least_memory(second[0].subject.source, other_request)
+    return replace(request, reserved=request.reserved + room + WORKING_BYTES), other_request, room
 
-    def both(first: "Engine") -> Comparer:
-        still_to_come = max(0, first.predicted_peak - room_for_other - devices.used_bytes(first.plan.device))
-        return Comparer(first, other.engine(other.request(other_settings, ctx, longest, reserved=still_to_come)))
 
-    room_for_other = least_memory(other.subject.source, other.request(other_settings, ctx, longest))
+def _measure(first: SetUp, second: SetUp, key: str) -> CompareRecord:
+    from evalkit.engine.comparer import Comparer
+
+    (session, settings), (other, other_settings) = first, second
+    request, other_request, room = _requests(first, second)
+    dropped: list[str] = []
+
+    def both(engine: "Engine") -> Comparer:
+        dropped.extend(engine.dropped)
+        return Comparer(
+            engine, other.engine(replace(other_request, baseline=engine.footprint.peak(engine.plan) - room))
+        )
+
     tallies = Tally(settings, session.text), Tally(other_settings, other.text)
-    gaps = _Gaps(session.subject.tokenizer, by_window=session.text.documents < ENOUGH_DOCUMENTS)
-    request = session.request(settings, ctx, longest, reserved=room_for_other + WORKING_BYTES)
+    gaps = _Gaps(session.subject.tokenizer, session.corpus.names)
     with session.running(request, [key], both, resumable=other.can_reuse(other_settings)) as runner:
-        for scored in score_documents(session, runner, [settings]):
-            values = [done.values.reshape(4, -1) for done in scored.results]
-            for side, tally in enumerate(tallies):
-                tally.add(scored.document, scored.windows, [its[side] for its in values])
-            gaps.add(scored, values)
+        for (document, _, window), done in score_documents(session, runner, [settings]):
+            if window and done:
+                values = done.values.reshape(4, -1)
+                for tally, losses in zip(tallies, values, strict=False):
+                    tally.add(document, window, losses)
+                gaps.add(document, window, values)
+            else:
+                for totals in (*tallies, gaps):
+                    totals.begin(document)
         run = session.describe_run(runner)
-    first = build_record(session, settings, tallies[0], run, [])
-    second = build_record(other, other_settings, tallies[1], run, [])
-    comparison = compare_records(first, second).model_copy(update={"divergence": gaps.summary()})
-    return CompareRecord(key=key, model=first.model, text=first.text, run=run, comparison=comparison)
+    run = run.model_copy(update={"dropped": list(dict.fromkeys(dropped + run.dropped))})
+    records = [build_record(*set_up, tally, run, []) for set_up, tally in zip((first, second), tallies, strict=True)]
+    comparison = compare_records(*records).model_copy(update={"divergence": gaps.summary()})
+    return CompareRecord(key=key, model=records[0].model, text=session.text, run=run, comparison=comparison)
 
 
 class _Gaps:
     """Running totals of the divergence, and the tokens where it is largest."""
 
-    def __init__(self, tokenizer: Tokenizer, by_window: bool) -> None:
-        self._tokenizer, self._by_window = tokenizer, by_window
-        self._kl, self._agreeing = SumsBuilder(), 0
-        self._numbers = count(1)
+    def __init__(self, tokenizer: Tokenizer, names: list[str]) -> None:
+        self._tokenizer, self._names, self._by_window = tokenizer, names, len(names) < ENOUGH_DOCUMENTS
+        self._kl = SumsBuilder()
+        self._agreeing = self._documents = 0
         self._worst: list[TokenGap] = []
 
-    def add(self, scored: Scored, values: list[np.ndarray]) -> None:
-        number = next(self._numbers)
-        if not values:
-            return
-        first, second, kl, agree = np.concatenate(values, axis=1)
-        tokens = np.concatenate([np.arange(window.scored.start, window.scored.stop) for window in scored.windows])
-        window_of = np.repeat(np.arange(len(values)), [len(window.scored) for window in scored.windows])
-        piece_of = window_of if self._by_window else np.zeros_like(window_of)
-        self._kl.add(piece_of[-1] + 1, piece_of, kl, np.zeros_like(piece_of))
+    def begin(self, document: Encoded) -> None:
+        self._documents += 1
+        self._kl.extend(not self._by_window)
+
+    def add(self, document: Encoded, window: Window, values: Values) -> None:
+        first, second, kl, agree = values
+        self._kl.extend(self._by_window)
+        self._kl.add(-1, kl, 0)
         self._agreeing += int(agree.sum())
-        data, edges = scored.document.text.encode(), scored.document.edges
-        for place in np.argsort(-kl, kind="stable")[:_WORST_TOKENS]:
-            start = int(edges[tokens[place]])
+        to_beat = self._worst[-1].kl if len(self._worst) == _WORST_TOKENS else 0
+        for place in np.argsort(-kl, kind="stable")[: min(_WORST_TOKENS, np.count_nonzero(kl > to_beat))]:
+            token = window.scored[place]
+            start = int(document.edges[token])
             self._worst.append(
                 TokenGap(
-                    document=number,
-                    context=data[max(0, start - _CONTEXT_BYTES) : start].decode(errors="ignore"),
-                    token=self._tokenizer.decode([scored.document.ids[tokens[place]]]),
+                    document=self._documents,
+                    document_name=self._names[self._documents - 1],
+                    context=document.data[max(0, start - _CONTEXT_BYTES) : start].decode(errors="ignore"),
+                    token=self._tokenizer.decode([document.ids[token]]),
                     kl=kl[place],
                     first=first[place],
                     second=second[place],
@@ -140,5 +184,5 @@ class _Gaps:
         return Divergence(
             kl=Resampled(self._kl.nats, self._kl.tokens).estimate(),
             top1_agreement=self._agreeing / sum(self._kl.tokens),
-            worst_tokens=[gap for gap in self._worst if gap.kl > 0],
+            worst_tokens=self._worst,
         )

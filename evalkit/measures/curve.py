@@ -1,22 +1,22 @@
 """`evalkit curve`: the same target tokens, scored with more and more context before them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evalkit.corpus.sources import open_corpus
-from evalkit.engine.jobs import Job, Values
+from evalkit.engine.jobs import Values
 from evalkit.errors import EvalkitError
 from evalkit.extend.choice import parse_extension
-from evalkit.measures.session import Session, for_record
+from evalkit.measures import budget
+from evalkit.measures.key_tokens import key_model_settings, key_tokens
+from evalkit.measures.session import Session, for_record, require_budget
+from evalkit.measures.spans import Span, choose_spans
 from evalkit.measures.tally import exp_or_none
-from evalkit.measures.windows import Window
-from evalkit.models.tokens import Encoded
 from evalkit.options import CurveOptions
 from evalkit.records.curves import resample_spans
 from evalkit.records.schema import (
@@ -26,141 +26,168 @@ from evalkit.records.schema import (
     CurveSettings,
     Extension,
     PositionBin,
+    Run,
     Settings,
+    SpanLosses,
 )
 
+if TYPE_CHECKING:
+    from evalkit.engine.engine import Request
+
 _MOST_TARGETS = 512
-# LongPPL's key tokens (Fang et al.): easy with the long context, and much harder with the short one.
-_KEY_LOSS_UNDER, _KEY_GAIN_OVER = 2.0, 2.0
-
-
-@dataclass(frozen=True)
-class Span:
-    document: int
-    encoded: Encoded
-    targets: range
-
-    def job(self, ctx: int, bos_id: int | None, score_all: bool = False) -> Job:
-        bos = bos_id is not None
-        start = max(0, self.targets.stop - ctx + bos)
-        scored = range(start + (not bos), self.targets.stop) if score_all else self.targets
-        return Window(start, self.targets.stop, scored, bos).job(self.encoded.ids, bos_id)
-
-    @property
-    def edges(self) -> NDArray[np.int64]:
-        return self.encoded.edges[self.targets.start : self.targets.stop + 1]
 
 
 def curve_all(model: Any, tokenizer: Any, options: CurveOptions) -> list[CurveRecord]:
     """One record for each extension, which is resolved once, for the longest context."""
     if len(options.ctx) < 2:
         raise EvalkitError("A curve needs at least two contexts, as in --ctx 256,1k,4k.")
-    targets = options.targets or min(options.ctx[0] // 2, _MOST_TARGETS)
-    if targets >= options.ctx[0]:
-        raise EvalkitError(f"{targets} targets leave no context at --ctx {options.ctx[0]}. Use fewer --targets.")
     extensions = [parse_extension(text) for text in options.extend]
-    session = Session(model, tokenizer, options, open_corpus(options))
-    reference = session.for_other_model(options.key_model) if options.key_model else None
-    lines = dict.fromkeys(
-        CurveSettings(
-            **dict(session.subject.settings(extension, options.ctx[-1])),
+    (corpus := open_corpus(options)).require("text", "token ids", purpose="a curve")
+    return _Curves(Session(model, tokenizer, options, corpus), options).records(extensions)
+
+
+class _Curves:
+    """The lines of one command. They share their spans, their key tokens and the unpatched model's baseline."""
+
+    def __init__(self, session: Session, options: CurveOptions) -> None:
+        self._session, self._options = session, options
+        self._reference = session.for_other_model(options.key_model) if options.key_model else None
+        # The baseline has the contexts at which the unpatched model is known to work, and the longest of all such.
+        known = min(session.subject.known_length or options.ctx[-1], options.ctx[-1])
+        self._baseline_contexts = (*(ctx for ctx in options.ctx if ctx < known), known)
+        shortest = self._baseline_contexts[0]
+        self._targets = options.targets or min(shortest // 2, _MOST_TARGETS)
+        if not 0 < self._targets < shortest:
+            raise EvalkitError(f"{self._targets} targets leave no context in {shortest} tokens. Use fewer --targets.")
+
+    def records(self, extensions: list[Extension]) -> list[CurveRecord]:
+        session = self._session
+        keys = {settings: session.key("curve", settings) for settings in map(self._settings, extensions)}
+        found = {its: record for its, key in keys.items() if (record := session.stored(CurveRecord, key, its))}
+        # The unpatched line goes first, because it brings the baseline.
+        missing = sorted((its for its in keys if its not in found), key=lambda its: its.extension.method != "none")
+        if missing:
+            unpatched = missing[0].model_copy(update={"extension": Extension()})
+            runs = [(session, self._request(its, its.ctx[-1])) for its in missing]
+            require_budget([*runs, *([(self._reference, self._reference_request)] if self._reference else [])])
+            baseline = next((record.baseline for record in found.values()), None)
+            if baseline is None and missing[0] != unpatched:
+                baseline = self._baseline(self._score(unpatched, self._baseline_contexts, self._shared_keys)[0])
+            for settings in missing:
+                found[settings] = session.save(self._measure(settings, keys[settings], baseline), settings)
+                baseline = found[settings].baseline
+                session.finish([keys[settings]])
+            session.finish(self._shared_keys)
+            session.finish(["key tokens", *self._shared_keys])
+        return [found[settings] for settings in keys]
+
+    def _settings(self, extension: Extension) -> CurveSettings:
+        options = self._options
+        return CurveSettings(
+            **dict(self._session.subject.settings(extension, options.ctx[-1])),
             ctx=options.ctx,
             spans=options.spans,
-            targets=targets,
-            key_model=reference.subject.info.fingerprint if reference else None,
+            targets=self._targets,
+            key_model=self._reference.subject.info.fingerprint if self._reference else None,
+            seed=options.seed or None,
         )
-        for extension in extensions
-    )
-    keys = {settings: session.key("curve", settings) for settings in lines}
-    spans = cache(lambda: _choose_spans(session, options.ctx[-1], options.spans, targets, next(iter(lines)).bos))
-    key_tokens = cache(lambda: _key_tokens(reference, spans(), options.ctx, list(keys.values())) if reference else None)
-    records = []
-    for settings, key in keys.items():
-        record = (
-            None if reference and not reference.subject.can_be_keyed else session.stored(CurveRecord, key, settings)
+
+    @cached_property
+    def _shared_keys(self) -> list[str]:
+        """They name the journal of the work that all lines share."""
+        return ["baseline", self._session.key("curve", self._settings(Extension()))]
+
+    def _host_bytes(self) -> int:
+        session, options = self._session, self._options
+        contexts = {*options.ctx, *self._baseline_contexts}
+        # Each span also keeps its longest window's tokens and text.
+        jobs = budget.for_jobs(options.spans * (sum(contexts) + options.ctx[-1]), options.spans * len(contexts))
+        sessions = (session, *session.companions)
+        return jobs + max(budget.for_tokenising(session.corpus, one.subject.tokenizer) for one in sessions)
+
+    def _request(self, settings: Settings, ctx: int) -> "Request":
+        return self._session.request(settings, ctx, self._host_bytes())
+
+    @cached_property
+    def _reference_request(self) -> "Request":
+        assert self._reference is not None
+        request = self._reference.request(*key_model_settings(self._reference, self._options.ctx), self._host_bytes())
+        return replace(request, baseline=self._session.baseline)
+
+    @cached_property
+    def _spans(self) -> list[Span]:
+        options, bos = self._options, self._settings(Extension()).bos
+        session = self._session
+        return choose_spans(
+            session.corpus, session.subject.tokenizer, options.ctx[-1], self._targets, options.spans, options.seed, bos
         )
-        records.append(record or _measure(session, settings, key, spans(), key_tokens, reference))
-        session.finish([key])
-    if reference:
-        reference.finish(["key tokens", *keys.values()])
-    return records
 
+    @cached_property
+    def _is_key(self) -> NDArray[np.bool_] | None:
+        if self._reference is None:
+            return None
+        keys = ["key tokens", *self._shared_keys]
+        return key_tokens(self._reference, self._reference_request, self._spans, self._options.ctx[0], keys)
 
-def _choose_spans(session: Session, longest: int, wanted: int, targets: int, bos: bool) -> list[Span]:
-    """Spread evenly over the first documents that are long enough, each with `longest` tokens up to its end."""
-    documents: list[tuple[int, Encoded]] = []
-    most = 0
-    for index, text in enumerate(session.corpus.read()):
-        if len(documents) < wanted:
-            (encoded,) = session.subject.tokenizer.encode([text], bos)
-            most = max(most, len(encoded.ids))
-            if len(encoded.ids) >= longest:
-                documents.append((index, encoded))
-    if not documents:
-        raise EvalkitError(
-            f"No document has {longest:,} tokens: the longest has {most:,}. Use shorter contexts, "
-            "or longer texts such as --data pg19."
+    def _score(
+        self, settings: Settings, contexts: tuple[int, ...], keys: list[str]
+    ) -> tuple[dict[int, list[Values]], Run]:
+        """Each span's losses, by context. With the curve's longest context, all of a window's tokens are scored."""
+        from evalkit.engine.scorer import Scorer
+
+        session, spans, longest = self._session, self._spans, self._options.ctx[-1]
+        bos_id = session.subject.tokenizer.bos_id() if settings.bos else None
+        jobs = [span.job(ctx, bos_id, score_all=ctx == longest) for ctx in contexts for span in spans]
+        with session.running(self._request(settings, contexts[-1]), keys, Scorer) as runner:
+            results = iter(runner.run(jobs))
+            run = session.describe_run(runner)
+        return {ctx: [next(results).values for _ in spans] for ctx in contexts}, run
+
+    def _of_targets(self, windows: list[Values]) -> NDArray[np.float64]:
+        """[spans, targets]"""
+        return np.array([values[-self._targets :] for values in windows], np.float64)
+
+    def _baseline(self, results: dict[int, list[Values]]) -> list[SpanLosses]:
+        sums = {ctx: self._of_targets(results[ctx]).sum(axis=1) for ctx in self._baseline_contexts}
+        return [SpanLosses(ctx=ctx, span_nats=nats.round(6).tolist()) for ctx, nats in sums.items()]
+
+    def _measure(self, settings: CurveSettings, key: str, baseline: list[SpanLosses] | None) -> CurveRecord:
+        session, spans, is_key = self._session, self._spans, self._is_key
+        contexts = tuple(sorted({*settings.ctx, *(() if baseline else self._baseline_contexts)}))
+        results, run = self._score(settings, contexts, [key])
+        losses = np.array([self._of_targets(results[ctx]) for ctx in settings.ctx])
+        documents = [span.document for span in spans]
+        resampled = resample_spans(losses.sum(axis=2), documents, settings.targets)
+        beaten = resampled.beaten_by()
+        return CurveRecord(
+            key=key,
+            model=session.subject.info,
+            text=session.text,
+            run=run,
+            settings=for_record(settings),
+            metrics=CurveMetrics(
+                saturation_ctx=next(ctx for row, ctx in enumerate(settings.ctx) if not beaten[row, row:].any()),
+                documents=len(set(documents)),
+                spans=len(spans),
+                tokens_scored=len(spans) * settings.targets,
+                key_model=self._reference.subject.info.name if self._reference else None,
+                key_tokens=None if is_key is None else int(is_key.sum()),
+            ),
+            points=[
+                CurvePoint(
+                    ctx=ctx,
+                    loss=resampled.estimate(row),
+                    gain=resampled.difference(0, row),
+                    long_ppl=exp_or_none(losses[row][is_key].mean()) if is_key is not None and is_key.any() else None,
+                    span_nats=losses[row].sum(axis=1).round(6).tolist(),
+                )
+                for row, ctx in enumerate(settings.ctx)
+            ],
+            positions=_by_position(results[settings.ctx[-1]]),
+            span_documents=documents,
+            span_starts=[span.start for span in spans],
+            baseline=baseline or self._baseline(results),
         )
-    room = [(len(encoded.ids) - longest) // targets + 1 for _, encoded in documents]
-    turns = sorted((turn, place) for place, count in enumerate(room) for turn in range(min(count, wanted)))
-    counts = np.bincount([place for _, place in turns[:wanted]], minlength=len(documents))
-    return [
-        Span(index, encoded, range(stop - targets, stop))
-        for (index, encoded), count in zip(documents, counts, strict=True)
-        for stop in np.linspace(len(encoded.ids), longest, count).astype(int).tolist()[::-1]
-    ]
-
-
-def _measure(
-    session: Session,
-    settings: CurveSettings,
-    key: str,
-    spans: list[Span],
-    key_tokens: Callable[[], NDArray[np.bool_] | None],
-    reference: Session | None,
-) -> CurveRecord:
-    from evalkit.engine.scorer import Scorer
-
-    is_key, longest = key_tokens(), settings.ctx[-1]
-    bos_id = session.subject.tokenizer.bos_id() if settings.bos else None
-    jobs = [span.job(ctx, bos_id, score_all=ctx == longest) for ctx in settings.ctx for span in spans]
-    with session.running(session.request(settings, longest), [key], Scorer) as runner:
-        results = [done.values for done in runner.run(jobs)]
-        run = session.describe_run(runner)
-    losses = np.array([values[-settings.targets :] for values in results], np.float64)
-    losses = losses.reshape(len(settings.ctx), len(spans), settings.targets)
-    documents = [span.document for span in spans]
-    resampled = resample_spans(losses.sum(axis=2), documents, settings.targets)
-    beaten = resampled.beaten_by()
-    record = CurveRecord(
-        key=key,
-        model=session.subject.info,
-        text=session.text,
-        run=run,
-        settings=for_record(settings),
-        metrics=CurveMetrics(
-            saturation_ctx=next(ctx for row, ctx in enumerate(settings.ctx) if not beaten[row, row:].any()),
-            documents=len(set(documents)),
-            spans=len(spans),
-            tokens_scored=len(spans) * settings.targets,
-            key_model=reference.subject.info.name if reference else None,
-            key_tokens=None if is_key is None else int(is_key.sum()),
-        ),
-        points=[
-            CurvePoint(
-                ctx=ctx,
-                loss=resampled.estimate(row),
-                gain=resampled.difference(0, row),
-                long_ppl=exp_or_none(losses[row][is_key].mean()) if is_key is not None and is_key.any() else None,
-                span_nats=losses[row].sum(axis=1).round(6).tolist(),
-            )
-            for row, ctx in enumerate(settings.ctx)
-        ],
-        positions=_by_position(results[-len(spans) :]),
-        span_documents=documents,
-    )
-    session.save(record)
-    return record
 
 
 def _by_position(windows: list[Values]) -> list[PositionBin]:
@@ -170,52 +197,3 @@ def _by_position(windows: list[Values]) -> list[PositionBin]:
     edges = [1, *(edge for power in range(8, 50) if (edge := round(2 ** (power / 2))) < stop), stop]
     parts = [(start, end, losses[:, start - 1 : end - 1]) for start, end in pairwise(edges)]
     return [PositionBin(start=start, stop=end, loss=part.mean(), tokens=part.size) for start, end, part in parts]
-
-
-def _reference_settings(reference: Session, contexts: tuple[int, ...]) -> tuple[Settings, int]:
-    """The reference runs unpatched, so its long context is at most its trained length."""
-    long = min(contexts[-1], reference.subject.info.trained_ctx or contexts[-1])
-    if long <= contexts[0]:
-        raise EvalkitError(
-            f"The key model was trained on {long} tokens, no more than the shortest context. Give a longer one."
-        )
-    return reference.subject.settings(Extension(), long), long
-
-
-def _key_tokens(reference: Session, spans: list[Span], contexts: tuple[int, ...], keys: list[str]) -> NDArray[np.bool_]:
-    """[spans, targets]: which tokens lie wholly inside text that the reference marks as key."""
-    from evalkit.engine.scorer import Scorer
-
-    settings, long = _reference_settings(reference, contexts)
-    tokenizer = reference.subject.tokenizer
-    bos_id = tokenizer.bos_id() if settings.bos else None
-    texts = {span.document: span.encoded.text for span in spans}
-    encoded = dict(zip(texts, tokenizer.encode(list(texts.values())), strict=True))
-    theirs = [_same_text(span, encoded[span.document]) for span in spans]
-    # Its tokenizer may need more tokens for the targets; the short context before them stays the same.
-    before = contexts[0] - len(spans[0].targets)
-    sizes = [(min(long, len(span.targets) + before), long) for span in theirs]
-    if any(len(span.targets) >= long for span in theirs):
-        raise EvalkitError("The targets do not fit the key model's context. Use fewer --targets.")
-    jobs = [span.job(ctx, bos_id) for span, pair in zip(theirs, sizes, strict=True) for ctx in pair]
-    with reference.running(reference.request(settings, long), ["key tokens", *keys], Scorer) as runner:
-        losses = [done.values for done in runner.run(jobs)]
-    return np.array(
-        [
-            carry_over((far < _KEY_LOSS_UNDER) & (near - far > _KEY_GAIN_OVER), their.edges, span.edges)
-            for span, their, near, far in zip(spans, theirs, losses[::2], losses[1::2], strict=True)
-        ]
-    )
-
-
-def _same_text(span: Span, encoded: Encoded) -> Span:
-    """Another tokenizer's tokens that overlap the span's targets."""
-    start = max(1, int(np.searchsorted(encoded.edges, span.edges[0], side="right")) - 1)
-    stop = max(start + 1, int(np.searchsorted(encoded.edges, span.edges[-1])))
-    return Span(span.document, encoded, range(start, stop))
-
-
-def carry_over(marked: NDArray[np.bool_], edges: NDArray[np.int64], onto: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """Which tokens with the byte edges `onto` lie wholly inside marked tokens with the byte edges `edges`."""
-    marked_before = np.interp(onto, edges, np.append(0, np.cumsum(marked * np.diff(edges))))
-    return (np.diff(onto) > 0) & (np.diff(marked_before) >= np.diff(onto) - 1e-6)

@@ -6,12 +6,16 @@ from pydantic import BaseModel
 
 from evalkit.errors import EvalkitError
 from evalkit.extend.choice import parse_extension
+from evalkit.host import Limit
+from evalkit.measures.budget import ROUND_TOKENS, ROUND_WINDOWS, for_jobs
 from evalkit.measures.subject import default_ctx, resolve_settings
 from evalkit.models.saved import find_saved
 from evalkit.options import Dtype, PlanOptions
+from evalkit.units import MIB
 
 # A loaded tokenizer's memory for each entry of its vocabulary.
 _TOKENIZER_BYTES_EACH = 900
+_TEXT_BYTES = 40 * MIB  # For a text like WikiText, whose documents are articles.
 
 
 class PlanReport(BaseModel):
@@ -49,12 +53,13 @@ def plan(model: Any, **options: Any) -> PlanReport:
     settings = resolve_settings(facts, asked, extension, ctx, "auto")
     imagined = asked.device and asked.memory
     chosen = devices.parse_devices(asked.device) if asked.device and imagined else devices.choose_devices(asked.device)
-    budget = asked.memory or min(map(devices.usable_bytes, chosen))
+    limit = Limit(asked.memory, "--memory") if asked.memory else devices.memory_limit(chosen, None)
     baseline = devices.CUDA_OVERHEAD if chosen[0].type == "cuda" else 0
     if chosen[0].type == "cpu":
         baseline = devices.used_bytes(chosen[0]) + _TOKENIZER_BYTES_EACH * text_config(source.structure).vocab_size
-    footprint = expected_footprint(source, Request(settings, ctx, ctx, chosen, budget), baseline)
-    best = fitting_plans(footprint, settings.dtype, chosen, budget)[0]
+        baseline += for_jobs(ROUND_TOKENS + ctx, ROUND_WINDOWS) + _TEXT_BYTES
+    footprint = expected_footprint(source, Request(settings, ctx, ctx, chosen, asked.memory, baseline))
+    best = fitting_plans(footprint, settings.dtype, chosen, limit)[0]
     return PlanReport(
         model=saved.public_name,
         parameters=facts.parameters,
@@ -69,5 +74,5 @@ def plan(model: Any, **options: Any) -> PlanReport:
         widen_on_use=best.widen_on_use,
         streamed_layers=best.streamed_layers,
         predicted_peak_bytes=footprint.peak(best),
-        memory_budget_bytes=budget,
+        memory_budget_bytes=limit.bytes,
     )

@@ -66,6 +66,7 @@ class Protocol:
     default_stride: Callable[[int], int]
     bos: Literal["if used", "if added", "always"]
     has_stride: bool = True
+    marks_are_text: bool = True  # Text that spells a special token is not read as that token.
 
     @property
     def is_one_document(self) -> bool:
@@ -74,8 +75,8 @@ class Protocol:
 
 PROTOCOLS = {
     "sliding": Protocol(sliding, "documents", "validation", 2048, lambda ctx: ctx // 2, "if used"),
-    "hf-guide": Protocol(hf_guide, "rows", "test", None, lambda ctx: min(512, ctx), "if added"),
-    "gptq": Protocol(gptq, "rows", "test", 2048, lambda ctx: ctx, "if added", has_stride=False),
-    "lm-eval": Protocol(lm_eval, "pages", "test", None, lambda ctx: ctx, "always"),
+    "hf-guide": Protocol(hf_guide, "rows", "test", None, lambda ctx: min(512, ctx), "if added", marks_are_text=False),
+    "gptq": Protocol(gptq, "rows", "test", 2048, lambda ctx: ctx, "if added", has_stride=False, marks_are_text=False),
+    "lm-eval": Protocol(lm_eval, "pages", "test", None, lambda ctx: ctx, "always", marks_are_text=False),
     "llama-cpp": Protocol(llama_cpp, "raw", "test", 512, lambda ctx: ctx, "if added", has_stride=False),
 }

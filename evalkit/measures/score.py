@@ -1,50 +1,64 @@
 """`evalkit score`: the loss of a text, window by window."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
 
 from evalkit.corpus.documents import Corpus, as_bytes
 from evalkit.corpus.sources import open_corpus
 from evalkit.engine.jobs import Done
 from evalkit.errors import EvalkitError
 from evalkit.extend.choice import parse_extension
+from evalkit.measures import budget
 from evalkit.measures.protocols import PROTOCOLS
-from evalkit.measures.session import Session, for_record
+from evalkit.measures.session import Session, for_record, require_budget
 from evalkit.measures.subject import default_ctx
 from evalkit.measures.tally import Tally
 from evalkit.measures.windows import Window
-from evalkit.models.tokens import Encoded
+from evalkit.models.tokens import Encoded, Reading
 from evalkit.options import ScoreOptions
 from evalkit.records.schema import Extension, Run, ScoreRecord, ScoreSettings, digest
 
 if TYPE_CHECKING:
+    from evalkit.engine.engine import Request
     from evalkit.engine.runner import Runner
 
-# Text and windows are taken this much at a time, so memory does not grow with the corpus.
-_CHUNK_BYTES = 2**21
-_ROUND_TOKENS = 2**21
 _DEFAULT_PIECE = 512
 
 
-class Scored(NamedTuple):
-    """One document under one of the settings."""
+class Step(NamedTuple):
+    """A window on a document. Each document first comes once without one, for it may have none."""
 
-    settings: ScoreSettings
     document: Encoded
-    windows: list[Window]
-    results: list[Done]
+    settings: int  # Their place among those that are scored together.
+    window: Window | None
 
 
 def score_all(model: Any, tokenizer: Any, options: ScoreOptions, corpus: Corpus | None = None) -> list[ScoreRecord]:
     """One record for each extension and context. `corpus` stands in for the options' text."""
-    session, wanted = prepare(model, tokenizer, options, corpus)
-    by_model: dict[str, list[ScoreSettings]] = defaultdict(list)
+    return score_prepared(*prepare(model, tokenizer, options, corpus))
+
+
+def score_prepared(session: Session, wanted: list[ScoreSettings]) -> list[ScoreRecord]:
+    keys = {settings: session.key("score", settings) for settings in wanted}
+    records = {its: found for its, key in keys.items() if (found := session.stored(ScoreRecord, key, its))}
+    # Contexts that run on the same model share its loading, and windows that begin alike.
+    groups: dict[str, list[ScoreSettings]] = defaultdict(list)
     for settings in wanted:
         # A user's extension is told the context, so each context is another model.
-        by_model[digest(settings.extension, settings.extension.is_custom and settings.ctx)].append(settings)
-    records = {its: record for group in by_model.values() for its, record in _score_group(session, group).items()}
+        groups[digest(settings.extension, settings.extension.is_custom and settings.ctx)].append(settings)
+    runs = [(group, [settings for settings in group if settings not in records]) for group in groups.values()]
+    if len(records) < len(wanted):
+        require_budget((session, request_for(session, missing, len(wanted))) for _, missing in runs if missing)
+    for group, missing in runs:
+        its_keys = [keys[settings] for settings in group]
+        if missing:
+            records |= _measure(session, missing, request_for(session, missing, len(wanted)), its_keys)
+        session.finish(its_keys)
     return [records[settings] for settings in wanted]
 
 
@@ -64,6 +78,12 @@ def prepare(
     if options.ctx == "full" and options.protocol != "sliding":
         raise EvalkitError(f"The {options.protocol} protocol has windows of a set length. Give --ctx a number.")
     session = Session(model, tokenizer, options, corpus or corpus_of(options))
+    if options.protocol != "sliding":
+        session.corpus.require("text", "token ids", purpose=f"the {options.protocol} protocol")
+    options.refuse([] if session.corpus.has_unscored_parts else ["score_on"], "without chats or labelled ids")
+    options.refuse([] if "chats" in session.corpus.kinds else ["chat"], "without chats or completions")
+    if options.chat == "yes" and not session.subject.info.has_chat_template:
+        raise EvalkitError("The tokenizer has no chat template. Leave out --chat.")
     contexts: tuple[int | Literal["full"], ...] = ("full",) if options.ctx == "full" else options.ctx or ()
     contexts = contexts or (default_ctx(session.subject.info, options, protocol.largest_default_ctx),)
     return session, list(dict.fromkeys(_settings(session, options, one, ctx) for one in extensions for ctx in contexts))
@@ -73,11 +93,12 @@ def _settings(
     session: Session, options: ScoreOptions, extension: Extension, ctx: int | Literal["full"]
 ) -> ScoreSettings:
     protocol, info = PROTOCOLS[options.protocol], session.subject.info
+    chat = (options.chat != "no" and info.has_chat_template) if "chats" in session.corpus.kinds else None
     if ctx == "full":
         length_matters = info.max_ctx is not None or extension.method != "none"
         stride, longest = (
             options.stride or _DEFAULT_PIECE,
-            session.longest_document + 1 if length_matters else 2,
+            session.longest_document(Reading(template=chat is not False)) + 1 if length_matters else 2,
         )
     else:
         stride, longest = options.stride or protocol.default_stride(ctx), ctx
@@ -88,46 +109,51 @@ def _settings(
     shared = dict(session.subject.settings(extension, longest))
     if options.bos == "auto" and protocol.bos != "if used":
         shared["bos"] = protocol.bos == "always" or info.adds_bos
+    if options.bos == "auto" and chat:  # The template decides.
+        shared["bos"] = info.template_has_bos
+    shared |= {"chat": chat, "score_on": options.score_on if session.corpus.has_unscored_parts else None}
     max_windows = options.limit if protocol.is_one_document else None
     return ScoreSettings(**shared, protocol=options.protocol, ctx=ctx, stride=stride, max_windows=max_windows)
 
 
-def _score_group(session: Session, group: list[ScoreSettings]) -> dict[ScoreSettings, ScoreRecord]:
-    """Contexts that run on the same model share its loading, and windows that begin alike."""
-    keys = {settings: session.key("score", settings) for settings in group}
-    records = {its: found for its, key in keys.items() if (found := session.stored(ScoreRecord, key, its))}
-    if missing := [settings for settings in group if settings not in records]:
-        records |= _measure(session, missing, list(keys.values()))
-    session.finish(list(keys.values()))
-    return records
+def reading_of(settings: ScoreSettings) -> Reading:
+    marks_are_text = PROTOCOLS[settings.protocol].marks_are_text
+    return Reading(settings.bos, marks_are_text, settings.chat is not False, settings.score_on == "all")
 
 
-def _measure(session: Session, missing: list[ScoreSettings], keys: list[str]) -> dict[ScoreSettings, ScoreRecord]:
+def request_for(session: Session, together: list[ScoreSettings], records: int) -> "Request":
+    """`records` is how many the command holds in the end."""
+    longest = max(together, key=lambda settings: settings.ctx)
+    reading = reading_of(longest)._replace(bos=False)
+    window = (
+        session.longest_document(reading) + 1 if longest.ctx == "full" else session.longest_window(longest.ctx, reading)
+    )
+    host_bytes = budget.for_scoring(session.corpus, session.subject.tokenizer, window * session.ranks.size, records)
+    if longest.ctx == "full":
+        return session.request(longest, window, host_bytes, longest.stride, cached_tokens=window)
+    return session.request(longest, longest.ctx, host_bytes, window)
+
+
+def _measure(
+    session: Session, missing: list[ScoreSettings], request: "Request", keys: list[str]
+) -> dict[ScoreSettings, ScoreRecord]:
     from evalkit.engine.pieces import PieceScorer
     from evalkit.engine.scorer import Scorer
 
-    longest = max(missing, key=lambda settings: settings.ctx)
-    if longest.ctx == "full":
-        whole = session.longest_document + 1
-        running = session.running(session.request(longest, whole, longest.stride, whole), keys, PieceScorer)
-    else:
-        running = session.running(
-            session.request(longest, longest.ctx, session.longest_window(longest.ctx)), keys, Scorer
-        )
-    tallies = {settings: Tally(settings, session.text) for settings in missing}
-    seconds = dict.fromkeys(missing, 1e-9)
-    with running as runner:
-        for scored in score_documents(session, runner, missing):
-            tallies[scored.settings].add(scored.document, scored.windows, [done.values for done in scored.results])
-            seconds[scored.settings] += sum(done.seconds for done in scored.results)
-        runs = {
-            settings: session.describe_run(runner, seconds[settings] / sum(seconds.values())) for settings in missing
-        }
-    records = {its: build_record(session, its, tallies[its], runs[its], missing) for its in missing}
-    for settings, record in records.items():
+    tallies, seconds = [Tally(settings, session.text) for settings in missing], [1e-9] * len(missing)
+    with session.running(request, keys, PieceScorer if missing[0].ctx == "full" else Scorer) as runner:
+        for (document, place, window), done in score_documents(session, runner, missing):
+            if window and done:
+                tallies[place].add(document, window, done.values)
+                seconds[place] += done.seconds
+            else:
+                tallies[place].begin(document)
+        runs = [session.describe_run(runner, its / sum(seconds)) for its in seconds]
+    records = {}
+    for settings, tally, run in zip(missing, tallies, runs, strict=True):
+        records[settings] = record = session.save(build_record(session, settings, tally, run, missing), settings)
         if session.store:
-            tallies[settings].save_losses(session.store.local(f"{record.key}.npy"))
-        session.save(record)
+            tally.save_losses(session.store.local(f"{record.key}.npy"))
     return records
 
 
@@ -142,42 +168,62 @@ def build_record(
         settings=for_record(settings),
         metrics=tally.metrics(),
         documents=tally.documents.build(),
-        blocks=tally.blocks.build(),
+        document_names=session.corpus.names,
+        blocks=tally.blocks(),
         shared_with_ctx=[other.ctx for other in together if other != settings],
     )
 
 
-def windows_of(length: int, settings: ScoreSettings) -> list[Window]:
+def windows_of(document: Encoded, settings: ScoreSettings) -> Iterator[Window]:
+    """Where only some tokens count, a window comes once for each run of them, and its runs share one pass."""
+    length = len(document.ids)
     ctx, stride = (length + 2, 1) if settings.ctx == "full" else (settings.ctx, settings.stride)
-    return list(islice(PROTOCOLS[settings.protocol].layout(length, ctx, stride, settings.bos), settings.max_windows))
+    for window in islice(PROTOCOLS[settings.protocol].layout(length, ctx, stride, settings.bos), settings.max_windows):
+        if document.is_scored is None:
+            yield window
+            continue
+        counts = document.is_scored[window.scored.start : window.scored.stop]
+        changes = window.scored.start + np.flatnonzero(np.diff(counts, prepend=False, append=False))
+        yield from (window._replace(scored=range(*run)) for run in changes.reshape(-1, 2).tolist())
 
 
-def score_documents(session: Session, runner: "Runner", wanted: list[ScoreSettings]) -> Iterator[Scored]:
-    tokenizer, first = session.subject.tokenizer, wanted[0]
-    bos_id = tokenizer.bos_id(or_eos=PROTOCOLS[first.protocol].bos == "always") if first.bos else None
-    for chunk in session.corpus.chunks(_CHUNK_BYTES):
-        scored = [
-            Scored(settings, document, windows_of(len(document.ids), settings), [])
-            for document in tokenizer.encode(chunk, first.bos)
-            for settings in wanted
-        ]
-        # Windows that start together stay together, so that the shorter can ride on the longer.
-        places = [(index, window) for index, one in enumerate(scored) for window in one.windows]
-        places.sort(key=lambda place: (place[0] // len(wanted), place[1].start))
+def score_documents(
+    session: Session, runner: "Runner", wanted: list[ScoreSettings]
+) -> Iterator[tuple[Step, Done | None]]:
+    """In the order of the text. Text and windows are taken a little at a time, so memory does not grow with them."""
+    tokenizer, first, protocol = session.subject.tokenizer, wanted[0], PROTOCOLS[wanted[0].protocol]
+    bos_id = tokenizer.bos_id(or_eos=protocol.bos == "always") if first.bos else None
+    for chunk in session.corpus.chunks(budget.CHUNK_BYTES):
         share = sum(len(as_bytes(document)) for document in chunk) / session.text.bytes
-        each_token = share / max(1, sum(window.length for _, window in places))
-        for part in _rounds(places):
-            jobs = [window.job(scored[index].document.ids, bos_id) for index, window in part]
-            finished = runner.run(jobs, each_token * sum(len(job.tokens) for job in jobs))
-            for (index, _), done in zip(part, finished, strict=True):
-                scored[index].results.append(done)
-        yield from scored
+        documents = tokenizer.encode(chunk, reading_of(first))
+        tokens = sum(window.length for one in documents for its in wanted for window in windows_of(one, its))
+        for steps in _rounds(_steps(documents, wanted), session.ranks.size):
+            jobs = [step.window.job(step.document.ids, bos_id) for step in steps if step.window]
+            finished = iter(runner.run(jobs, share * sum(len(job.tokens) for job in jobs) / max(1, tokens)))
+            yield from ((step, next(finished) if step.window else None) for step in steps)
 
 
-def _rounds(places: list[tuple[int, Window]]) -> Iterator[list[tuple[int, Window]]]:
-    start = tokens = 0
-    for stop, (_, window) in enumerate(places, 1):
-        tokens += window.length
-        if tokens >= _ROUND_TOKENS or stop == len(places):
-            yield places[start:stop]
-            start, tokens = stop, 0
+def _steps(documents: list[Encoded], wanted: list[ScoreSettings]) -> Iterator[Step]:
+    def under(place: int, document: Encoded) -> Iterator[Step]:
+        return (Step(document, place, window) for window in windows_of(document, wanted[place]))
+
+    for document in documents:
+        yield from (Step(document, place, None) for place in range(len(wanted)))
+        # Windows that start together stay together, so that the shorter can ride on the longer.
+        each = (under(place, document) for place in range(len(wanted)))
+        yield from heapq.merge(*each, key=lambda step: step.window.start if step.window else 0)
+
+
+def _rounds(steps: Iterator[Step], ranks: int) -> Iterator[list[Step]]:
+    """However long the windows are, a round has one for each rank."""
+    taken: list[Step] = []
+    tokens = windows = 0
+    for step in steps:
+        taken.append(step)
+        if step.window:
+            tokens, windows = tokens + step.window.length, windows + 1
+        if (tokens >= budget.ROUND_TOKENS and windows >= ranks) or len(taken) >= budget.ROUND_WINDOWS:
+            yield taken
+            taken, tokens, windows = [], 0, 0
+    if taken:
+        yield taken

@@ -2,8 +2,8 @@
 
 import logging
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.metadata import version
@@ -14,11 +14,16 @@ from evalkit.corpus.documents import Corpus
 from evalkit.engine import ranks
 from evalkit.engine.jobs import Worker
 from evalkit.engine.journal import Journal
-from evalkit.errors import EvalkitError
+from evalkit.errors import BudgetError, EvalkitError
+from evalkit.measures.budget import CHUNK_BYTES
+from evalkit.measures.recheck import fault_of
 from evalkit.measures.subject import DEFAULT_CTX, Subject
+from evalkit.models.tokens import Reading
 from evalkit.options import OF_ONE_MODEL, MeasureOptions
-from evalkit.records.schema import SCORING_VERSION, BaseRecord, Extension, Run, Settings, TextInfo, digest
-from evalkit.records.store import Store
+from evalkit.records.privacy import AnyRecord
+from evalkit.records.schema import SCORING_VERSION, Run, ScoreRecord, Settings, TextInfo, digest
+from evalkit.records.store import LOCAL, Store
+from evalkit.records.versions import FIRST_VERSION
 from evalkit.usercode import without_folders
 
 if TYPE_CHECKING:
@@ -29,8 +34,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _MOST_BYTES_A_TOKEN = 6
-_BYTES_A_TEXT_BYTE = 48  # Memory that a document takes while it is tokenised and tallied.
-AnyRecord = TypeVar("AnyRecord", bound=BaseRecord)
+_JOURNAL = "journal.sqlite"
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
@@ -45,65 +49,99 @@ class Session:
         # A live model is often scored by one rank of a training run, while the others wait elsewhere.
         self.ranks = ranks.Ranks() if self.subject.is_callers else ranks.join()
         self.store = store if self.ranks.leads else None
+        self.has_public_text = corpus.origin == "built in"
+        self._longest: dict[Reading, int] = {}
+        self.companions: list[Session] = []  # Other models that its records depend on.
 
     def for_other_model(self, model: str) -> "Session":
         """The same text, budget and folder, without the options that describe this model."""
         own = (*OF_ONE_MODEL, "tokenizer", "bos")
         options = self.options.model_copy(update={name: MeasureOptions.model_fields[name].default for name in own})
-        return Session(model, None, options, self.corpus)
+        self.companions.append(other := Session(model, None, options, self.corpus))
+        return other
 
     def key(self, kind: str, settings: Settings) -> str:
         """All that can change the number."""
-        return digest(SCORING_VERSION, kind, self.subject.info.fingerprint, self.text.sha256, settings)
+        return digest(FIRST_VERSION, kind, self.subject.info.fingerprint, self.text.sha256, settings)
 
-    def stored(self, kind: type[AnyRecord], key: str, settings: Settings) -> AnyRecord | None:
+    def can_reuse(self, settings: Settings) -> bool:
+        keyed = all(session.subject.can_be_keyed for session in (self, *self.companions))
+        return keyed and not settings.extension.is_custom
+
+    def stored(self, kind: type[AnyRecord], key: str, *set_ups: Settings) -> AnyRecord | None:
         if len(set(self.ranks.gather(key))) > 1:
             raise EvalkitError("The ranks do not have the same model, text and options. Give each the same.")
-        found = self.store.find(key) if self.store and self.can_reuse(settings) and not self.options.force else None
+        may_reuse = all(map(self.can_reuse, set_ups)) and not self.options.force
+        found = self.store.find(key) if self.store and may_reuse else None
         record = cast(AnyRecord | None, self.ranks.from_leader(found))
         if record is None:
             return None
+        if fault := fault_of(record, [one.subject for one in (self, *self.companions)], self.corpus):
+            log.info("The stored record of %s is outdated: %s. Measuring again.", self.subject.info.name, fault)
+            return None
         log.info("Using the stored record of %s; --force measures again.", self.subject.info.name)
+        # It may be of the same content by another name, or of an older version whose faults it is free of.
         model = self.subject.info.model_copy(update={"asked_revision": record.model.asked_revision})
-        if (record.model, record.text) != (model, self.text):  # The same content by another name.
-            record = record.model_copy(update={"model": model, "text": self.text})
-            self.save(record)
+        current = record.model_copy(update={"model": model, "text": self.text, "scoring_version": SCORING_VERSION})
+        if isinstance(current, ScoreRecord):
+            current = current.model_copy(update={"document_names": self.corpus.names})
+        if current != record or self.options.publish_text:
+            with suppress(OSError):  # A read-only folder still answers.
+                self.save(current, *set_ups)
+        return current
+
+    def save(self, record: AnyRecord, *set_ups: Settings) -> AnyRecord:
+        """Returns it as it was stored."""
+        if self.store:
+            record = record if all(map(self.can_reuse, set_ups)) else self.store.beside_earlier(record)
+            self.store.save(record, quotes_text=self.has_public_text or self.options.publish_text)
         return record
 
-    def longest_window(self, ctx: int) -> int:
+    def finish(self, keys: list[str]) -> None:
+        """Forget the run's finished jobs, now that its records are saved."""
+        if self.store:
+            with suppress(EvalkitError):  # The result stands, whatever state the journal is in.
+                Journal(self.store.folder / LOCAL / _JOURNAL, digest(SCORING_VERSION, keys)).clear()
+
+    def longest_window(self, ctx: int, reading: Reading) -> int:
         """A context longer than every document needs only the memory of the longest."""
         if ctx <= DEFAULT_CTX or self.corpus.longest_bytes > _MOST_BYTES_A_TOKEN * ctx:
-            return min(ctx, self.corpus.longest_bytes + 2)
-        return min(ctx, self.longest_document + 1)
+            # A template adds tokens to a chat, so that may have more of them than bytes.
+            return ctx if "chats" in self.corpus.kinds else min(ctx, self.corpus.longest_bytes + 2)
+        return min(ctx, self.longest_document(reading) + 1)
+
+    def longest_document(self, reading: Reading) -> int:
+        """In tokens."""
+        if reading not in self._longest:
+            counts = (self.subject.tokenizer.count(chunk, reading) for chunk in self.corpus.chunks(CHUNK_BYTES))
+            self._longest[reading] = max(map(max, counts))
+        return self._longest[reading]
 
     @cached_property
-    def longest_document(self) -> int:
-        """In tokens."""
-        encode = self.subject.tokenizer.encode
-        return max(len(one.ids) for chunk in self.corpus.chunks(2**18) for one in encode(chunk))
+    def devices(self) -> tuple["torch.device", ...]:
+        from evalkit.engine.devices import choose_devices
 
-    def save(self, record: BaseRecord) -> None:
-        if self.store:
-            self.store.save(record)
+        return choose_devices(self.options.device, self.subject.source.storage(fetch=False).loaded_on)
 
-    def _journal(self, keys: list[str], kept: bool) -> Journal:
-        path = self.store.local("journal.sqlite") if self.store else None
-        return Journal(path if kept else None, digest(keys))
+    @cached_property
+    def baseline(self) -> int:
+        """What the process holds before the first run. All of a command's runs are planned from this one figure."""
+        from evalkit.engine import devices
+
+        for session in (self, *self.companions):
+            _ = session.subject.source.structure, session.subject.tokenizer, session.devices
+        devices.release(self.devices[0])
+        return devices.used_bytes(self.devices[0])
 
     def request(
-        self,
-        settings: Settings,
-        ctx: int,
-        longest: int | None = None,
-        cached_tokens: int = 0,
-        reserved: int = 0,
+        self, settings: Settings, ctx: int, host_bytes: int, longest: int | None = None, cached_tokens: int = 0
     ) -> "Request":
-        from evalkit.engine.devices import choose_devices
+        """`host_bytes` is what the measure needs for its text and results. Only a budget for the CPU covers that."""
         from evalkit.engine.engine import Request
 
-        chosen = choose_devices(self.options.device, self.subject.source.storage(fetch=False).loaded_on)
-        reserved += _BYTES_A_TEXT_BYTE * self.corpus.longest_bytes if chosen[0].type == "cpu" else 0
-        return Request(settings, ctx, longest or ctx, chosen, self.options.memory, cached_tokens, reserved)
+        reserved = host_bytes if self.devices[0].type == "cpu" else 0
+        budget, baseline = self.options.memory, self.baseline
+        return Request(settings, ctx, longest or ctx, self.devices, budget, baseline, cached_tokens, reserved)
 
     def engine(self, request: "Request") -> "Engine":
         from evalkit.engine.engine import Engine
@@ -111,6 +149,8 @@ class Session:
         engine = Engine(self.subject.source, request, len(self.subject.tokenizer.inner))
         if self.options.progress:
             engine.announce()
+            for dropped in engine.dropped:
+                log.warning("Slower, without %s.", dropped)
         return engine
 
     @contextmanager
@@ -123,24 +163,35 @@ class Session:
     ) -> Iterator["Runner"]:
         """A runner for the records with these keys. Call `finish` once they are saved."""
         from evalkit.engine import devices
+        from evalkit.engine.engine import out_of_memory
         from evalkit.engine.peak import PeakMeter
         from evalkit.engine.progress import Progress
         from evalkit.engine.runner import Runner
 
-        journal = self._journal(keys, resumable and self.can_reuse(request.settings))
+        path = self.store.local(_JOURNAL) if self.store else None
+        is_kept = resumable and self.can_reuse(request.settings)
+        journal = Journal(path if is_kept else None, digest(SCORING_VERSION, keys))
         devices.release(request.devices[0])
         with ExitStack() as stack:
             stack.enter_context(devices.exact_arithmetic(request.devices[0]))
             stack.enter_context(devices.bounded(request.devices, request.budget))
             peak = stack.enter_context(PeakMeter(request.devices))
-            its_worker = worker(self.engine(request))
-            label = f"{self.subject.info.name}, {for_record(request.settings).extension}".removesuffix(", none")
-            progress = stack.enter_context(Progress(label, self.options.progress and self.ranks.leads))
-            yield Runner(its_worker, journal, self.ranks, progress, peak)
+            try:
+                its_worker = worker(self.engine(request))
+                label = f"{self.subject.info.name}, {for_record(request.settings).extension}".removesuffix(", none")
+                progress = stack.enter_context(Progress(label, self.options.progress and self.ranks.leads))
+                runner = Runner(its_worker, journal, self.ranks, progress, peak, self._require_unchanged)
+                yield runner
+            except Exception as error:
+                self._require_unchanged()  # A file that is being written breaks in many ways, and that is the cause.
+                if devices.is_out_of_memory(error) and not isinstance(error, EvalkitError):
+                    raise out_of_memory(request, "outside the model's passes") from error
+                raise
+        del runner.worker  # The caller's name for the runner must not keep the weights in memory.
 
-    def finish(self, keys: list[str]) -> None:
-        if self.store and (self.store.folder / ".local").exists():
-            self._journal(keys, kept=True).clear()
+    def _require_unchanged(self) -> None:
+        for session in (self, *self.companions):
+            session.subject.require_unchanged()
 
     def describe_run(self, runner: "Runner", share: float = 1.0) -> Run:
         """`share` is one record's part of the time, where a run makes several."""
@@ -151,13 +202,25 @@ class Session:
             engine.plan.device,
             predicted_peak_bytes=engine.predicted_peak,
             memory_budget_bytes=self.options.memory,
-            plan=engine.plan.step,
+            plan=engine.step,
+            dropped=engine.dropped,
             ranks=self.ranks.size,
         )
         return self.ranks.from_leader(mine)
 
-    def can_reuse(self, settings: Settings) -> bool:
-        return self.subject.can_be_keyed and not settings.extension.is_custom
+
+def require_budget(runs: Iterable[tuple[Session, "Request"]]) -> None:
+    """Refuse before any of a command's runs starts, and name a budget that will do for all of them."""
+    from evalkit.engine import engine
+
+    refusals = []
+    for session, request in runs:
+        try:
+            engine.require_budget(session.subject.source, request)
+        except BudgetError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise max(refusals, key=lambda refusal: refusal.enough)
 
 
 def finished_run(seconds: float, peak: int, device: "torch.device", **details: Any) -> Run:
@@ -178,4 +241,5 @@ def for_record(settings: AnySettings) -> AnySettings:
     """Without the path of a user's extension, which belongs to this machine."""
     if not settings.extension.is_custom:
         return settings
-    return settings.model_copy(update={"extension": Extension(method=without_folders(settings.extension.method))})
+    extension = settings.extension.model_copy(update={"method": without_folders(settings.extension.method)})
+    return settings.model_copy(update={"extension": extension})

@@ -6,17 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evalkit.errors import EvalkitError
+from evalkit.errors import EvalkitError, NoTokenizerError
 from evalkit.extend.choice import ACTIVE, resolve_extension
 from evalkit.models import names
 from evalkit.models.factory import call_factory
 from evalkit.models.location import Location, locate
-from evalkit.models.saved import Saved, find_saved
+from evalkit.models.saved import Saved, find_saved, name_of_folder
 from evalkit.models.tokens import Tokenizer
 from evalkit.options import Dtype, MeasureOptions, ModelOptions
 from evalkit.records.schema import Extension, ModelFacts, ModelInfo, Settings, digest
 from evalkit.records.store import Store
-from evalkit.usercode import names_function, without_folders
+from evalkit.usercode import code_hash, names_function, without_folders
 
 if TYPE_CHECKING:
     from evalkit.models.checkpoint import Checkpoint
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_CTX = 2048
 _BF16_FROM_PARAMETERS = 2_000_000_000
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class Subject:
@@ -36,6 +36,9 @@ class Subject:
         self._factory = str(model) if not self.is_callers and names_function(str(model)) else None
         tokenizer = tokenizer if tokenizer is not None else options.tokenizer
         self._saved: Saved | None = None
+        self._given = "" if self.is_callers else str(model)
+        if self.is_callers or self._factory:
+            options.refuse(["revision"], "for a factory or a live model")
         if self._factory:
             model, its_tokenizer = call_factory(self._factory, options.model_arg)
             tokenizer = tokenizer if tokenizer is not None else its_tokenizer
@@ -47,17 +50,36 @@ class Subject:
         if tokenizer is None and not self._saved:
             tokenizer = getattr(model, "name_or_path", None) or None
             if tokenizer is None:
-                raise EvalkitError("This model does not say which tokenizer is its own. Name one with --tokenizer.")
+                raise NoTokenizerError("This model does not say which tokenizer is its own. Name one with --tokenizer.")
         named = isinstance(tokenizer, str | Path)
         self._borrowed: Location | None = locate(str(tokenizer), None, _TOKENIZER_FILES) if named else None
         self._live_tokenizer = None if named else tokenizer
         if self._live_tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
             raise EvalkitError(f"A {type(tokenizer).__name__} is no transformers tokenizer. Pass one, or its name.")
+        self._has_callers_tokenizer = self._live_tokenizer is not None and not self._factory
+        self._stamps = self._read_stamps()  # Before anything is hashed or loaded.
 
-    @property
+    def _read_stamps(self) -> dict[str, tuple[int, ...]]:
+        saved = self._saved
+        places = (saved and saved.checkpoint, saved and saved.adapter, self._borrowed)
+        return {
+            f"{place.public_name}/{file}": stamp
+            for place in places
+            if place
+            for file, stamp in place.stamps(saved.gguf if saved else None).items()
+        }
+
+    def require_unchanged(self) -> None:
+        """Weights are read long after they are hashed, and a result must not get the key of other weights."""
+        if changed := self._read_stamps().items() ^ self._stamps.items():
+            raise EvalkitError(f"{min(changed)[0]} changed while it was being scored. Score a copy of the model.")
+
+    @cached_property
     def can_be_keyed(self) -> bool:
         """Users' own objects and code can change in ways that no hash shows."""
-        return self._saved is not None and self._live_tokenizer is None
+        if self._saved is None or self._live_tokenizer is not None:
+            return False
+        return not (self._options.trust_remote_code and self._saved.borrows_code())
 
     @cached_property
     def source(self) -> "Checkpoint | LiveModel":
@@ -87,7 +109,8 @@ class Subject:
         else:
             source = without_folders(self._factory) if self._factory else type(self.source.structure).__name__
             # Keeps it apart from a checkpoint's, and from another model's with the same weights.
-            weights = digest(source, self._options.name, self._options.model_arg, self.source.fingerprint())  # type: ignore[union-attr]
+            made_from = source, self._factory and code_hash(self._factory), self._options.model_arg
+            weights = digest(made_from, self._options.name, self.source.fingerprint())  # type: ignore[union-attr]
         fingerprint = digest(weights, vocabulary)
         facts = self._store.facts(fingerprint) if self._store and self.can_be_keyed else None
         return ModelInfo(
@@ -99,12 +122,16 @@ class Subject:
             fingerprint=fingerprint,
             asked_revision=None if self._options.revision == "main" else self._options.revision,
             adapter_of=saved.checkpoint.public_name if saved and saved.adapter else None,
-            arguments=tuple(re.sub(r"=[/~].*/", "=", argument) for argument in self._options.model_arg),
+            arguments=self._options.model_arg,
+            live=self.is_callers or self._has_callers_tokenizer,
         )
 
     def _default_name(self, source: str) -> str:
-        if self._saved and not self._saved.named.commit and re.fullmatch(r"[a-z]*[-_]?[0-9]+|final|best|last", source):
-            return f"{Path(self._saved.named.path).parent.name}/{source}"  # Every run has a checkpoint-500.
+        if self._saved and not (self._saved.named.commit or self._saved.gguf):
+            name = name_of_folder(self._given)
+            if not Path(self._given).resolve().as_posix().endswith(name):
+                log.info("Records hold no folders, so they call %s %s. --name changes that.", self._given, name)
+            return name
         revision = self._options.revision or "main"
         branch = "" if re.fullmatch("main|[0-9a-f]{7,40}", revision) else f"@{revision}"
         return source.replace(".py:", ".") if self._factory else names.short_name(source) + branch
@@ -125,12 +152,20 @@ class Subject:
 
     def settings(self, extension: Extension, ctx: int) -> Settings:
         """Resolve what was left open, for inputs of up to `ctx` tokens."""
-        options = self._options
+        facts, options = self.info, self._options
         if active := getattr(self._live, ACTIVE, None):
             if extension.method != "none":
                 raise EvalkitError("The model is already under `self_extend`. Leave out `extend`.")
             extension, options = active[0], options.model_copy(update={"trained_ctx": active[1]})
-        return resolve_settings(self.info, options, extension, ctx, options.bos)
+            facts = facts.model_copy(update={"sliding_window": active[2]})
+        return resolve_settings(facts, options, extension, ctx, options.bos)
+
+    @property
+    def known_length(self) -> int | None:
+        """The longest input on which the unpatched model is known to work."""
+        if active := getattr(self._live, ACTIVE, None):  # Its sliding window may have been lifted.
+            return min(active[1], active[2] or active[1])
+        return self._options.trained_ctx or self.info.trained_ctx
 
 
 def default_ctx(facts: ModelFacts, options: ModelOptions, largest: int | None = DEFAULT_CTX) -> int:
@@ -140,7 +175,7 @@ def default_ctx(facts: ModelFacts, options: ModelOptions, largest: int | None = 
 
 def resolve_settings(facts: ModelFacts, options: ModelOptions, extension: Extension, ctx: int, bos: str) -> Settings:
     trained = options.trained_ctx or facts.trained_ctx
-    resolved = resolve_extension(extension, facts.rope, trained, ctx)
+    resolved = resolve_extension(extension, facts.rope, trained, ctx, facts.sliding_window)
     if facts.max_ctx is not None and ctx > facts.max_ctx:
         raise EvalkitError(
             f"This model has positions for {facts.max_ctx} tokens only, so it cannot read {ctx}. "

@@ -4,17 +4,17 @@ import math
 import re
 import shutil
 import tempfile
-from dataclasses import dataclass, field
+from array import array
+from bisect import bisect_left
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from evalkit.corpus.documents import Page
 from evalkit.engine.jobs import Values
 from evalkit.errors import EvalkitError
 from evalkit.measures.windows import Window
-from evalkit.models.tokens import Encoded
+from evalkit.models.tokens import Encoded, Offsets
 from evalkit.records.schema import ScoreMetrics, ScoreSettings, Sums, TextInfo
 from evalkit.records.statistics import ENOUGH_DOCUMENTS
 from evalkit.records.store import atomic_file
@@ -48,22 +48,24 @@ def exp_or_none(exponent: float) -> float | None:
     return math.exp(exponent) if exponent < 700 else None
 
 
-@dataclass
 class SumsBuilder:
-    nats: list[float] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    bytes: list[int] = field(default_factory=list)
+    """In arrays, because a corpus may have millions of documents."""
 
-    def add(self, pieces: int, piece_of: NDArray[np.int64], losses: Values, sizes: NDArray[np.int64]) -> None:
-        """Tokens whose piece is negative are left out."""
-        inside = piece_of >= 0
-        piece_of = piece_of[inside]
-        self.nats += np.bincount(piece_of, losses[inside], pieces).round(6).tolist()
-        self.tokens += np.bincount(piece_of, minlength=pieces).tolist()
-        self.bytes += np.bincount(piece_of, sizes[inside], pieces).astype(int).tolist()
+    def __init__(self) -> None:
+        self.nats, self.tokens, self.bytes = array("d"), array("q"), array("q")
 
-    def build(self) -> Sums:
-        return Sums(nats=self.nats, tokens=self.tokens, bytes=self.bytes)
+    def extend(self, pieces: int) -> None:
+        for column in (self.nats, self.tokens, self.bytes):
+            column.extend([0] * pieces)
+
+    def add(self, piece: int, losses: Values, size: int) -> None:
+        self.nats[piece] += float(losses.sum(dtype=np.float64))
+        self.tokens[piece] += len(losses)
+        self.bytes[piece] += size
+
+    def build(self, pieces: int | None = None) -> Sums:
+        nats = np.round(self.nats[:pieces], 6).tolist()
+        return Sums.model_construct(nats=nats, tokens=self.tokens[:pieces].tolist(), bytes=self.bytes[:pieces].tolist())
 
 
 class Tally:
@@ -72,42 +74,59 @@ class Tally:
     def __init__(self, settings: ScoreSettings, text: TextInfo) -> None:
         self._ctx, self._block_bytes = settings.ctx, _block_size(settings, text)
         self._is_cut_short = settings.max_windows is not None
+        self._has_prompts = settings.score_on == "assistant"
         self._counts_raw_pages = settings.protocol == "lm-eval"
-        self.documents, self.blocks = SumsBuilder(), SumsBuilder()
+        self.documents, self._blocks = SumsBuilder(), SumsBuilder()
         self._nats = self._window_means = 0.0
         self._words = self._windows = self._in_full_windows = self._context = 0
         self._lossless = True
         self._losses = tempfile.SpooledTemporaryFile(2**21)  # noqa: SIM115
+        self._cuts: list[int] = []  # Where the blocks of the document in hand start,
+        self._scored_to = 0  # and how many of its bytes lie behind.
 
-    def add(self, encoded: Encoded, windows: list[Window], results: list[Values]) -> None:
-        """One document."""
-        losses = np.concatenate([np.empty(0, np.float32), *results])
-        scored = np.concatenate([np.arange(0), *(np.arange(w.scored.start, w.scored.stop) for w in windows)])
-        starts, stops, data = encoded.edges[scored], encoded.edges[scored + 1], encoded.text.encode()
-        self.documents.add(1, np.zeros_like(scored), losses, stops - starts)
+    def begin(self, document: Encoded) -> None:
+        """The windows that are added next are this document's."""
+        self._cuts = block_starts(document.data, self._block_bytes)
+        if document.is_scored is not None:  # A prompt comes before its first word, so every model scores that.
+            self._cuts[:1] = [0]
+        self.documents.extend(1)
+        self._blocks.extend(len(self._cuts))
+        self._lossless &= document.lossless
         if self._counts_raw_pages:  # As lm-eval does: it takes the empty ends of a split for words.
-            raw = encoded.text.raw if isinstance(encoded.text, Page) else encoded.text
-            self.documents.bytes[-1] = len(raw.encode())
-            self._words += len(re.split(r"\s+", raw))
-        else:
-            self._words += _words_ending_in(data, starts, stops)
-        cuts = block_starts(data, self._block_bytes)
-        cuts = cuts[
-            : np.searchsorted(cuts, stops[-1] if self._is_cut_short and len(stops) else len(data) + _SEARCH_BYTES)
-        ]
-        self.blocks.add(len(cuts), np.searchsorted(cuts, starts, side="right") - 1, losses, stops - starts)
-        self._nats += losses.sum(dtype=np.float64)
-        self._lossless &= encoded.lossless
+            raw = document.untidied or document.data.decode(errors="replace")
+            self.documents.bytes[-1] = len(raw.encode()) if document.untidied else len(document.data)
+            self._words += 1 + sum(1 for _ in re.finditer(r"\s+", raw))
+
+    def add(self, document: Encoded, window: Window, losses: Values) -> None:
+        edges, count = document.edges[window.scored.start : window.scored.stop + 1], len(losses)
+        start, self._scored_to = int(edges[0]), int(edges[-1])
+        self.documents.add(-1, losses, 0 if self._counts_raw_pages else self._scored_to - start)
+        self._add_to_blocks(edges, losses)
+        if not self._counts_raw_pages:
+            self._words += _words_ending_in(document.data, start, self._scored_to)
+        nats = float(losses.sum(dtype=np.float64))
+        self._nats += nats
         self._losses.write(losses.astype("<f4").tobytes())
-        for window, its_losses in zip(windows, results, strict=True):
-            count = len(its_losses)
-            self._windows += 1
-            self._window_means += its_losses.sum(dtype=np.float64) / count
-            self._in_full_windows += count if window.length == self._ctx else 0
-            self._context += count * window.first_context + count * (count - 1) // 2
+        self._windows += 1
+        self._window_means += nats / count
+        self._in_full_windows += count if window.length == self._ctx else 0
+        self._context += count * window.first_context + count * (count - 1) // 2
+
+    def _add_to_blocks(self, edges: Offsets, losses: Values) -> None:
+        """A token belongs to the block in which it starts."""
+        firsts = [*edges[:-1].searchsorted(self._cuts).tolist(), len(losses)]
+        for block, (first, stop) in enumerate(pairwise(firsts), -len(self._cuts)):
+            if first < stop:
+                self._blocks.add(block, losses[first:stop], int(edges[stop] - edges[first]))
+
+    def blocks(self) -> Sums:
+        """A limit on windows, which is for one document, leaves the blocks after them out."""
+        return self._blocks.build(bisect_left(self._cuts, self._scored_to) if self._is_cut_short else None)
 
     def metrics(self) -> ScoreMetrics:
         tokens, size = sum(self.documents.tokens), sum(self.documents.bytes)
+        if self._has_prompts and not size:
+            raise EvalkitError("No row has any text of the assistant's to score. Use --score-on all.")
         if not tokens or not size:
             raise EvalkitError(
                 "The text is too short: no token of it is scored. Give a longer one, or a shorter --ctx."
@@ -136,7 +155,6 @@ class Tally:
             shutil.copyfileobj(self._losses, file)
 
 
-def _words_ending_in(data: bytes, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> int:
-    space = _IS_SPACE[np.frombuffer(data + b" ", np.uint8)]
-    last_bytes = np.flatnonzero(~space[:-1] & space[1:])
-    return int((np.searchsorted(last_bytes, stops) - np.searchsorted(last_bytes, starts)).sum())
+def _words_ending_in(data: bytes, start: int, stop: int) -> int:
+    space = _IS_SPACE[np.frombuffer(data[start:stop] + (data[stop : stop + 1] or b" "), np.uint8)]
+    return int(np.count_nonzero(~space[:-1] & space[1:]))

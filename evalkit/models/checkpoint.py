@@ -6,7 +6,7 @@ import logging
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property, reduce
 from pathlib import Path
@@ -15,22 +15,25 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM, AutoTokenizer
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 from transformers.modeling_utils import load_state_dict
 from transformers.models.auto import modeling_auto
 
-from evalkit.errors import EvalkitError, first_line
-from evalkit.models.adapted import require_package, with_adapter
+from evalkit import host
+from evalkit.errors import EvalkitError, NoTokenizerError, first_line
+from evalkit.models.adapted import adapter_weights, needs_f32_base, require_package, with_adapter
 from evalkit.models.location import Location
 from evalkit.models.saved import Saved
+from evalkit.models.sentencepieces import true_to_sentencepiece
+from evalkit.models.soundness import harmful_unused, require_one_rope
 from evalkit.models.tokens import Tokenizer
 from evalkit.models.weights import Fetch, Loaded, Storage, from_file, from_module
 
-log = logging.getLogger(__name__)
-
 _MISSHAPEN = "has another shape than its config gives for"
+_UNUSED = "would be scored without"
+_GIVE_A_WHOLE_ONE = "Give a complete checkpoint of a causal language model, with its own config."
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 
 
@@ -45,6 +48,8 @@ def _explained(what: str) -> Iterator[None]:
     except EvalkitError:
         raise
     except Exception as error:
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):  # The file is sound.
+            raise host.ran_out("while the model was read") from error
         if "trust_remote_code" in str(error):
             raise EvalkitError(
                 f"{what} needs the Python code that comes with it. Read that code, then add --trust-remote-code."
@@ -70,14 +75,17 @@ def load_tokenizer(location: Location, trust_remote_code: bool, gguf: str | None
         or gguf
         or any(re.search("token|vocab|piece", file.name) for file in Path(location.path).iterdir())
     ):
-        raise EvalkitError(f"{location.public_name} has no tokenizer. Name one with --tokenizer.")
+        raise NoTokenizerError(f"{location.public_name} has no tokenizer. Name one with --tokenizer.")
     with _explained(f"The tokenizer of {location.public_name}"):
-        tokenizer = AutoTokenizer.from_pretrained(location.path, **_how_to_load(location, trust_remote_code, gguf))
+        tokenizer = AutoTokenizer.from_pretrained(location.load_path, **_how_to_load(location, trust_remote_code, gguf))
         # For a folder without tokenizer files, transformers makes an empty tokenizer of the model's type.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise EvalkitError(f"{location.public_name} has no tokenizer. Name one with --tokenizer.")
+            raise NoTokenizerError(f"{location.public_name} has no tokenizer. Name one with --tokenizer.")
         saved = None if gguf else location.file("tokenizer_config.json")
-        return Tokenizer(tokenizer, json.loads(saved.read_bytes()) if saved else None)
+        settings = json.loads(saved.read_bytes()) if saved else None
+        if not gguf and not location.file("tokenizer.json") and (pieces := location.file("tokenizer.model")):
+            tokenizer = true_to_sentencepiece(tokenizer, pieces)
+        return Tokenizer(tokenizer, settings)
 
 
 class Checkpoint:
@@ -86,9 +94,12 @@ class Checkpoint:
         self._trust = trust_remote_code
         self._how = _how_to_load(saved.checkpoint, trust_remote_code, saved.gguf)
         with _explained(f"The config of {self._name}"):
-            self._config = AutoConfig.from_pretrained(self._location.path, **self._how)
+            self._config = AutoConfig.from_pretrained(self._location.load_path, **self._how)
+            if not saved.gguf and (file := self._location.file("config.json")):
+                require_one_rope(json.loads(file.read_bytes()), self._name)
         self._quantized = getattr(self._config, "quantization_config", None) is not None
-        _require_causal(self._config, self._name)
+        self._is_widened = bool(saved.gguf or (saved.adapter and needs_f32_base(saved.adapter)))
+        self._auto = _auto_class(self._config, self._name, saved.adapter)
 
     @cached_property
     def structure(self) -> nn.Module:
@@ -97,15 +108,19 @@ class Checkpoint:
     def _empty_model(self, dtype: torch.dtype) -> nn.Module:
         """Buffers such as Gemma's embedding scale take `dtype` here, not the checkpoint's coarser one."""
         with _explained(self._name), init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(self._config), dtype=dtype, trust_remote_code=self._trust
-            )
+            model = self.new_model(copy.deepcopy(self._config), dtype)
         model.tie_weights()
         return model.eval()
 
+    def new_model(self, config: Any, dtype: torch.dtype) -> Any:
+        """With fresh weights. A config does not remember its commit, so the model's own code would come from main."""
+        code = getattr(config, "auto_map", {}).get(self._auto.__name__)
+        pinned = {"code_revision": self._location.commit} if self._trust and code and "--" not in code else {}
+        return self._auto.from_config(config, dtype=dtype, trust_remote_code=self._trust, **pinned)
+
     def storage(self, fetch: bool) -> Storage:
         """How the weights are stored: by the files if they are here or `fetch` is set, else by the config."""
-        if self._saved.gguf:
+        if self._is_widened:
             return Storage(torch.float32, on_disk=False)
         converted = (
             self._quantized
@@ -115,28 +130,40 @@ class Checkpoint:
         if fetch or (not self._location.commit and self._find_files()):
             on_disk = self._files[0].suffix == ".safetensors" and not converted
             return Storage(self._load_dtype(on_disk), on_disk)
-        return Storage(self._config.dtype or torch.float32, not converted)
+        streams = not converted and (not self._location.commit or self._has_safetensors)
+        return Storage(self._config.dtype or torch.float32, streams)
+
+    @cached_property
+    def _has_safetensors(self) -> bool:
+        """Asked before the download, because other files must fit in memory and so need a larger budget."""
+        return any(self._location.has(name) for name in (_SAFETENSORS, f"{_SAFETENSORS}.index.json"))
+
+    @property
+    def has_8_bit_floats(self) -> bool:
+        return any(dtype.itemsize == 1 for dtype in self._stored_dtypes)
 
     def load(self, native: bool, device: torch.device) -> Loaded:
         on_disk = self.storage(fetch=True).on_disk
         with _explained(f"The weights of {self._name}"):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self._location.path,
-                dtype=torch.float32 if self._saved.gguf else self._load_dtype(on_disk),
+            model, report = self._auto.from_pretrained(
+                self._location.load_path,
+                dtype=torch.float32 if self._is_widened else self._load_dtype(on_disk),
                 device_map={"": "disk"} if on_disk else {"": device} if self._quantized else None,
                 weights_only=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                key_mapping=_wrapper_names(self._stored),
                 **self._how,
             )
             self._require_complete(report)
-            model = with_adapter(model, self._saved.adapter) if self._saved.adapter else model
         empty = self._empty_model(torch.bfloat16) if native else self.structure
-        saved_names = empty.state_dict().keys()
-        buffers = empty.named_buffers(remove_duplicate=False)
-        computed: dict[str, Fetch] = {name: buffer.detach for name, buffer in buffers if name not in saved_names}
         if not on_disk:  # Its modules may no longer be the config's.
-            return Loaded(model, from_module(model) | computed)
+            _take_computed_buffers(model, empty)
+            if adapter := self._saved.adapter:
+                tokens = len(load_tokenizer(adapter, self._trust).inner) if self._saved.tokenizer == adapter else 0
+                with _explained(self._name):
+                    model = with_adapter(model, adapter, tokens)
+            return Loaded(model, from_module(model))
         weights = {name: buffer.detach for name, buffer in empty.named_buffers(remove_duplicate=False)} | _offloaded(
             model
         )
@@ -148,21 +175,16 @@ class Checkpoint:
     def _require_complete(self, report: dict[str, Any]) -> None:
         self._refuse("lacks", sorted(report["missing_keys"]))
         self._refuse(_MISSHAPEN, sorted(name for name, *_ in report["mismatched_keys"]))
-        if unused := sorted(report["unexpected_keys"]):
-            log.warning(
-                "%s has %d tensors that its model does not use, such as %s.",
-                self._name,
-                len(unused),
-                unused[0],
-            )
+        unused = harmful_unused(report["unexpected_keys"], self._config)
+        if any("scale" in name for name in unused):
+            remedy = "It is quantised in a way that transformers does not read. Give a 16-bit copy."
+            self._refuse(_UNUSED, unused, remedy)
+        self._refuse(_UNUSED, unused, "Give it the config that it was trained with, or save it without them.")
 
-    def _refuse(self, fault: str, tensors: list[str]) -> None:
+    def _refuse(self, fault: str, tensors: list[str], remedy: str = _GIVE_A_WHOLE_ONE) -> None:
         if tensors:
             more = f" and {len(tensors) - 1} more" if len(tensors) > 1 else ""
-            raise EvalkitError(
-                f"{self._name} {fault} the tensor {tensors[0]}{more}. "
-                "Give a complete checkpoint of a causal language model, with its own config."
-            )
+            raise EvalkitError(f"{self._name} {fault} the tensor {tensors[0]}{more}. {remedy}")
 
     def _find_files(self) -> list[Path | None]:
         for name in (_SAFETENSORS, _PICKLE):
@@ -178,39 +200,79 @@ class Checkpoint:
     def _files(self) -> list[Path]:
         files = self._find_files()
         if not files or None in files:
+            where = ", and the Hub does not serve it now. Fetch it with `hf download`" * self._location.is_offline
             raise EvalkitError(
-                f"{self._name} is missing weights: it needs {_SAFETENSORS} or {_PICKLE}, or all their shards."
+                f"{self._name} is missing weights: it needs {_SAFETENSORS} or {_PICKLE}, or all their shards{where}."
             )
         return [file for file in files if file]
 
     @cached_property
+    def _stored(self) -> dict[str, torch.Tensor]:
+        """The files' tensors, without their values."""
+        files = [] if self._saved.gguf else self._files
+        with _explained(f"The weights of {self._name}"):
+            parts = [load_state_dict(str(file), map_location="meta", weights_only=True) for file in files]
+        return {name: tensor for part in parts for name, tensor in part.items()}
+
+    @cached_property
     def _stored_dtypes(self) -> Counter[torch.dtype]:
         counts: Counter[torch.dtype] = Counter()
-        with _explained(f"The weights of {self._name}"):
-            for file in self._files:
-                for tensor in load_state_dict(str(file), map_location="meta", weights_only=True).values():
-                    if tensor.is_floating_point() and tensor.element_size() > 1:
-                        counts[tensor.dtype] += tensor.numel()
-        return counts or Counter([torch.float32])
+        for name, tensor in self._stored.items():
+            if not isinstance(tensor, torch.Tensor):
+                raise EvalkitError(
+                    f"{self._name} has {name!r} among its weights, which is no tensor. Save only its `state_dict()`."
+                )
+            if tensor.is_floating_point():
+                counts[tensor.dtype] += tensor.numel()
+        return counts
 
     def _load_dtype(self, on_disk: bool) -> torch.dtype:
         """Offloaded weights are later read as they are; others need a dtype that holds each exactly."""
-        dtypes = self._stored_dtypes
+        dtypes = Counter({dtype: count for dtype, count in self._stored_dtypes.items() if dtype.itemsize > 1})
+        dtypes = dtypes or Counter([torch.float32])
         return dtypes.most_common(1)[0][0] if on_disk else reduce(torch.promote_types, dtypes)
 
 
-def _require_causal(config: Any, name: str) -> None:
+def _auto_class(config: Any, name: str, adapter: Location | None) -> Any:
+    """The class of transformers' that builds the model with its head for the next token."""
     saved_as = config.architectures or []
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
-        return
+        return AutoModelForCausalLM
+    # Given text alone, a model that also reads pictures or sound is its language model.
+    is_wrapper = (
+        config.model_type in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and not config.is_encoder_decoder
+    )
+    if is_wrapper and (
+        causal is None or (adapter and any(".language_model." in key for key in adapter_weights(adapter)))
+    ):
+        return AutoModelForMultimodalLM
     if causal is None or config.is_encoder_decoder or (masked and causal not in saved_as):
         kind = "an encoder" if masked and not config.is_encoder_decoder else f"a {config.model_type} model"
         raise EvalkitError(
             f"{name} is {kind}, which does not predict the next token from those before it. "
             "Give a causal language model, such as pythia-160m."
         )
+    return AutoModelForCausalLM
+
+
+def _wrapper_names(stored: Collection[str]) -> dict[str, str] | None:
+    """Renamings that undo what torch.compile, DDP, FSDP and activation checkpointing put into saved names."""
+    inner = r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+    renamings = {inner: ""} if any(re.search(inner, name) for name in stored) else {}
+    if stored and all(re.sub(inner, "", name).startswith("module.") for name in stored):
+        renamings[r"^module\."] = ""
+    return renamings or None
+
+
+def _take_computed_buffers(model: nn.Module, empty: nn.Module) -> None:
+    """Those that no file holds, such as Gemma's embedding scale. Loading made them in the checkpoint's dtype."""
+    saved_names, modules = empty.state_dict().keys(), dict(model.named_modules(remove_duplicate=False))
+    for name, buffer in empty.named_buffers(remove_duplicate=False):
+        owner, _, own_name = name.rpartition(".")
+        if name not in saved_names and owner in modules:
+            modules[owner]._buffers[own_name] = buffer
 
 
 def _offloaded(model: nn.Module) -> dict[str, Fetch]:

@@ -6,6 +6,7 @@ from torch import nn
 
 from evalkit.models.tokens import Tokenizer
 from evalkit.records.schema import ModelFacts
+from evalkit.units import LONGEST_CONTEXT
 
 _LENGTH_FIELDS = (
     "max_position_embeddings",
@@ -62,12 +63,37 @@ def rope_type(model: nn.Module) -> str | None:
 def frequency_class(model: nn.Module, length: int) -> int:
     """Inputs that give the same value here get the same RoPE frequencies, and may share a pass."""
     config = text_config(model)
-    for settings in rope_settings(config):
-        if settings.get("rope_type") == "dynamic" and length > config.max_position_embeddings:
-            return length
-        if settings.get("rope_type") == "longrope" and length > settings["original_max_position_embeddings"]:
-            return settings["original_max_position_embeddings"] + 1
-    return 0
+    is_dynamic = any(settings.get("rope_type") == "dynamic" for settings in rope_settings(config))
+    return length if is_dynamic and length > config.max_position_embeddings else int(uses_long_factors(model, length))
+
+
+def uses_long_factors(model: nn.Module, length: int) -> bool:
+    """LongRoPE has one set of frequencies for inputs up to its original length, and another for longer ones."""
+    return any(
+        settings.get("rope_type") == "longrope" and length > settings["original_max_position_embeddings"]
+        for settings in rope_settings(text_config(model))
+    )
+
+
+def sliding_window(model: nn.Module) -> int | None:
+    """The window, if every attention layer has it, as in Mistral-7B."""
+    config = text_config(model)
+    # A config may carry settings that its architecture never reads.
+    window = getattr(config, "sliding_window", None) if hasattr(type(config), "sliding_window") else None
+    sees_all = any("full" in kind or kind == "attention" for kind in getattr(config, "layer_types", None) or ())
+    return window if isinstance(window, int) and window > 0 and not sees_all else None
+
+
+def lift_sliding_window(model: nn.Module, trained: int) -> int:
+    """Let a model whose layers all slide see the whole input, as Self-Extend's authors do for Mistral.
+
+    Returns the longest distance that the model was trained on. The config must be the caller's to change.
+    """
+    window = sliding_window(model)
+    if window is None or window > trained:
+        return trained
+    text_config(model).sliding_window = LONGEST_CONTEXT  # Not None, which a layer that is typed as sliding refuses.
+    return window
 
 
 def picks_keys(model: nn.Module) -> bool:
@@ -75,9 +101,24 @@ def picks_keys(model: nn.Module) -> bool:
     return any(getattr(text_config(model), field, None) for field in _KEYS_KEPT_FIELDS)
 
 
+def idle_modules(model: nn.Module) -> list[nn.Module]:
+    """The parts of a multimodal model that read pictures or sound, and that text never reaches."""
+    config = getattr(model, "config", None)
+    kinds = tuple(
+        type(part)
+        for name in ("vision_config", "audio_config")
+        if hasattr(part := getattr(config, name, None), "model_type")
+    )
+    if not kinds or isinstance(text_config(model), kinds):
+        return []
+    towers = (module for module in model.modules() if isinstance(vars(module).get("config"), kinds))
+    return list(dict.fromkeys(module for tower in towers for module in tower.modules()))
+
+
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
     """The stack of layers: the list of modules with the most parameters."""
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    idle = set(map(id, idle_modules(model)))
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and id(module) not in idle]
     return list(max(stacks, key=parameter_count, default=[]))
 
 
@@ -93,8 +134,11 @@ def read_facts(model: nn.Module, tokenizer: Tokenizer | None) -> ModelFacts:
         trained_ctx=trained_length(model),
         max_ctx=positions if rope is None and _has_position_table(model, positions) else None,
         rope=rope,
+        sliding_window=sliding_window(model),
+        remote_code=type(model).__module__.startswith("transformers_modules."),
         uses_bos=tokenizer is not None and tokenizer.uses_bos(),
         adds_bos=tokenizer is not None and tokenizer.adds_bos(),
+        template_has_bos=tokenizer is not None and tokenizer.template_has_bos,
         quantization=_quantization(model),
         trained_on=getattr(text_config(model), "trained_on", None),
         has_chat_template=tokenizer is not None and bool(tokenizer.inner.chat_template),

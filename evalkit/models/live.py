@@ -1,12 +1,17 @@
 """A model that the caller has already built."""
 
+from typing import Any
+
 import torch
 import xxhash
 from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from evalkit.errors import EvalkitError
 from evalkit.models.adapted import unwrap
 from evalkit.models.weights import Loaded, Storage, from_module
+
+_LEAVE_THE_MODEL = ("_name_or_path", "transformers_version", "use_cache", "architectures", "dtype")
 
 
 class LiveModel:
@@ -21,11 +26,18 @@ class LiveModel:
         return Storage(largest.dtype, on_disk=largest.is_meta, loaded_on=largest.device)
 
     def load(self, native: bool, device: torch.device) -> Loaded:
-        return Loaded(self.structure, self._weights)
+        return Loaded(self.structure, self._weights, is_users=True)
+
+    def new_model(self, config: Any, dtype: torch.dtype) -> Any:
+        """With fresh weights."""
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
     def fingerprint(self) -> str:
         """Tells one live model's record from another's. It is no cache key: code can differ too."""
-        hasher = xxhash.xxh3_64()
+        config = getattr(self.structure, "config", None)
+        settings = config.to_dict() if isinstance(config, PreTrainedConfig) else {}
+        described = {name: value for name, value in settings.items() if name not in _LEAVE_THE_MODEL}
+        hasher = xxhash.xxh3_64(repr(described).encode())
         for fetch in self._weights.values():
             hasher.update(fetch().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
         return hasher.hexdigest()

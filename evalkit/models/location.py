@@ -1,6 +1,10 @@
 """Where a named model is, and what identifies its content. No torch."""
 
+import logging
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import xxhash
@@ -10,9 +14,13 @@ from evalkit.errors import EvalkitError
 from evalkit.models import names
 from evalkit.records.schema import digest
 
+log = logging.getLogger(__name__)
+
 _WEIGHT_SUFFIXES = {".safetensors", ".bin"}
 _TRAINER_STATE = {"trainer_state.json", "training_args.bin", "optimizer.bin"}
 _DESCRIPTION_SUFFIXES = {".json", ".txt", ".model", ".tiktoken", ".jinja", ".py"}
+# What loading reads. A training job may write logs and results into the same folder at any time.
+_LOADED = re.compile(r".*(config|index|token|vocab|merges).*|.*\.(safetensors|py|jinja|model)|.*model.*\.bin")
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class Location:
 
     path: str
     commit: str | None = None
+    snapshot: str | None = None  # That commit's folder in the cache.
 
     @property
     def public_name(self) -> str:
@@ -38,21 +47,58 @@ class Location:
         )
         return digest([(file.name, hash_file(file)) for file in files])
 
+    def stamps(self, also: str | None = None) -> dict[str, tuple[int, ...]]:
+        """For each file that loading reads, and the one named `also`: what changes when it is written or replaced."""
+        folder = Path(self.path)
+        found: dict[str, tuple[int, ...]] = {}
+        for file in () if self.commit or not folder.is_dir() else folder.iterdir():
+            if file.name == also or _LOADED.fullmatch(file.name):
+                with suppress(FileNotFoundError):
+                    status = file.stat()
+                    found[file.name] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return found
+
+    @cached_property
+    def is_offline(self) -> bool:
+        """Whether it is a Hub model of which only the cache can be had: there is no network, or no token for it."""
+        fault = hub.look_up(self.path, "config.json", self.commit) if self.commit else None
+        if fault is None or fault.lacks_file:
+            return False
+        log.info("The Hub does not serve %s now, so it is read from the cache.", self.path)
+        return True
+
+    @property
+    def load_path(self) -> str:
+        """What libraries are given. Offline it is the cache's folder, where they take a missing file for absent."""
+        return self.snapshot if self.snapshot and self.is_offline else self.path
+
+    def has(self, name: str) -> bool:
+        """Without fetching the file."""
+        if self._at_hand(name) or not self.commit or self.is_offline:
+            return bool(self._at_hand(name))
+        fault = hub.look_up(self.path, name, self.commit)
+        return not (fault and fault.absent)
+
+    def first_of(self, *names: str) -> Path | None:
+        return next(filter(None, map(self.file, names)), None)
+
     def file(self, name: str) -> Path | None:
         """A file of the model, fetched if need be; None if it has no such file."""
-        if not self.commit:
-            return path if (path := Path(self.path, name)).is_file() else None
+        if (path := self._at_hand(name)) or not self.commit:
+            return path
         from huggingface_hub import try_to_load_from_cache
 
-        known = try_to_load_from_cache(self.path, name, revision=self.commit)
-        if known is not None:
-            return Path(known) if isinstance(known, str) else None
+        if try_to_load_from_cache(self.path, name, revision=self.commit) is not None or self.is_offline:
+            return None  # The cache knows it to be absent, or is all there is.
         try:
             return hub.fetch(self.path, name, self.commit)
         except hub.HubError as error:
             if error.absent:
                 return None
             raise EvalkitError(f"{name} of {self.path} cannot be had: {error}.") from error
+
+    def _at_hand(self, name: str) -> Path | None:
+        return path if (path := Path(self.snapshot or self.path, name)).is_file() else None
 
 
 def locate(name: str, revision: str | None = None, needs_one_of: tuple[str, ...] = ("config.json",)) -> Location:
@@ -71,7 +117,8 @@ def locate(name: str, revision: str | None = None, needs_one_of: tuple[str, ...]
     failures = []
     for file in needs_one_of:
         try:
-            return Location(repo, hub.fetch(repo, file, revision).parents[file.count("/")].name)
+            snapshot = hub.fetch(repo, file, revision).parents[file.count("/")]
+            return Location(repo, snapshot.name, str(snapshot))
         except hub.HubError as error:
             failures.append(error)
     remedy = hint if close or failures[0].absent else "Check the name and the network, or give a folder."

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from evalkit.corpus.files import natural_order
+from evalkit.corpus.folders import natural_order
 from evalkit.errors import EvalkitError
 from evalkit.models.location import Location, hash_file, locate
 from evalkit.records.schema import digest
@@ -34,6 +34,11 @@ class Saved:
     def tokenizer(self) -> Location:
         """An adapter may bring a tokenizer of its own."""
         return self.adapter if self.adapter and self.adapter.file("tokenizer_config.json") else self.checkpoint
+
+    def borrows_code(self) -> bool:
+        """Whether its config takes code from another repository, which transformers fetches from that one's main."""
+        config = None if self.gguf else self.checkpoint.file("config.json")
+        return bool(config and re.search(r'"[\w.-]+/[\w.-]+--\w+\.\w+"', config.read_text("utf-8", "replace")))
 
     def fingerprint(self) -> str:
         if self.gguf:
@@ -74,13 +79,21 @@ def find_saved(name: str, revision: str | None) -> Saved:
     return Saved(base, adapter=location)
 
 
+def base_named_in(adapter_config: Path) -> str | None:
+    """None if the file does not say, which loading the adapter will explain."""
+    try:
+        return str(json.loads(adapter_config.read_bytes())["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
 def expand_glob(name: str) -> list[str] | None:
     """A run's checkpoints in the order of their steps; None if the name is no glob."""
     if not re.search(r"[*?\[]", name) or Path(name).expanduser().exists():
         return None
     matches = (Path(match) for match in glob.glob(str(Path(name).expanduser())))
     found = [
-        str(path.absolute())
+        str(path) if len(path.parts) > 1 else f"./{path}"  # Or it could be taken for a short name.
         for path in matches
         if path.suffix == ".gguf" or any((path / file).is_file() for file in ("config.json", ADAPTER_CONFIG))
     ]
@@ -93,3 +106,16 @@ def step_of(name: str) -> int | None:
     """The last number in a checkpoint's name, as in `checkpoint-1500`."""
     numbers = re.findall(r"[0-9]+", name.rpartition("/")[2])
     return int(numbers[-1]) if numbers else None
+
+
+def name_of_folder(given: str) -> str:
+    """What tables call a model's folder.
+
+    Every run has a `checkpoint-500`, so such a name needs its run's. But the folders above a model may be private.
+    The run is named only if it was given as RUN/checkpoint-500, and otherwise a hash stands for it.
+    """
+    folder, typed = Path(given).expanduser().resolve(), Path(given).parts
+    if not re.fullmatch(r"((checkpoint|ckpt|(global_)?step|epoch|iter)[-_]?)?[0-9]+|final|best|last", folder.name):
+        return folder.name
+    is_given = typed == (folder.parent.name, folder.name)
+    return f"{folder.parent.name if is_given else 'run-' + digest(folder.parent.name)[:4]}/{folder.name}"

@@ -1,36 +1,51 @@
 """Text to token ids, each tied to the bytes that it covers."""
 
+import logging
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evalkit.corpus.documents import Document, Ids
+from evalkit.corpus.documents import Chat, Document, Ids, MaskedIds, Page
 from evalkit.errors import EvalkitError
+from evalkit.models import stitching
+from evalkit.models.chat import ChatTemplate
+from evalkit.models.chat_tokens import ChatRenderer, scored_part
+from evalkit.models.stitching import Piece
+from evalkit.models.token_bytes import Speller
 
-# The tokenizer takes over 100 bytes of memory a character, so long texts go in overlapping pieces.
-_PIECE = 2**16
-_OVERLAP = 2**10
-_CHARACTERS_A_CALL = 2**17
+log = logging.getLogger(__name__)
+
+Offsets = NDArray[np.int32]
+_OR_PLAIN_TEXT = "Mend the chat, or give --field a column of plain text."
+_BYTES_A_CALL = 2**16
+# The memory of a call, for each byte that goes in. At worst each is a token, with its name, offsets and masks.
+_CALL_BYTES_EACH = 320
+_TOKENS_AT_ONCE = 2**14
 
 
 @dataclass(frozen=True)
 class Encoded:
-    text: str
+    data: bytes  # The text in UTF-8.
     ids: Ids
-    edges: NDArray[np.int64]  # Token i covers the text's bytes from edges[i] up to edges[i + 1].
+    edges: Offsets  # Token i covers the bytes from edges[i] up to edges[i + 1].
     lossless: bool
+    untidied: str | None = None  # What the text was before a protocol tidied it.
+    is_scored: NDArray[np.bool_] | None = None  # For each token; None if all are.
 
 
-@dataclass(frozen=True)
-class _Piece:
-    ids: Ids
-    spans: NDArray[np.int64]  # [tokens, 2], in characters.
+class Reading(NamedTuple):
+    """How documents become tokens."""
+
+    bos: bool = False  # Windows get a BOS, so ready ids and chats must not bring a second.
+    marks_are_text: bool = True  # Plain text that spells a special token is not read as that token.
+    template: bool = True  # Chats go through the chat template.
+    everything: bool = False  # All tokens of chats and labelled ids are scored, not only the assistant's.
 
 
 class Tokenizer:
@@ -49,16 +64,19 @@ class Tokenizer:
             return False
         if self.adds_bos() or self._saved_config.get("add_bos_token"):
             return True
-        if not self.inner.chat_template:
+        return self.template_has_bos
+
+    @cached_property
+    def template_has_bos(self) -> bool:
+        if not self.inner.chat_template or self.inner.bos_token is None:
+            return False
+        try:
+            before, after = ChatTemplate(self.inner, "So it is not asked about a BOS; see --bos.").for_generation()
+        except EvalkitError as error:
+            log.warning("%s", error)
             return False
         # In ChatML the "BOS" may be the mark that opens every turn, which says nothing about plain text.
-        turns = [{"role": role, "content": "probe"} for role in ("user", "assistant")]
-        try:
-            rendered = self.inner.apply_chat_template(turns, tokenize=False)
-        except Exception:  # A template is a program, and may refuse these turns.
-            return False
-        before_reply = rendered[: rendered.rfind("probe")]
-        return rendered.startswith(self.inner.bos_token) and before_reply.count(self.inner.bos_token) == 1
+        return before.startswith(self.inner.bos_token) and (before + after).count(self.inner.bos_token) == 1
 
     def bos_id(self, or_eos: bool = False) -> int:
         if self.inner.bos_token_id is None and or_eos and self.inner.eos_token_id is not None:
@@ -70,70 +88,141 @@ class Tokenizer:
     def decode(self, ids: Any) -> str:
         return self.inner.decode(np.asarray(ids).tolist(), clean_up_tokenization_spaces=False)
 
-    def encode(self, documents: Sequence[Document], bos: bool = False) -> list[Encoded]:
-        """`bos` says that windows get a BOS, so ready ids must not bring a second."""
-        texts = iter(self._encode_texts([one for one in documents if isinstance(one, str)]))
-        return [next(texts) if isinstance(one, str) else self._with_text(one, bos) for one in documents]
-
-    def _with_text(self, ids: Ids, bos: bool) -> Encoded:
-        """Ready ids, with the text that they spell. Bytes are shared out by what each token spells alone."""
-        ids = ids[1:] if bos and len(ids) > 1 and ids[0] == self.inner.bos_token_id else ids
-        distinct, places = np.unique(ids, return_inverse=True)
-        if distinct[-1] >= len(self.inner):
-            raise EvalkitError(
-                f"The file has token {distinct[-1]}, but the tokenizer knows only {len(self.inner)}. "
-                "Use the tokenizer that made the file."
-            )
-        marks = self.special_tokens()
-        text = self.decode(ids[~np.isin(ids, list(marks))])
-        spelt = ("" if id in marks else self.decode([id]).replace("\ufffd", "?") for id in distinct.tolist())
-        sizes = np.array([len(piece.encode()) for piece in spelt])
-        edges = np.append(0, np.cumsum(sizes[places]))
-        return Encoded(text, ids, edges * len(text.encode()) // max(edges[-1], 1), lossless=True)
-
-    def _encode_texts(self, texts: list[str]) -> list[Encoded]:
-        if not texts:
-            return []
-        starts = [range(0, max(len(text) - _OVERLAP, 1), _PIECE) for text in texts]
-        cut = [
-            text[start : start + _PIECE + _OVERLAP]
-            for text, its_starts in zip(texts, starts, strict=True)
-            for start in its_starts
+    def encode(self, documents: Sequence[Document], reading: Reading = Reading()) -> list[Encoded]:  # noqa: B008
+        texts = self._in_parts([one for one in documents if isinstance(one, str)], reading.marks_are_text, checked=True)
+        chats = self._from_chats([one for one in documents if isinstance(one, Chat)], reading)
+        return [
+            self._from_text(one, next(texts))
+            if isinstance(one, str)
+            else next(chats)
+            if isinstance(one, Chat)
+            else self._from_ids(one, reading)
+            for one in documents
         ]
-        pieces = iter(self._encode_pieces(cut))
-        encoded = []
-        for text, its_starts in zip(texts, starts, strict=True):
-            whole = _stitch([next(pieces) for _ in its_starts]) or self._encode_pieces([text])[0]
-            encoded.append(Encoded(text, whole.ids, self._byte_edges(text, whole), self._restores(text, whole.ids)))
-        return encoded
 
-    def encode_prompt(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
-        """Ids, and the character at which each ends. Unlike in `encode`, special tokens count as such."""
-        (piece,) = self._encode_pieces([text], marks_are_text=False)
-        return piece.ids, np.maximum.accumulate(piece.spans[:, 1])
+    def encode_prompt(self, text: str) -> tuple[Ids, Offsets]:
+        """Ids, and the character at which each ends. Text that spells a special token is that token."""
+        rows = np.concatenate([part.rows[:, ::2] for part in next(self._in_parts([text], marks_are_text=False))])
+        return rows[:, 0].copy(), np.maximum.accumulate(rows[:, 1])
+
+    def count(self, documents: Sequence[Document], reading: Reading = Reading()) -> list[int]:  # noqa: B008
+        """The lengths that `encode` gives, without the memory that a long text takes there."""
+        texts = self._in_parts([one for one in documents if isinstance(one, str)], reading.marks_are_text)
+        return [
+            sum(len(part.rows) for part in next(texts))
+            if isinstance(one, str)
+            else len(
+                self._without_bos(one, reading.bos)
+                if isinstance(one, np.ndarray)
+                else self.encode([one], reading)[0].ids
+            )
+            for one in documents
+        ]
+
+    def working_bytes(self, total: int, longest: int) -> int:
+        """The most that a call to the tokenizer takes, for documents of `total` bytes and `longest` in one."""
+        return _CALL_BYTES_EACH * min(total, max(_BYTES_A_CALL, 0 if self._gives_offsets else longest))
 
     def special_tokens(self) -> dict[int, str]:
         added = {id: token.content for id, token in self.inner.added_tokens_decoder.items() if token.special}
         return added | dict(zip(self.inner.all_special_ids, self.inner.all_special_tokens, strict=True))
 
-    def _encode_pieces(self, texts: list[str], marks_are_text: bool = True) -> list[_Piece]:
-        calls = np.cumsum([len(text) for text in texts]) // _CHARACTERS_A_CALL
-        bounds = [0, *(np.flatnonzero(np.diff(calls)) + 1), len(texts)]
-        with_spans = bool(getattr(self.inner, "is_fast", False))
-        pieces = []
-        for start, stop in pairwise(bounds):
+    @cached_property
+    def _gives_offsets(self) -> bool:
+        return bool(getattr(self.inner, "is_fast", False))
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self.inner, self.special_tokens())
+
+    def _without_bos(self, ids: Ids, bos: bool) -> Ids:
+        return ids[1:] if bos and len(ids) > 1 and ids[0] == self.inner.bos_token_id else ids
+
+    def _from_chats(self, chats: list[Chat], reading: Reading) -> Iterator[Encoded]:
+        template = ChatTemplate(self.inner, _OR_PLAIN_TEXT) if reading.template and self.inner.chat_template else None
+        special = self.special_tokens()
+        # An added token that ends a turn is not always flagged as special.
+        renderer = ChatRenderer(template, [*special.values(), *self._marks_of_turns], reading.everything)
+        # `--bos no` takes away a template's BOS too, but never a mark that opens every turn.
+        drops_bos = reading.bos or (template is not None and self.template_has_bos)
+        is_special = np.isin(np.arange(len(self.inner)), list(special))
+        rendered = [renderer.render(chat) for chat in chats]
+        tokenised = self._in_parts([one.text for one in rendered], marks_are_text=template is None, checked=True)
+        for one, parts in zip(rendered, map(list, tokenised), strict=True):
+            rows = np.concatenate([part.rows for part in parts])
+            ids, ends = rows[:, 0].copy(), np.maximum.accumulate(rows[:, 2])
+            data, edges, is_scored = scored_part(one, ids, ends, is_special[ids])
+            skipped = len(ids) - len(self._without_bos(ids, drops_bos))
+            lossless = all(part.lossless for part in parts)
+            yield Encoded(data, ids[skipped:], edges[skipped:], lossless, is_scored=is_scored[skipped:])
+
+    @cached_property
+    def _marks_of_turns(self) -> list[str]:
+        return [
+            token for token in self.inner.get_added_vocab() if re.fullmatch(r"<.*(end|eo[tm]).*>", token, re.IGNORECASE)
+        ]
+
+    def _from_ids(self, document: Ids | MaskedIds, reading: Reading) -> Encoded:
+        ids = self._without_bos(document.ids if isinstance(document, MaskedIds) else document, reading.bos)
+        if ids.max() >= len(self.inner):
+            raise EvalkitError(
+                f"The file has token {ids.max()}, but the tokenizer knows only {len(self.inner)}. "
+                "Use the tokenizer that made the file."
+            )
+        data, edges = self._speller.text_of(ids)
+        is_scored = (
+            document.is_scored[-len(ids) :] if isinstance(document, MaskedIds) and not reading.everything else None
+        )
+        return Encoded(data, ids, edges, lossless=True, is_scored=is_scored)
+
+    def _from_text(self, text: str, parts: Iterator[Piece]) -> Encoded:
+        id_parts: list[Ids] = []
+        end_parts, lossless, splits_character = [np.zeros(1, np.int32)], True, False
+        for rows, restores in parts:
+            if not id_parts and len(rows) > 1:
+                splits_character = rows[1, 1] < rows[0, 2]
+            id_parts.append(rows[:, 0].copy())
+            # Ends, because some tokenizers leave a token's leading space out of its span.
+            end_parts.append(rows[:, 2].copy())
+            lossless &= restores
+        ids, edges, data = np.concatenate(id_parts), np.concatenate(end_parts), text.encode()
+        np.maximum.accumulate(edges, out=edges)
+        if len(data) != len(text):
+            _characters_to_bytes(text, edges)
+        if splits_character:  # The first token, which may go unscored, ends inside a character.
+            name = self.inner.convert_ids_to_tokens(int(ids[0]))
+            edges[1] = min(edges[1], 1 if re.fullmatch("<0x..>", name) else len(name.lstrip("▁")))
+        edges[-1] = len(data)
+        return Encoded(data, ids, edges, lossless, text.raw if isinstance(text, Page) else None)
+
+    def _in_parts(self, texts: list[str], marks_are_text: bool, checked: bool = False) -> Iterator[Iterator[Piece]]:
+        """For each text its tokens, in parts. Take all of one text's before the next's."""
+        tokenise = partial(self._tokenise, marks_are_text=marks_are_text, checked=checked)
+        if not self._gives_offsets:  # Pieces cannot be joined without them.
+            return (iter([whole]) for whole in tokenise(texts))
+        pieces = tokenise(piece for text in texts for piece in stitching.cut(text))
+        return (stitching.stitch(text, pieces, tokenise) for text in texts)
+
+    def _tokenise(self, texts: Iterable[str], marks_are_text: bool, checked: bool) -> Iterator[Piece]:
+        """`checked` asks whether the tokens decode to the text, which takes as long again."""
+        for call in _calls(texts):
             found = self.inner(
-                texts[start:stop],
+                call,
                 add_special_tokens=False,
                 split_special_tokens=marks_are_text,
                 return_attention_mask=False,
-                return_offsets_mapping=with_spans,
+                return_offsets_mapping=self._gives_offsets,
                 verbose=False,
             )
-            for row, ids in enumerate(found["input_ids"]):
-                spans = found["offset_mapping"][row] if with_spans else self._guess_spans(ids, texts[start + row])
-                pieces.append(_Piece(np.array(ids, np.int32), np.array(spans, np.int64).reshape(-1, 2)))
-        return pieces
+            pieces = []
+            for row, (text, ids) in enumerate(zip(call, found["input_ids"], strict=True)):
+                rows = np.empty((len(ids), 3), np.int32)
+                if ids:
+                    spans = found["offset_mapping"][row] if self._gives_offsets else self._guess_spans(ids, text)
+                    rows[:, 0], rows[:, 1:] = ids, spans
+                pieces.append(Piece(rows, not checked or _canonical(self.decode(ids)) == _canonical(text)))
+            del found
+            yield from pieces
 
     def _guess_spans(self, ids: list[int], text: str) -> NDArray[np.int64]:
         """For tokenizers that give no offsets: share the text out by the lengths of the tokens' names."""
@@ -141,37 +230,34 @@ class Tokenizer:
         ends = ends * len(text) // max(ends[-1], 1)
         return np.stack([ends[:-1], ends[1:]], axis=1)
 
-    def _byte_edges(self, text: str, piece: _Piece) -> NDArray[np.int64]:
-        data = np.frombuffer(text.encode(), np.uint8)
-        # Ends, because some tokenizers leave a token's leading space out of its span.
-        edges = np.maximum.accumulate(np.append(0, piece.spans[:, 1]))
-        if len(data) != len(text):
-            edges = np.append(np.flatnonzero(data & 0xC0 != 0x80), len(data))[edges]
-        if len(piece.ids) > 1 and piece.spans[1, 0] < piece.spans[0, 1]:
-            # The first token, which may go unscored, ends inside a character.
-            name = self.inner.convert_ids_to_tokens(int(piece.ids[0]))
-            edges[1] = min(edges[1], 1 if re.fullmatch("<0x..>", name) else len(name.lstrip("▁")))
-        edges[-1] = len(data)
-        return edges
 
-    def _restores(self, text: str, ids: Ids) -> bool:
-        def canonical(text: str) -> str:
-            # SentencePiece adds or drops a space at the start, and some tokenizers compose accents.
-            return unicodedata.normalize("NFC", text).lstrip(" ")
-
-        return canonical(self.decode(ids)) == canonical(text)
+def _calls(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Several texts a call, which the tokenizer works on side by side."""
+    call: list[str] = []
+    filled = 0
+    for text in texts:
+        size = len(text.encode())
+        if call and filled + size > _BYTES_A_CALL:
+            yield call
+            call, filled = [], 0
+        call.append(text)
+        filled += size
+    if call:
+        yield call
 
 
-def _stitch(pieces: list[_Piece]) -> _Piece | None:
-    """Join overlapping pieces where they agree on the tokens; None if two of them do not."""
-    if len(pieces) == 1:
-        return pieces[0]
-    rows = [np.column_stack([piece.ids, piece.spans + index * _PIECE]) for index, piece in enumerate(pieces)]
-    for index in range(1, len(rows)):
-        middle = index * _PIECE + np.array([_OVERLAP // 4, 3 * _OVERLAP // 4])
-        left, right = (slice(*np.searchsorted(side[:, 2], middle)) for side in rows[index - 1 : index + 1])
-        if left.start == left.stop or not np.array_equal(rows[index - 1][left], rows[index][right]):
-            return None
-        rows[index - 1], rows[index] = rows[index - 1][: left.start], rows[index][right.start :]
-    joined = np.concatenate(rows)
-    return _Piece(joined[:, 0].astype(np.int32), joined[:, 1:])
+def _canonical(text: str) -> str:
+    """SentencePiece adds or drops a space at the start, and some tokenizers compose accents."""
+    return unicodedata.normalize("NFC", text).lstrip(" ")
+
+
+def _characters_to_bytes(text: str, offsets: Offsets) -> None:
+    """Convert rising offsets in place, a stretch of the text at a time."""
+    characters = size = 0
+    for start in range(0, len(offsets), _TOKENS_AT_ONCE):
+        part = offsets[start : start + _TOKENS_AT_ONCE]
+        last = int(part[-1])
+        data = np.frombuffer(text[characters:last].encode(), np.uint8)
+        character_starts = np.append(np.flatnonzero(data & 0xC0 != 0x80), len(data))
+        part[:] = size + character_starts[part - characters]
+        characters, size = last, size + len(data)

@@ -27,19 +27,17 @@ class Storage:
 
 @dataclass(frozen=True)
 class Loaded:
-    """`structure` is never run or changed, and its own parameters may be empty."""
+    """`structure` is never changed, and its own parameters may be empty."""
 
     structure: nn.Module
     weights: dict[str, Fetch]
+    is_users: bool = False  # A user built or changed it, so it can run, and it is the authority on what it does.
 
 
 def from_file(path: Path, key: str) -> Fetch:
     """The tensor is a view of a fresh mapping of the file, so its pages leave memory when it does."""
-    written = path.stat().st_mtime_ns
 
     def fetch() -> Tensor:
-        if path.stat().st_mtime_ns != written:
-            raise EvalkitError(f"{path.name} changed while it was being scored. Score a copy of it.")
         with safe_open(path, "pt") as file:
             return file.get_tensor(key)
 

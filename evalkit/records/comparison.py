@@ -1,13 +1,14 @@
 """The paired difference between two score records."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from evalkit.errors import EvalkitError
-from evalkit.records.schema import Comparison, DocumentGap, ScoreRecord, Side
-from evalkit.records.statistics import Resampled
+from evalkit.records.schema import Comparison, DocumentGap, ScoreRecord, Side, Sums
+from evalkit.records.statistics import ENOUGH_DOCUMENTS, Resampled
 
 _DOCUMENTS_SHOWN = 5
 
@@ -22,6 +23,16 @@ def describe(record: ScoreRecord) -> Side:
     )
 
 
+def pieces(records: Sequence[ScoreRecord]) -> list[Sums]:
+    """Each record's sums over the pieces of text that are resampled.
+
+    Scoring version 1 cut up to 19 documents into passages. Where such a record takes part, whole documents stand in.
+    """
+    documents = records[0].text.documents
+    cut_too_fine = documents >= ENOUGH_DOCUMENTS and any(len(one.blocks.nats) > documents for one in records)
+    return [one.documents if cut_too_fine else one.blocks for one in records]
+
+
 def compare_records(first: ScoreRecord, second: ScoreRecord) -> Comparison:
     """By token where both scored the same tokens; otherwise by byte, on the text that both scored."""
     if first.text.sha256 != second.text.sha256:
@@ -29,22 +40,25 @@ def compare_records(first: ScoreRecord, second: ScoreRecord) -> Comparison:
             f"The records are of different texts ({first.text.label}; {second.text.label}), or of one text "
             "prepared by different protocols. Score both on the same."
         )
+    if first.settings.score_on != second.settings.score_on:
+        raise EvalkitError("One record is of the assistant's tokens and one of all. Give both the same --score-on.")
     pair = first, second
-    same_tokens = all(getattr(first, sums).tokens == getattr(second, sums).tokens for sums in ("documents", "blocks"))
+    sums = pieces(pair)
+    same_tokens = sums[0].tokens == sums[1].tokens and first.documents.tokens == second.documents.tokens
     same_tokens &= first.documents.bytes == second.documents.bytes
     unit: Literal["nats a token", "bits a byte"] = "nats a token" if same_tokens else "bits a byte"
     if not same_tokens:
         require_same_coverage(first, second)
     factor = 1.0 if same_tokens else 1 / math.log(2)
 
-    def sizes(record: ScoreRecord, part: str) -> list[int]:
-        return getattr(record, part).tokens if same_tokens else getattr(record, part).bytes
+    def sizes(part: Sums) -> list[int]:
+        return part.tokens if same_tokens else part.bytes
 
-    blocks = Resampled([np.multiply(one.blocks.nats, factor) for one in pair], [sizes(one, "blocks") for one in pair])
+    blocks = Resampled([np.multiply(one.nats, factor) for one in sums], [sizes(one) for one in sums])
     difference = blocks.difference(1, 0)
     if same_tokens:  # The blocks leave out each document's first word, which these two can be compared on.
         difference = difference.model_copy(update={"value": second.metrics.loss - first.metrics.loss})
-    rates = [factor * np.divide(one.documents.nats, np.maximum(sizes(one, "documents"), 1)) for one in pair]
+    rates = [factor * np.divide(one.documents.nats, np.maximum(sizes(one.documents), 1)) for one in pair]
     gaps = np.where(np.minimum(first.documents.tokens, second.documents.tokens) > 0, np.abs(rates[1] - rates[0]), 0)
     return Comparison(
         first=describe(first),
@@ -56,6 +70,7 @@ def compare_records(first: ScoreRecord, second: ScoreRecord) -> Comparison:
         documents=[
             DocumentGap(
                 number=index + 1,
+                name=names[index] if (names := first.document_names or second.document_names) else None,
                 first=rates[0][index],
                 second=rates[1][index],
                 bytes=first.documents.bytes[index],
@@ -68,11 +83,12 @@ def compare_records(first: ScoreRecord, second: ScoreRecord) -> Comparison:
 
 def covers_same_text(first: ScoreRecord, second: ScoreRecord) -> bool:
     """Protocols that skip text skip other bytes for each tokenizer, and a window limit ends at another place."""
-    if len(first.blocks.bytes) != len(second.blocks.bytes):
+    mine, theirs = (sums.bytes for sums in pieces([first, second]))
+    if len(mine) != len(theirs):
         return False
-    apart = np.abs(np.subtract(first.blocks.bytes, second.blocks.bytes)).sum()
+    apart = np.abs(np.subtract(mine, theirs)).sum()
     skips_half = "llama-cpp" in (first.settings.protocol, second.settings.protocol)
-    return bool(apart <= (0 if skips_half else 0.05 * sum(first.blocks.bytes)))
+    return bool(apart <= (0 if skips_half else 0.05 * sum(mine)))
 
 
 def require_same_coverage(first: ScoreRecord, second: ScoreRecord) -> None:

@@ -1,23 +1,70 @@
-"""Paired statistics of a context curve, from its spans."""
+"""Paired statistics of a context curve, from its spans, and the length to which its loss holds."""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from evalkit.records.schema import CurveRecord
+from evalkit.records.schema import CurveRecord, Estimate
 from evalkit.records.statistics import ENOUGH_DOCUMENTS, Resampled
+from evalkit.records.verdicts import Verdict
+
+TOLERANCE = 0.1  # Nats a token, which is about 10% of perplexity.
 
 
 def resample_spans(nats: ArrayLike, documents: list[int], targets: int) -> Resampled:
-    """[rows, spans] sums, resampled by document; by span where documents are few."""
+    """[rows, spans] sums, resampled by document; by span where documents are too few."""
     distinct, starts, counts = np.unique(documents, return_index=True, return_counts=True)
     if len(distinct) < ENOUGH_DOCUMENTS:
         return Resampled(nats, targets)
     return Resampled(np.add.reduceat(np.asarray(nats), starts, axis=1), counts * targets)
 
 
+class Excess(NamedTuple):
+    """A context's loss, less that of the unpatched model at `baseline_ctx`, on the same tokens."""
+
+    nats: Estimate
+    baseline_ctx: int
+    units_to_tell: int | None  # About how many documents or spans would place it on one side of the tolerance.
+
+    @property
+    def holds(self) -> bool | None:
+        if self.nats.margin is None or abs(self.nats.value - TOLERANCE) <= self.nats.margin:
+            return None
+        return self.nats.value < TOLERANCE
+
+
+def excesses(record: CurveRecord) -> dict[int, Excess]:
+    """By context. Each is set against the unpatched model's best loss with no more context than it has itself.
+
+    The unpatched model's shortest context is the yardstick for the others, and has none of its own.
+    """
+    rows = [*record.points, *record.baseline]
+    resampled = resample_spans([row.span_nats for row in rows], record.span_documents, record.settings.targets)
+    is_unpatched = record.settings.extension.method == "none"
+    found = {}
+    for row, point in enumerate(record.points):
+        yardsticks = [
+            other
+            for other in range(len(record.points), len(rows))
+            if rows[other].ctx < point.ctx or (rows[other].ctx == point.ctx and not is_unpatched)
+        ]
+        if yardsticks:
+            best = min(yardsticks, key=lambda other: resampled.values[other])
+            nats = resampled.difference(row, best)
+            needed = None if nats.margin is None else resampled.units_for(row, best, abs(nats.value - TOLERANCE))
+            found[point.ctx] = Excess(nats, rows[best].ctx, needed)
+    return found
+
+
+def loss_verdict(record: CurveRecord) -> Verdict:
+    """A context holds if its excess is under the tolerance with 95% confidence, and fails if it is over it so."""
+    if not record.baseline or len(record.span_documents) < 2:
+        return Verdict.of(dict.fromkeys(record.settings.ctx))
+    found = excesses(record)
+    return Verdict.of({ctx: found[ctx].holds if ctx in found else True for ctx in record.settings.ctx})
+
+
 def holds_to(record: CurveRecord) -> int | None:
-    """The longest context up to which none is significantly worse than a shorter one. None if one span is all."""
-    nats, contexts = [point.span_nats for point in record.points], record.settings.ctx
-    resampled = resample_spans(nats, record.span_documents, record.settings.targets)
-    worse = np.flatnonzero(np.tril(resampled.beaten_by()).any(axis=1))
-    return None if resampled.units < 2 else contexts[worse[0] - 1] if len(worse) else contexts[-1]
+    """The longest context up to which the loss is shown to hold. See `Verdict.length`."""
+    return loss_verdict(record).length

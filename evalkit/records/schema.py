@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from evalkit.corpus.documents import Corpus
+from evalkit.corpus.documents import Corpus, Origin
 from evalkit.options import Dtype
 from evalkit.usercode import names_function
 
 FORMAT = 1
-# Raise this when a fix changes results: stored records then stop answering new requests.
-SCORING_VERSION = 1
+# Raise this when a fix changes results, and say in `versions.py` which records it outdates.
+SCORING_VERSION = 2
 
 PRECISION_LABELS = {"f32": "F32", "bf16": "BF16 mixed", "bf16-native": "BF16 native"}
 Count = Annotated[int, Field(gt=-(2**63), lt=2**63)]
@@ -42,9 +42,12 @@ class ModelFacts(Part):
     trained_ctx: int | None = None
     max_ctx: int | None = None  # Set where positions are a table that ends.
     rope: str | None = None  # The RoPE type, if the model has RoPE.
+    sliding_window: int | None = None  # Set where every attention layer has one.
+    remote_code: bool = False  # It ran code that came with it.
     uses_bos: bool = False
     adds_bos: bool = False
     has_chat_template: bool = False
+    template_has_bos: bool = False
     quantization: str | None = None
     trained_on: str | None = None  # For a model from `evalkit train`.
 
@@ -58,6 +61,7 @@ class ModelInfo(ModelFacts):
     asked_revision: str | None = None  # Unless it was the main branch.
     adapter_of: str | None = None  # The base model, if `source` is an adapter.
     arguments: tuple[str, ...] = ()  # Given to a factory.
+    live: bool = False  # The model or its tokenizer was an object in the caller's program.
 
 
 class TextInfo(Part):
@@ -69,6 +73,7 @@ class TextInfo(Part):
     bytes: int
     field: str | None = None
     encoding: str | None = None
+    origin: Origin | None = None  # None in records of scoring version 1.
 
     @classmethod
     def of(cls, corpus: Corpus) -> Self:
@@ -88,6 +93,7 @@ class Extension(Part):
     group: Count | None = None
     window: Count | None = None
     factor: float | None = None
+    code: str | None = None  # A hash of the file of a user's own method.
 
     @property
     def is_custom(self) -> bool:
@@ -95,7 +101,7 @@ class Extension(Part):
 
     def __str__(self) -> str:
         """As `--extend` takes it."""
-        settings = self.model_dump(exclude={"method"}, exclude_none=True)
+        settings = self.model_dump(exclude={"method", "code"}, exclude_none=True)
         listed = ",".join(f"{name}={value:.12g}" for name, value in settings.items())
         return f"{self.method}:{listed}" if listed else self.method
 
@@ -118,6 +124,7 @@ class Run(Part):
     predicted_peak_bytes: int | None = None
     memory_budget_bytes: int | None = None
     plan: str | None = None
+    dropped: list[str] = []  # Fast paths that were not taken, each with the reason.
     device: str
     ranks: int = 1
     finished: str
@@ -129,6 +136,7 @@ class BaseRecord(Part):
     scoring_version: int = SCORING_VERSION
     kind: str
     key: str
+    variant: int = 1  # Counts the differing results of one request, which users' own code can give.
     model: ModelInfo
     text: TextInfo
     run: Run
@@ -139,6 +147,9 @@ class ScoreSettings(Settings):
     ctx: int | Literal["full"]
     stride: int  # Under `full`, the length of the pieces.
     max_windows: int | None = None  # `--limit`, where the protocol makes the text one document.
+    # These two are set only for chats and labelled ids.
+    score_on: Literal["assistant", "all"] | None = None
+    chat: bool | None = None
 
 
 class ScoreMetrics(Part):
@@ -174,18 +185,21 @@ class ScoreRecord(BaseRecord):
     settings: ScoreSettings
     metrics: ScoreMetrics
     documents: Sums
+    document_names: list[str] = []  # Empty where they are private, and in records of scoring version 1.
     blocks: Sums  # Cut at the same bytes for every model: the units that are resampled.
     shared_with_ctx: list[int | str]  # Contexts scored in the same run, whose shared windows flatter `run.seconds`.
 
     @model_validator(mode="after")
     def _fit(self) -> Self:
         _require(len(self.documents.nats) == self.text.documents > 0, self.metrics.tokens_scored)
+        _require(len(self.document_names) in (0, self.text.documents))
         return self
 
     @property
     def text_label(self) -> str:
         cut = f", first {self.metrics.windows:,} windows" if self.settings.max_windows else ""
-        return self.text.label + cut
+        turns = {None: "", "assistant": ", the assistant's tokens", "all": ", all tokens"}[self.settings.score_on]
+        return self.text.label + turns + cut
 
     @property
     def longest_context(self) -> int:
@@ -211,14 +225,18 @@ class CurveSettings(Settings):
     spans: int
     targets: Count
     key_model: str | None = None  # Its fingerprint.
+    seed: int | None = None  # None for the default, 0.
 
 
-class CurvePoint(Part):
+class SpanLosses(Part):
     ctx: int
+    span_nats: list[Nats]
+
+
+class CurvePoint(SpanLosses):
     loss: Estimate
     gain: Estimate  # The shortest context's loss less this one's, paired.
     long_ppl: float | None
-    span_nats: list[Nats]
 
 
 class PositionBin(Part):
@@ -246,10 +264,12 @@ class CurveRecord(BaseRecord):
     points: list[CurvePoint]
     positions: list[PositionBin]
     span_documents: list[int]
+    span_starts: list[int] = []  # Each span's first target, in tokens from its document's start.
+    baseline: list[SpanLosses] = []  # The unpatched model's, at contexts within its trained length.
 
     @model_validator(mode="after")
     def _fit(self) -> Self:
-        spans, metrics = {len(point.span_nats) for point in self.points}, self.metrics
+        spans, metrics = {len(point.span_nats) for point in (*self.points, *self.baseline)}, self.metrics
         _require(self.settings.ctx == tuple(point.ctx for point in self.points), min(self.settings.ctx) > 0)
         _require(
             spans == {len(self.span_documents)}, self.positions, all(one.start < one.stop for one in self.positions)
@@ -268,6 +288,7 @@ class NeedleSettings(Settings):
     chat: bool
     max_new_tokens: int
     ruler_match: str | None = None
+    think: int | None = None
 
 
 class Trial(Part):
@@ -276,6 +297,8 @@ class Trial(Part):
     outcome: Literal["right", "wrong", "cut off"]
     answer_loss: float  # Nats, summed over the right answer's tokens.
     ruler_score: float | None = None
+    thought: str | None = None
+    thought_was_cut: bool = False
 
 
 class Cell(Part):
@@ -292,7 +315,8 @@ class NeedleMetrics(Part):
     accuracy_by_ctx: dict[int, float]
     control_accuracy: float | None
     baseline_accuracy: float | None  # The unpatched model's, at the shortest length.
-    effective_ctx: int | None  # 0 if the shortest length already falls short; None if undefined.
+    baseline_found: tuple[Count, Count] | None = None  # The same as right answers and prompts that need the needle.
+    effective_ctx: int | None  # 0 if the shortest length falls short; None if undefined, or if nothing is shown.
     cut_off: int
     ruler_score: float | None = None
 
@@ -308,6 +332,10 @@ class NeedleRecord(BaseRecord):
     def _fit(self) -> Self:
         grid = [(ctx, depth) for ctx in self.settings.ctx for depth in self.settings.depths or [None]]
         _require(grid, grid == [(cell.ctx, cell.depth) for cell in self.cells])
+        _require([cell.ctx for cell in self.controls] == (list(self.settings.ctx) if self.settings.depths else []))
+        _require({len(cell.trials) for cell in (*self.cells, *self.controls)} == {self.settings.trials})
+        right, prompts = self.metrics.baseline_found or (0, 0)
+        _require(0 <= right <= prompts, 0 <= (self.metrics.baseline_accuracy or 0) <= 1)
         _require(self.settings.depths or self.metrics.ruler_score is not None)
         return self
 
@@ -322,6 +350,7 @@ class Side(Part):
 
 class DocumentGap(Part):
     number: int  # From 1, in the order of the text.
+    name: str | None = None
     first: float
     second: float
     bytes: int
@@ -329,6 +358,7 @@ class DocumentGap(Part):
 
 class TokenGap(Part):
     document: int
+    document_name: str | None = None
     context: str
     token: str
     kl: float

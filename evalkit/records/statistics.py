@@ -1,4 +1,4 @@
-"""Intervals, paired tests and ranks, by resampling the pieces of a text."""
+"""Intervals, paired tests and ranks, by leaving out one piece of a text at a time (the jackknife)."""
 
 import math
 from statistics import NormalDist
@@ -7,29 +7,26 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from evalkit.records.schema import Estimate
+from evalkit.units import counted
 
-ENOUGH_DOCUMENTS = 20  # With fewer, smaller pieces are resampled.
-_RESAMPLES = 2000
-_MOST_UNITS = 2000
-_Z = NormalDist().inv_cdf(0.975)
-_T_FOR_FEW = {1: 12.706, 2: 4.303, 3: 3.182}
+# From this many on, whole documents are the pieces. Passages of one document resemble each other, so an interval
+# over passages is too narrow to say anything of other documents.
+ENOUGH_DOCUMENTS = 3
+_ERROR_RATE = 0.05
+_Z = NormalDist().inv_cdf(1 - _ERROR_RATE / 2)
 
 
-def _t_quantile(freedom: int) -> float:
-    """Student's 97.5% point: a table, then its expansion about the normal's, which is good to 0.01."""
-    terms = (
-        (_Z**3 + _Z) / 4,
-        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
-        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
-    )
-    return _T_FOR_FEW.get(freedom) or _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+def _t_quantile(freedom: float) -> float:
+    from scipy.special import stdtrit  # Imported late: a stored record is printed without it.
+
+    return float(stdtrit(freedom, 1 - _ERROR_RATE / 2))
 
 
 class Resampled:
     """Ratios of sums, such as nats over bytes, for several rows that cover the same pieces of text.
 
-    Every row is resampled with the same draws, so differences are paired. Intervals are 95%: the resampled
-    standard error times Student's t, which keeps them honest when pieces are few.
+    The same piece is left out of every row at once, so differences are paired. Intervals are 95%: the jackknife's
+    standard error times Student's t.
     """
 
     def __init__(self, numerators: ArrayLike, denominators: ArrayLike) -> None:
@@ -37,36 +34,80 @@ class Resampled:
         bottom = np.broadcast_to(np.asarray(denominators, np.float64), top.shape)
         filled = (bottom > 0).all(axis=0)
         top, bottom = top[:, filled], bottom[:, filled]
-        if top.shape[1] > _MOST_UNITS:  # Neighbours are pooled, which leaves the standard error as it is.
-            cuts = np.arange(_MOST_UNITS) * top.shape[1] // _MOST_UNITS
-            top, bottom = np.add.reduceat(top, cuts, axis=1), np.add.reduceat(bottom, cuts, axis=1)
         self.units = units = top.shape[1]
         self.values: NDArray[np.float64] = top.sum(axis=1) / np.maximum(bottom.sum(axis=1), 1e-300)
-        self._spread: NDArray[np.float64] | None = None
+        self._spread: NDArray[np.float64] | None = None  # [rows, pieces]. A row's norm is its standard error.
         if units > 1:
-            counts = np.random.default_rng(0).multinomial(units, np.full(units, 1 / units), _RESAMPLES).T
-            draws = (top @ counts) / (bottom @ counts)
-            widen = _t_quantile(units - 1) * math.sqrt(units / (units - 1) / _RESAMPLES)
-            self._spread = (draws - draws.mean(axis=1, keepdims=True)) * widen
+            rest = np.maximum(bottom.sum(axis=1, keepdims=True) - bottom, 1e-9)
+            without_each = (top.sum(axis=1, keepdims=True) - top) / rest
+            self._spread = (without_each - without_each.mean(axis=1, keepdims=True)) * math.sqrt(1 - 1 / units)
+            self._freedom = _degrees_of_freedom(bottom.mean(axis=0))
 
     def estimate(self, row: int = 0) -> Estimate:
-        margin = None if self._spread is None else float(np.linalg.norm(self._spread[row]))
-        return Estimate(value=float(self.values[row]), margin=margin)
+        return Estimate(value=float(self.values[row]), margin=self._margin(row, None))
 
     def difference(self, row: int, other: int) -> Estimate:
-        margin = None if self._spread is None else float(np.linalg.norm(self._spread[row] - self._spread[other]))
-        return Estimate(value=float(self.values[row] - self.values[other]), margin=margin)
+        return Estimate(value=float(self.values[row] - self.values[other]), margin=self._margin(row, other))
+
+    def units_for(self, row: int, other: int, wanted_margin: float) -> int:
+        """About how many pieces like these would bring the difference's margin down to `wanted_margin`."""
+        margin = self._margin(row, other)
+        assert margin is not None
+        error, times = margin / _t_quantile(self._freedom), 2
+        while times < 1024 and _t_quantile(self._freedom * times) * error / math.sqrt(times) > wanted_margin:
+            times *= 2
+        return self.units * times
+
+    def _margin(self, row: int, other: int | None) -> float | None:
+        if self._spread is None:
+            return None
+        spread = self._spread[row] if other is None else self._spread[row] - self._spread[other]
+        return _t_quantile(self._freedom) * float(np.linalg.norm(spread))
 
     def beaten_by(self) -> NDArray[np.bool_]:
-        """[row, other]: whether the other row is significantly lower."""
+        """[row, other]: whether the other row is significantly lower.
+
+        Ten rows make 45 pairs, and at 5% each some would differ by chance. Holm's rule keeps the chance of any
+        false difference in the whole table at 5%.
+        """
+        from scipy.special import stdtr
+
+        beaten = np.zeros((len(self.values),) * 2, bool)
         if self._spread is None:
-            return np.zeros((len(self.values),) * 2, bool)
+            return beaten
+        first, second = np.triu_indices(len(self.values), 1)
         products = self._spread @ self._spread.T
-        margins = np.sqrt(np.maximum(0, np.add.outer(products.diagonal(), products.diagonal()) - 2 * products))
-        return np.subtract.outer(self.values, self.values) > margins + 1e-9
+        variances = products[first, first] + products[second, second] - 2 * products[first, second]
+        gaps = self.values[first] - self.values[second]
+        p_values = 2 * stdtr(self._freedom, -np.abs(gaps) / np.sqrt(np.maximum(variances, 1e-18)))
+        order = np.argsort(p_values)
+        passed = np.logical_and.accumulate(p_values[order] <= _ERROR_RATE / np.arange(len(order), 0, -1))
+        pairs = order[passed]
+        beaten[first[pairs], second[pairs]] = gaps[pairs] > 0
+        beaten[second[pairs], first[pairs]] = gaps[pairs] < 0
+        return beaten
 
     def ranks(self) -> list[int]:
         return (1 + self.beaten_by().sum(axis=1)).tolist()
+
+
+def _degrees_of_freedom(sizes: NDArray[np.float64]) -> float:
+    """One less than the number of pieces if they are of equal size, and fewer where a few large ones dominate.
+
+    The first bound is Kish's effective number of pieces. The second is Satterthwaite's, for a variance to which each
+    piece adds in proportion to the square of its size. `benchmarks/intervals.py` checks them on real losses.
+    """
+    shares = sizes / sizes.sum()
+    squares = float(np.sum(shares**2))
+    return max(1.0, min(1 / squares - 1, squares**2 / float(np.sum(shares**4))))
+
+
+def interval_scope(units: int, documents: int, piece: str = "passage") -> str:
+    """What the intervals are over, to follow the word "over"."""
+    if documents >= ENOUGH_DOCUMENTS:
+        return counted(units, "document")
+    these = "this one document" if documents == 1 else f"these {documents} documents"
+    return f"{counted(units, piece)} of {these}, and not over other texts"
 
 
 def wilson_interval(successes: float, trials: int) -> tuple[float, float]:

@@ -9,22 +9,29 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import numpy as np
 from pydantic import TypeAdapter
+from pydantic_core import to_json
 
 from evalkit.errors import EvalkitError
-from evalkit.records.schema import FORMAT, SCORING_VERSION, BaseRecord, ModelFacts, Record
+from evalkit.records.privacy import AnyRecord, published
+from evalkit.records.schema import FORMAT, SCORING_VERSION, BaseRecord, ModelFacts, Record, digest
+from evalkit.records.versions import migrated
 
 log = logging.getLogger(__name__)
+LOCAL = ".local"
+UNFINISHED = ".part"
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file that takes `path`'s place only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{uuid.uuid4().hex}.part")
+    unfinished = path.with_name(f".{uuid.uuid4().hex}{UNFINISHED}")
     try:
         with unfinished.open("wb") as file:
             yield file
@@ -40,9 +47,9 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
-def slug(name: str) -> str:
+def slug(name: str, otherwise: str = "model") -> str:
     """A name made safe for a file."""
-    return re.sub(r"[^a-z0-9._]+", "-", name.lower()).strip("-.")[:60] or "model"
+    return re.sub(r"[^a-z0-9._]+", "-", name.lower()).strip("-.")[:60] or otherwise
 
 
 @cache
@@ -56,7 +63,7 @@ def read_record(path: Path) -> Record:
         version = content["format"]
         if version <= FORMAT:
             # A file name that is not UTF-8 leaves half surrogates, which no table can hold.
-            return _parser().validate_json(json.dumps(content, ensure_ascii=False).encode(errors="replace"))
+            return migrated(_parser().validate_json(json.dumps(content, ensure_ascii=False).encode(errors="replace")))
     except OSError as error:
         raise EvalkitError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -73,23 +80,42 @@ class Store:
         return self.folder / f"{slug(model.name)}-{record.kind}-{model.fingerprint[:8]}-{record.key}.json"
 
     def local(self, name: str) -> Path:
-        """A place for journals and per-token arrays, which git ignores."""
-        ignore = self.folder / ".local" / ".gitignore"
+        """A place for journals, per-token arrays and whatever is private, which git ignores."""
+        ignore = self.folder / LOCAL / ".gitignore"
         if not ignore.exists():
             write_atomically(ignore, "*\n")
         return ignore.parent / name
 
-    def save(self, record: BaseRecord) -> None:
-        fields = record.model_dump(mode="json")
-        lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
-        write_atomically(self.path(record), "{\n" + ",\n".join(lines) + "\n}\n")
-        for other in self._read(self.folder.glob(f"*-{record.key}.json")):
-            if other.model.source == record.model.source and self.path(other) != self.path(record):
+    def save(self, record: BaseRecord, quotes_text: bool = False) -> None:
+        """What is private in it goes to `.local/` only. See `published`."""
+        path, public = self.path(record), published(record, quotes_text)
+        if public is not record:
+            _write(self.local(f"{record.key}.json"), record)
+        _write(path, public)
+        for other in self._read(found for found in self.folder.glob(f"*-{record.key}.json") if found != path):
+            if other.model.source == record.model.source and self.path(other) != path:
                 self.path(other).unlink(missing_ok=True)  # The same run, since given another --name.
 
     def find(self, key: str) -> Record | None:
         found = (record for record in self._read(self.folder.glob(f"*-{key}.json")) if record.key == key)
-        return max(found, key=lambda record: record.run.finished, default=None)
+        latest = max(found, key=lambda record: record.run.finished, default=None)
+        return latest and self.whole(latest)
+
+    def whole(self, public: Record) -> Record:
+        """The record with its private parts, if they are here."""
+        path = self.folder / LOCAL / f"{slug(public.key)}.json"
+        return next((record for record in self._read([path] * path.is_file()) if record.run == public.run), public)
+
+    def beside_earlier(self, record: AnyRecord) -> AnyRecord:
+        """The record under a key that no other result has.
+
+        It is for users' own code, which can change in ways that no hash shows: a hook, an import, a global.
+        """
+        for variant in count(1):
+            key = record.key if variant == 1 else digest(record.key, variant)
+            if (earlier := self.find(key)) is None or _agree(earlier, record):
+                break
+        return record.model_copy(update={"key": key, "variant": variant})
 
     def facts(self, fingerprint: str) -> ModelFacts | None:
         for record in self._read(self.folder.glob(f"*-{fingerprint[:8]}-*.json")):
@@ -106,3 +132,32 @@ class Store:
                 yield read_record(path)
             except EvalkitError as error:
                 log.warning("Skipped: %s", error)
+
+
+def _write(path: Path, record: BaseRecord) -> None:
+    """A line for each field. They are written one at a time, because a large corpus makes some very long."""
+    with atomic_file(path) as file:
+        for number, (name, value) in enumerate(record):
+            # Only the standard library can spell the half surrogates of a file name that is not UTF-8.
+            is_sums = name in ("documents", "document_names", "blocks")
+            text = to_json(value) if is_sums else json.dumps(record.model_dump(mode="json", include={name})[name])
+            file.write(f'{"," if number else "{"}\n  "{name}": '.encode())
+            file.write(text if isinstance(text, bytes) else text.encode())
+        file.write(b"\n}\n")
+
+
+def _agree(first: BaseRecord, second: BaseRecord) -> bool:
+    """Whether their results differ by rounding only."""
+    mine, theirs = (
+        list(_figures(one.model_dump(exclude={"run", "documents", "document_names", "blocks"})))
+        for one in (first, second)
+    )
+    return len(mine) == len(theirs) and np.allclose(mine, theirs, rtol=1e-5, atol=1e-5)
+
+
+def _figures(value: Any) -> Iterator[float]:
+    if isinstance(value, float):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _figures(item)

@@ -6,8 +6,9 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from evalkit.records.schema import BaseRecord, CurveRecord, NeedleRecord, ScoreRecord
+from evalkit.records.schema import BaseRecord, CurveRecord, NeedleRecord, ScoreRecord, TextInfo
 from evalkit.records.store import slug
+from evalkit.records.versions import why_outdated
 from evalkit.report import describe
 from evalkit.report.table import Table
 
@@ -30,12 +31,15 @@ def _results(record: BaseRecord) -> Iterator[EvalResult]:
             set_up = ", ".join(str(settings[name]) for name in _NAMED if name in settings)
             yield EvalResult(
                 task_type="text-generation",
-                dataset_type="Salesforce/wikitext" if record.text.name == "wikitext-103" else record.text.name,
+                dataset_type=_data_set_type(record.text),
                 dataset_name=label,
                 dataset_split=record.text.split,
                 # The Hub groups results by data set and configuration, and a cut text must not join the whole.
                 dataset_config=slug(label)
-                if record.text.limit or record.text.field or "max_windows" in settings
+                if record.text.limit
+                or record.text.field
+                or ":" in record.text.name
+                or settings.keys() & {"max_windows", "score_on"}
                 else None,
                 metric_type=metric,
                 metric_name=f"{metric.replace('_', ' ')} ({set_up})",
@@ -44,8 +48,15 @@ def _results(record: BaseRecord) -> Iterator[EvalResult]:
             )
 
 
+def _data_set_type(text: TextInfo) -> str:
+    """The Hub takes only a data set's id here, or one word."""
+    if text.origin == "hub":
+        return text.name.partition(":")[0]
+    return "Salesforce/wikitext" if text.name == "wikitext-103" else slug(text.name, "text")
+
+
 def front_matter(name: str, records: list[BaseRecord]) -> str:
-    results = [result for record in records for result in _results(record)]
+    results = [result for record in records if not why_outdated(record) for result in _results(record)]
     return ModelCardData(model_name=name, eval_results=results or None, tags=["evalkit"]).to_yaml(line_break="\n")
 
 

@@ -3,6 +3,8 @@
 from typing import Any
 
 from evalkit.records.schema import PRECISION_LABELS, CompareRecord, Side
+from evalkit.records.statistics import interval_scope
+from evalkit.report import describe
 from evalkit.report.table import Table
 
 _NOTE = (
@@ -13,7 +15,7 @@ _FORMATS = {"Context": "d", "Difference": "+.4f", "± 95%": ".4f", "KL": ".4f", 
 
 
 def _set_up(side: Side) -> str:
-    extension = "" if side.settings.extension.method == "none" else f", {side.settings.extension}"
+    extension = "" if side.settings.extension.method == "none" else f", {describe.extension(side.settings)}"
     return f"{side.name}, {PRECISION_LABELS[side.settings.dtype]}{extension}"
 
 
@@ -28,6 +30,8 @@ def _row(record: CompareRecord) -> dict[str, Any]:
         "± 95%": found.difference.margin,
         "KL": found.divergence and found.divergence.kl.value,
         "Top-1 agreement": found.divergence and found.divergence.top1_agreement,
+        "Interval over": interval_scope(found.resampled_units, found.text.documents),
+        "Notes": "; ".join(describe.marks(record)),
     }
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from evalkit.records.schema import ConceptMetrics, ConceptRecord, digest
+from evalkit.report.describe import marks
 from evalkit.report.table import Table
 
 _NOTE = (
@@ -21,7 +22,7 @@ _FORMATS = {
 }
 
 
-def _row(name: str, metrics: ConceptMetrics, note: str) -> dict[str, Any]:
+def _row(name: str, metrics: ConceptMetrics, notes: list[str | None]) -> dict[str, Any]:
     values = (
         metrics.loss,
         metrics.mse,
@@ -31,8 +32,8 @@ def _row(name: str, metrics: ConceptMetrics, note: str) -> dict[str, Any]:
         metrics.mean_reciprocal_rank,
         metrics.spread,
     )
-    notes = "; ".join(filter(None, ["collapsed" if metrics.collapsed else "", note]))
-    return {"Model": name, **dict(zip(_FORMATS, values, strict=True)), "Notes": notes}
+    note = "; ".join(filter(None, ["collapsed" if metrics.collapsed else "", *notes]))
+    return {"Model": name, **dict(zip(_FORMATS, values, strict=True)), "Notes": note}
 
 
 def concept_tables(records: list[ConceptRecord]) -> list[Table]:
@@ -43,10 +44,14 @@ def concept_tables(records: list[ConceptRecord]) -> list[Table]:
     for key, its in sorted(groups.items()):
         first = its[0]
         rows = [
-            _row(one.model.name, one.metrics, f"trained on {one.model.trained_on}" if one.model.trained_on else "")
+            _row(
+                one.model.name,
+                one.metrics,
+                [one.model.trained_on and f"trained on {one.model.trained_on}", *marks(one)],
+            )
             for one in its
         ]
-        rows += [_row(name, metrics, "baseline") for name, metrics in first.baselines.items()]
+        rows += [_row(name, metrics, ["baseline"]) for name, metrics in first.baselines.items()]
         title = f"Concept models on {first.text.label}: {first.settings.encoder}, {first.settings.ctx} sentences"
         note = f"{_NOTE} Of {first.metrics.sentences_scored:,} sentences, chance picks {first.metrics.chance:.2%}."
         tables.append(Table(f"concepts-{key[:8]}", title, note, rows, dict(_FORMATS)))

@@ -5,14 +5,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from evalkit.models.names import short_name
+from evalkit.models.names import hub_id, short_name
 from evalkit.options import flag_of
+from evalkit.records.privacy import WITHHELD, public_argument
 from evalkit.records.schema import PRECISION_LABELS, BaseRecord, ModelInfo, NeedleRecord, Settings
+from evalkit.records.versions import why_outdated
 
 _FLAGS = (
     "protocol",
     "ctx",
     "stride",
+    "score_on",
     "spans",
     "targets",
     "task",
@@ -20,6 +23,7 @@ _FLAGS = (
     "trials",
     "seed",
     "max_new_tokens",
+    "think",
     "ruler_match",
 )
 
@@ -44,6 +48,20 @@ def precision(model: ModelInfo, settings: Settings) -> str:
     return PRECISION_LABELS[settings.dtype] + (f", {model.quantization}" if model.quantization else "")
 
 
+def extension(settings: Settings) -> str:
+    """A user's method has its file's hash beside it, which tells one edit from another."""
+    its = settings.extension
+    is_idle = its.method != "dynamic" and 1 in (its.group, its.factor)
+    return str(its) + (f" ({its.code[:6]})" if its.code else " (no effect at this length)" if is_idle else "")
+
+
+def marks(*records: BaseRecord) -> list[str]:
+    """What a reader must know before trusting a row that these records stand behind."""
+    outdated = (f"outdated, {reason}" for record in records if (reason := why_outdated(record)))
+    variants = (f"result {record.variant} of the same request" for record in records if record.variant > 1)
+    return list(dict.fromkeys([*outdated, *variants]))
+
+
 def count(number: float) -> str:
     return (
         f"{number / 1e9:.1f}B" if number >= 1e9 else f"{number / 1e6:.0f}M" if number >= 1e7 else f"{number / 1e6:.2g}M"
@@ -56,7 +74,7 @@ def _listed(value: Any) -> str:
 
 
 def command(record: Any) -> str:
-    """Files and folders appear by their last name, which is all that a record keeps of a path."""
+    """Files and folders appear by their last name, which is all that a record keeps of a path. See `caveat`."""
     model, text, settings = record.model, record.text, record.settings
     has_default_name = model.name == short_name(model.source) or model.name.endswith(f"/{model.source}")
     flags: dict[str, Any] = {"model": model.source, "revision": model.revision, "tokenizer": model.tokenizer}
@@ -70,23 +88,46 @@ def command(record: Any) -> str:
     flags |= {name: getattr(settings, name, None) for name in _FLAGS}
     if flags["protocol"] in ("gptq", "llama-cpp"):
         del flags["stride"]
+    flags["chat"] = {None: None, True: "yes", False: "no"}[getattr(settings, "chat", None)]
     if isinstance(record, NeedleRecord):
-        flags["chat"] = "yes" if record.settings.chat else "no"
-        for name in (
-            ("data", "ctx", "depths")
-            if not record.settings.depths
-            else ("data",)
-            if text.name == "generated text"
-            else ()
-        ):
-            del flags[name]
+        if not record.settings.depths:
+            flags |= dict.fromkeys(("data", "ctx", "depths", "seed"))
+        elif text.name == "generated text":
+            del flags["data"]
     flags |= {"key_model": getattr(record.metrics, "key_model", None), "dtype": settings.dtype}
     flags["bos"] = "yes" if settings.bos else "no"
     flags["trained_ctx"] = settings.trained_ctx if settings.trained_ctx != model.trained_ctx else None
     flags["extend"] = None if settings.extension.method == "none" else str(settings.extension)
-    pairs = [*flags.items(), *(("model_arg", argument) for argument in model.arguments)]
+    pairs = [*flags.items(), *(("model_arg", public_argument(argument)) for argument in model.arguments)]
     words = [word for name, value in pairs if value is not None for word in (flag_of(name), _listed(value))]
-    return shlex.join(["evalkit", record.kind, *words])
+    return shlex.join(["evalkit", record.kind, *words, *["--trust-remote-code"] * model.remote_code])
+
+
+def caveat(record: Any) -> str:
+    """What keeps `command` from repeating the run as it stands; empty if nothing does."""
+    model, text, settings = record.model, record.text, record.settings
+    # Scoring version 1 did not note where a text or model came from.
+    is_built_in = text.name in ("wikitext-103", "pg19", "python-docs", "generated text")
+    is_unnamed = text.name in ("texts", "standard input") or "*" in text.name or text.name.endswith("(held out)")
+    origin = text.origin or ("built in" if is_built_in else "unnamed" if is_unnamed else "path")
+    obstacles = {
+        "the model or its tokenizer was a Python object": model.live or model.source == model.architecture,
+        "the record cannot name the text": origin == "unnamed",
+        "private arguments are left out": any(public_argument(one).endswith(WITHHELD) for one in model.arguments),
+        "the code that it ran has had other results too": record.variant > 1,
+        "evalkit has been corrected since": why_outdated(record),
+    }
+    if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
+        return f"This cannot repeat the run as it stands: {'; '.join(found)}."
+    borrowed = (model.tokenizer, getattr(record.metrics, "key_model", None))
+    local = [
+        None if model.revision else model.source,
+        *(name for name in borrowed if name and "/" not in hub_id(name)),
+        text.name if origin == "path" else None,
+        settings.task if getattr(settings, "task_sha256", None) else None,
+        settings.extension.method if settings.extension.is_custom else None,
+    ]
+    return f"Put your own path before {', '.join(dict.fromkeys(filter(None, local)))}." if any(local) else ""
 
 
 def how_it_ran(record: BaseRecord) -> str:

@@ -2,23 +2,28 @@
 
 from typing import Any
 
-from evalkit.records.curves import holds_to
+from evalkit.records.curves import TOLERANCE, loss_verdict
+from evalkit.records.retrieval import retrieval_verdict
 from evalkit.records.schema import CurveRecord, NeedleRecord
+from evalkit.records.statistics import ENOUGH_DOCUMENTS, interval_scope
+from evalkit.records.versions import why_outdated
 from evalkit.report import describe
 from evalkit.report.rankings import Names
 from evalkit.report.table import Table
 from evalkit.units import format_length
 
 _NOTE = (
-    "The effective length is the longest tested length up to which accuracy stays at 85% of the unpatched model's "
-    "at the shortest. The loss holds until a context is significantly worse than a shorter one. "
+    "The effective length is the longest tested length up to which accuracy is shown to stay at 85% of the unpatched "
+    f"model's at the shortest. The loss holds while it is shown to be within {TOLERANCE} nats of the unpatched model's "
+    'best within its trained length. "At least" and "cannot tell" mean that there were too few trials or spans. '
     "Context gain is the loss saved on the same tokens by the longest context over the shortest, "
     "in nats, with its 95% interval. Rows differ in task and length, so they are not ranked."
 )
 
 
 def _method(record: CurveRecord | NeedleRecord) -> tuple[Any, ...]:
-    return describe.identity(record.model), record.settings.dtype, record.settings.extension.method
+    extension, alone = record.settings.extension, record.variant > 1 and record.key
+    return describe.identity(record.model), record.settings.dtype, extension.method, extension.code, alone
 
 
 def _span(lengths: tuple[int, ...]) -> str:
@@ -26,12 +31,15 @@ def _span(lengths: tuple[int, ...]) -> str:
 
 
 def effective_length(record: NeedleRecord) -> int | str:
-    length = record.metrics.effective_ctx
-    return "undefined" if length is None else length or f"under {record.settings.ctx[0]}"
+    verdict = retrieval_verdict(record)
+    return verdict.summary if verdict else "undefined"
 
 
 def long_context(needles: list[NeedleRecord], curves: list[CurveRecord], names: Names) -> Table | None:
-    widest = {_method(curve): curve for curve in sorted(curves, key=lambda curve: curve.settings.ctx[-1])}
+    widest = {
+        _method(curve): curve
+        for curve in sorted(curves, key=lambda curve: (not why_outdated(curve), curve.settings.ctx[-1]))
+    }
     pairs: list[tuple[NeedleRecord | None, CurveRecord | None]] = [(one, widest.get(_method(one))) for one in needles]
     used = {id(curve) for _, curve in pairs}
     pairs += [(None, curve) for curve in curves if id(curve) not in used]
@@ -66,15 +74,22 @@ def _row(needle: NeedleRecord | None, curve: CurveRecord | None, names: Names) -
     return {
         "Model": names[describe.identity(record.model)],
         "Trained length": record.settings.trained_ctx,
-        "Extension": str(extension),
+        "Extension": describe.extension(record.settings),
         "Precision": describe.precision(record.model, record.settings),
         "Task": needle.settings.task if needle else None,
         "Lengths": ", ".join(map(format_length, needle.settings.ctx)) if needle else None,
         "Trials": needle.settings.trials if needle else None,
         "Effective length": effective_length(needle) if needle else None,
         "Needle accuracy": needle.metrics.accuracy if needle else None,
-        "Loss holds to": holds_to(curve) if curve else None,
+        "Loss holds to": loss_verdict(curve).summary if curve else None,
         "Context gain": gain and round(gain.value, 6),
         "± 95%": gain and gain.margin and round(gain.margin, 6),
         "Gain measured on": f"{curve.text.name}, {_span(curve.settings.ctx)}{differs}" if curve else None,
+        "Notes": "; ".join([*describe.marks(*filter(None, (needle, curve))), *_narrow_scope(curve)]),
     }
+
+
+def _narrow_scope(curve: CurveRecord | None) -> list[str]:
+    if curve is None or curve.metrics.documents >= ENOUGH_DOCUMENTS:
+        return []
+    return [f"the loss's intervals are over {interval_scope(curve.metrics.spans, curve.metrics.documents, 'span')}"]

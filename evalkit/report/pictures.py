@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalkit.records.schema import CurveRecord, NeedleRecord, ScoreRecord, digest
+from evalkit.records.schema import SCORING_VERSION, CurveRecord, NeedleRecord, ScoreRecord, digest
 from evalkit.records.store import slug, write_atomically
+from evalkit.records.versions import why_outdated
 
 FOLDER = "plots"
 _STAMP = "evalkit plot "
@@ -23,7 +24,8 @@ class Picture:
 
     def save(self, out: Path) -> Path:
         path = out / FOLDER / self.file_name
-        stamp = _STAMP + digest([(one.key, one.model.name, one.run.finished) for one in self.records], self.arguments)
+        drawn = [(one.key, one.model.name, one.run.finished, why_outdated(one)) for one in self.records]
+        stamp = _STAMP + digest(SCORING_VERSION, drawn, self.arguments)
         if not path.is_file() or stamp.encode() not in path.read_bytes():
             from evalkit.report import plots
 
@@ -38,10 +40,12 @@ def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Pictu
         records, key=lambda one: (one.settings.extension.method != "none", str(one.settings.extension))
     ):
         if isinstance(record, CurveRecord) or record.settings.depths:
+            # A picture keeps its name when an option is added, so that links to it stay good.
+            unset = {name for name in ("seed", "think") if getattr(record.settings, name, None) is None}
             shared = digest(
                 record.model.fingerprint,
                 record.text.sha256,
-                record.settings.model_dump(exclude={"extension"}),
+                record.settings.model_dump(exclude={"extension", *unset}),
             )
             groups[f"{slug(record.model.name)}-{record.kind}-{shared[:8]}.png"].append(record)
     return [

@@ -43,6 +43,12 @@ def as_png(drawing: Figure, stamp: str = "") -> bytes:
     return buffer.getvalue()
 
 
+def _set_up(record: CurveRecord | NeedleRecord) -> str:
+    return plain(
+        ", ".join([describe.extension(record.settings), *(mark.split(",")[0] for mark in describe.marks(record))])
+    )
+
+
 def _length_axis(axes: Axes, ticks: Sequence[int], label: str) -> None:
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks, map(format_length, ticks))
@@ -95,7 +101,7 @@ def context_curves(records: Sequence[CurveRecord]) -> Figure:
     drawing, (by_context, gain, by_position) = figure(3, width=4.1)
     for index, record in enumerate(records):
         style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)], "markersize": 4}
-        contexts, label = record.settings.ctx, plain(str(record.settings.extension))
+        contexts, label = record.settings.ctx, _set_up(record)
         by_context.plot(contexts, [point.loss.value for point in record.points], "o-", label=label, **style)
         gains, margins = zip(*((point.gain.value, point.gain.margin or 0) for point in record.points), strict=True)
         gain.errorbar(np.multiply(contexts, 1.03**index), gains, margins, fmt="o-", capsize=2, **style)
@@ -143,7 +149,7 @@ def heat_maps(records: Sequence[NeedleRecord]) -> Figure:
         axes.set_yticks(range(len(depths)), [f"{depth:g}%" for depth in depths])
         axes.set(xlabel="Prompt tokens", ylabel="Depth")
         axes.set_title(
-            plain(str(record.settings.extension)) + f"\neffective length: {effective_length(record)}",
+            _set_up(record) + f"\neffective length: {effective_length(record)}",
             fontsize=9,
         )
     what = f"accuracy of {first.settings.trials} trials, and the answer's loss"

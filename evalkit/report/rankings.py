@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evalkit.records.comparison import covers_same_text
-from evalkit.records.schema import SCORING_VERSION, ScoreRecord, digest
-from evalkit.records.statistics import Resampled
+from evalkit.records.comparison import covers_same_text, pieces
+from evalkit.records.schema import ScoreRecord, digest
+from evalkit.records.statistics import ENOUGH_DOCUMENTS, Resampled, interval_scope
+from evalkit.records.versions import why_outdated
 from evalkit.report import describe
 from evalkit.report.table import Table
 from evalkit.units import MIB
@@ -27,7 +28,8 @@ _FORMATS: dict[str, Any] = {
 }
 NOTE = (
     "Ranked by bits per byte, because loss per token depends on the tokenizer. A rank is 1 plus the number of rows "
-    "that are significantly better in a paired test, so it can separate rows whose own intervals overlap."
+    "that are significantly better in a paired test, so it can separate rows whose own intervals overlap. The test "
+    "allows for the number of pairs in the table."
 )
 
 
@@ -38,12 +40,14 @@ class Family(NamedTuple):
     limit: int | None
     max_windows: int | None
     protocol: str
-    scoring_version: int
+    score_on: str | None
+    outdated_version: int | None  # Outdated records rank only with each other.
 
 
 def _family(record: ScoreRecord) -> Family:
     text, settings = record.text, record.settings
-    return Family(text.sha256, text.limit, settings.max_windows, settings.protocol, record.scoring_version)
+    version = record.scoring_version if why_outdated(record) else None
+    return Family(text.sha256, text.limit, settings.max_windows, settings.protocol, settings.score_on, version)
 
 
 def _length(record: ScoreRecord) -> float:
@@ -59,7 +63,9 @@ def _set_up(record: Any) -> tuple[Any, ...]:
         describe.identity(record.model),
         record.settings.dtype,
         record.settings.bos,
+        record.settings.chat,
         record.settings.extension,
+        record.variant > 1 and record.key,  # Which of several results goes with which is not known.
     )
 
 
@@ -74,7 +80,7 @@ def rankings(records: list[ScoreRecord], names: Names) -> list[Table]:
         cut = bool(family.limit or family.max_windows)
         size = groups[key][0].text.bytes
         return (
-            -family.scoring_version,
+            family.outdated_version is not None,
             cut,
             -_models(groups[key]),
             family.protocol != "sliding",
@@ -107,7 +113,7 @@ def title_of(record: ScoreRecord) -> str:
         if settings.ctx == "full"
         else f"context {settings.ctx}, stride {settings.stride}"
     )
-    old = f" (scoring version {record.scoring_version})" if record.scoring_version != SCORING_VERSION else ""
+    old = f" (scoring version {record.scoring_version})" if why_outdated(record) else ""
     return f"{record.text_label}: {settings.protocol}, {windows}{old}"
 
 
@@ -116,28 +122,33 @@ def _ranking(records: list[ScoreRecord], names: Names) -> Table:
     whole = [record for record in records if record.metrics.lossless and any(record.blocks.bytes)]
     ranked = [record for record in whole if covers_same_text(whole[0], record)]
     places: dict[int, tuple[int | None, float | None]] = {}
+    note = ""
     if ranked:
-        bits = np.array([record.blocks.nats for record in ranked]) / math.log(2)
-        resampled = Resampled(bits, [record.blocks.bytes for record in ranked])
+        sums, documents = pieces(ranked), ranked[0].text.documents
+        resampled = Resampled(np.array([one.nats for one in sums]) / math.log(2), [one.bytes for one in sums])
+        if documents < ENOUGH_DOCUMENTS:
+            note = f"Intervals and ranks are over {interval_scope(resampled.units, documents)}."
         margins = [resampled.estimate(row).margin for row in range(len(ranked))]
         places = dict(zip(map(id, ranked), zip(resampled.ranks(), margins, strict=True), strict=True))
     records.sort(key=lambda record: places[id(record)][0] or 0 if id(record) in places else math.inf)
     rows = [_row(record, names, *places.get(id(record), (None, None))) for record in records]
     first = records[0]
     name = f"ranking-{digest(_family(first), first.settings.ctx, first.settings.stride)[:8]}"
-    return Table(name, title_of(first), "", rows, dict(_FORMATS), [[record] for record in records])
+    return Table(name, title_of(first), note, rows, dict(_FORMATS), [[record] for record in records])
 
 
 def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | None) -> dict[str, Any]:
     metrics, settings, run = record.metrics, record.settings, record.run
     notes = [
-        str(settings.extension) if settings.extension.method != "none" else "",
+        describe.extension(settings) if settings.extension.method != "none" else "",
         "past its trained length" if settings.is_unpatched_past_trained(record.longest_context) else "",
+        "no chat template" if settings.chat is False else "",
         "BOS" if settings.bos else "",
         f"trained on {record.model.trained_on}" if record.model.trained_on else "",
         ""
         if rank
         else "not ranked: " + ("it scored other bytes" if metrics.lossless else "its tokenizer changes the text"),
+        *describe.marks(record),
     ]
     # Windows shared with another context would flatter the speed.
     speed = round(metrics.tokens_scored / run.seconds) if run.seconds and not record.shared_with_ctx else None

@@ -36,6 +36,7 @@ from evalkit.report.table import Table, markdown_text, one_line, to_csv
 log = logging.getLogger(__name__)
 
 _GENERATED = "<!-- Written by `evalkit leaderboard`, which overwrites changes. -->"
+PUBLIC_REASON = "It failed on the machine that made these tables."
 _OTHER_CSVS = ("long-context", "comparisons", "published", "concepts", "not-run")
 # How each kind of table file that evalkit wrote begins.
 _OPENINGS = {".csv": "Table,", ".tex": "% Written by `evalkit leaderboard`", ".json": '[\n {\n  "title"'}
@@ -53,7 +54,11 @@ def _templates() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters.update(
-        md=markdown_text, one_line=one_line, command=describe.command, how_it_ran=describe.how_it_ran
+        md=markdown_text,
+        one_line=one_line,
+        command=describe.command,
+        caveat=describe.caveat,
+        how_it_ran=describe.how_it_ran,
     )
     environment.globals.update(generated=_GENERATED, ranking_note=rankings.NOTE, plots=pictures.FOLDER)
     return environment
@@ -68,13 +73,15 @@ class Site:
     out: Path
     title: str
     records: Sequence[BaseRecord]
-    not_run: list[dict[str, str]]
+    not_run: list[dict[str, str]]  # With each reason in full, which may quote private text. No file gets that.
+    failed: Sequence[dict[str, str]] = ()  # The entries that failed just now, and that their suite needs.
 
     def __post_init__(self) -> None:
         scores, curves, needles = (self._of_kind(kind) for kind in (ScoreRecord, CurveRecord, NeedleRecord))
         self._names = describe.display_names([*scores, *curves, *needles])
         self.rankings = rankings.rankings(scores, self._names)
-        missing = Table("not-run", "Not run", "", list(self.not_run)) if self.not_run else None
+        rows = [row | {"Reason": PUBLIC_REASON} for row in self.not_run]
+        missing = Table("not-run", "Not run", "", rows) if rows else None
         others = (
             long_context(needles, curves, self._names),
             comparisons(self._of_kind(CompareRecord)),
@@ -116,9 +123,9 @@ class Site:
             files[as_json] = json.dumps(listed, indent=1) + "\n"
         return files | self._cards() | self._readme()
 
-    def stale(self) -> list[Path]:
+    def stale(self, formats: Sequence[str] = ()) -> list[Path]:
         """The files that are out of step with the records."""
-        changed = [path for path, content in self.files().items() if _read(path) != content]
+        changed = [path for path, content in self.files(formats).items() if _read(path) != content]
         return changed + self._orphaned_cards()
 
     def write(self, formats: Sequence[str] = ()) -> None:

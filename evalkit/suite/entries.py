@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalkit.corpus.files import natural_order
+from evalkit.corpus.folders import natural_order
 from evalkit.corpus.sources import BUILT_IN
 from evalkit.errors import EvalkitError, first_line
 from evalkit.models.location import hash_file
 from evalkit.models.names import hub_id
+from evalkit.models.saved import ADAPTER_CONFIG, base_named_in
 from evalkit.options import REPEATED, CurveOptions, MeasureOptions, NeedleOptions, ScoreOptions, flag_of
-from evalkit.records.schema import SCORING_VERSION, digest
+from evalkit.records.schema import digest
+from evalkit.records.versions import FIRST_VERSION
 from evalkit.usercode import names_function
 
 _COMMANDS: dict[str, type[MeasureOptions]] = {
@@ -31,17 +33,17 @@ class Entry:
     command: str
     options: dict[str, Any]
     folder: Path  # Its paths are relative to this.
+    optional: bool = False  # The suite succeeds without it.
 
     @property
     def signature(self) -> str:
         asked = {name: str(value) for name, value in self.options.items() if name not in _LEAVE_THE_NUMBER}
-        return digest(SCORING_VERSION, self.command, asked)
+        return digest(FIRST_VERSION, self.command, asked)
 
     @property
     def runs_users_code(self) -> bool:
-        return any(
-            names_function(str(one)) for name in ("model", "extend") for one in _as_list(self.options.get(name, []))
-        )
+        named = (one for name in ("model", "key_model", "extend") for one in _as_list(self.options.get(name, [])))
+        return any(names_function(str(one)) for one in named)
 
     def arguments(self) -> list[str]:
         words = [self.command]
@@ -59,6 +61,9 @@ class Entry:
     def local_hashes(self) -> dict[str, str]:
         """Of the models and texts that it names on this disk, by option. Those that are absent are left out."""
         found = {name: list(self._files(self.options.get(name))) for name in _MAY_BE_PATHS}
+        adapters = [file for name in ("model", "key_model") for file in found[name] if file.name == ADAPTER_CONFIG]
+        bases = dict.fromkeys(map(base_named_in, adapters))
+        found["base"] = [file for base in bases for file in self._files(base)]
         return {name: digest([hash_file(file) for file in files]) for name, files in found.items() if files}
 
     def _files(self, value: Any) -> Iterator[Path]:
@@ -105,6 +110,10 @@ def read_suite(path: Path) -> Suite:
         for command, listed in content.items()
         for number, given in enumerate(_as_list(listed), 1)
     ]
+    if entries and (
+        unused := _with_underscores(defaults).keys() - {"optional"}.union(*(one.options for one in entries))
+    ):
+        raise EvalkitError(f"In {path.name}, no entry takes the default {min(unused)!r}. Remove it.")
     return Suite(path.resolve(), title, entries)
 
 
@@ -116,7 +125,11 @@ def _entry(command: str, given: Any, defaults: dict[str, Any], place: str, folde
     kind = _COMMANDS[command]
     others = {name for other in _COMMANDS.values() for name in other.model_fields} - kind.model_fields.keys()
     own = {"model": given} if isinstance(given, str) else _with_underscores(given) if isinstance(given, dict) else {}
+    if command == "needle" and "data" not in defaults | own:  # A generated haystack is no data set to choose from.
+        others |= {"split", "limit", "field"}
     options = {name: value for name, value in defaults.items() if name not in others} | own
+    if not isinstance(optional := options.pop("optional", False), bool):
+        raise EvalkitError(f"{place}: optional must be true or false.")
     if not isinstance(options.get("model"), str):
         raise EvalkitError(f'{place} names no model. Write it as {{ model = "gpt2", ctx = 1024 }}.')
     if "out" in options or not isinstance(options.get("data", ""), str):
@@ -125,7 +138,7 @@ def _entry(command: str, given: Any, defaults: dict[str, Any], place: str, folde
         kind.parse({name: value for name, value in options.items() if name != "model"})
     except EvalkitError as error:
         raise EvalkitError(f"{place}: {error}") from error
-    entry = Entry(command, options, folder)
+    entry = Entry(command, options, folder, optional)
     if any("\0" in word for word in entry.arguments()):
         raise EvalkitError(f"{place} holds a NUL character. Remove it.")
     return entry

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -11,9 +10,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from evalkit.errors import FAILURE_FILE, EvalkitError
+from evalkit.errors import DEBUG, FAILURE_FILE, EvalkitError
 from evalkit.options import LeaderboardOptions
 from evalkit.records.store import Store
+from evalkit.records.versions import why_outdated
 from evalkit.report.site import Site
 from evalkit.suite.entries import Entry, Suite, read_suite
 from evalkit.suite.lock import Lock, Outcome
@@ -22,55 +22,68 @@ log = logging.getLogger(__name__)
 
 
 def leaderboard(suite: str | Path | None = None, **options: Any) -> Site:
-    """Without a suite, the records that are there are written up and nothing is run."""
+    """Without a suite, the records that are there are written up and nothing is run.
+
+    An entry that fails raises nothing, so that the others still run: see the result's `failed`.
+    """
     asked = LeaderboardOptions.parse(options)
-    out = asked.out.expanduser()
-    store, lock = Store(out), Lock.read(out)
-    listed = read_suite(Path(suite)) if suite is not None else None
-    records = store.records()
-    if listed and not asked.check:
-        if _run_suite(listed, lock, {record.key for record in records}, out, asked.force):
-            records = store.records()
-    elif not out.is_dir():
-        raise EvalkitError(f"There is no folder {out}. Score a model first, or give a suite or --out.")
-    site = Site(out, lock.title, [one for one in records if one.key not in lock.superseded], lock.not_run())
-    if not asked.check:
+    out, listed = asked.out.expanduser(), read_suite(Path(suite)) if suite is not None else None
+    runs = listed is not None and not asked.check
+    if not runs:
+        asked.refuse(["force"], "with --check" if asked.check else "without a suite")
+        if not out.is_dir():
+            raise EvalkitError(f"There is no folder {out}. Score a model first, or give a suite or --out.")
+    if asked.check:
+        site = _site(out, Lock.read(out), [])
+        if stale := site.stale(asked.format):
+            files = ", ".join(map(str, stale[:5]))
+            raise EvalkitError(f"Out of step with the records: {files}. Run `evalkit leaderboard`.")
+        return site
+    failed = _run_suite(listed, out, asked.force) if listed else []
+    with Lock.held(out) as lock:  # Or a suite that ends beside this one could write tables that lack its rows.
+        site = _site(out, lock, failed)
         site.write(asked.format)
-    elif stale := site.stale():
-        raise EvalkitError(
-            f"Out of step with the records: {', '.join(map(str, stale[:5]))}. Run `evalkit leaderboard`."
-        )
     return site
 
 
-def _run_suite(suite: Suite, lock: Lock, present: set[str], out: Path, force: bool) -> bool:
-    """Whether anything ran."""
-    lock.title = suite.title or lock.title
-    name = suite.path.name
-    lock.claim(suite.path, out)
-    known, ran = lock.suites.get(name, {}), False
-    outcomes = {entry.signature: known[entry.signature] for entry in suite.entries if entry.signature in known}
-    lock.suites[name] = outcomes
+def _site(out: Path, lock: Lock, failed: list[dict[str, str]]) -> Site:
+    records = [record for record in Store(out).records() if record.key not in lock.superseded]
+    return Site(out, lock.title, records, lock.not_run(), failed)
+
+
+def _run_suite(suite: Suite, out: Path, force: bool) -> list[dict[str, str]]:
+    """Returns the entries that failed and are not optional."""
+    name, failed = suite.path.name, []
+    with Lock.held(out) as lock:
+        lock.title = suite.title or lock.title
+        lock.claim(suite.path, out)
+        known = lock.suites.get(name, {})
+        lock.suites[name] = {one.signature: known[one.signature] for one in suite.entries if one.signature in known}
+    is_current = {record.key: not why_outdated(record) for record in Store(out).records()}
     for number, entry in enumerate(suite.entries, 1):
-        before, hashes = outcomes.get(entry.signature), entry.local_hashes()
-        has_records = before and before.records and present.issuperset(before.records)
-        if (
-            force
-            or entry.runs_users_code
-            or not (before and has_records and hashes.items() <= before.local_hashes.items())
-        ):
-            log.info("Entry %d of %d: %s", number, len(suite.entries), shlex.join(entry.arguments()))
-            outcomes[entry.signature], ran = _run(entry, hashes, out, force), True
+        before, hashes = known.get(entry.signature), entry.local_hashes()
+        # Its files are as they were, or are no longer here.
+        earlier = before.records if before and hashes.items() <= before.local_hashes.items() else []
+        if earlier and all(map(is_current.get, earlier)) and not (force or entry.runs_users_code):
+            continue
+        log.info("Entry %d of %d: %s", number, len(suite.entries), shlex.join(entry.arguments()))
+        outcome = _run(entry, hashes, out, force)
+        if outcome.failure and not entry.optional:
+            failed.append(outcome.row())
+        if outcome.failure and earlier and is_current.keys() >= set(earlier):
+            log.warning("The entry failed, so its earlier records stand.")
+            continue
+        with Lock.held(out) as lock:
+            lock.suites.setdefault(name, {})[entry.signature] = outcome
             lock.supersede(before.records if before else [])
-            lock.write(out)
-    lock.write(out)
-    return ran
+    return failed
 
 
 def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcome:
     """In a process of its own: its peak memory is then its own, and a crash does not stop the rest."""
-    model = _without_paths(entry.options.get("name") or entry.options["model"])
-    described = entry.command + (f" at {_without_paths(str(entry.options['ctx']))}" if "ctx" in entry.options else "")
+    # A model that was not found may be a path, whose folders are private.
+    model = entry.options.get("name") or Path(entry.options["model"]).name
+    described = entry.command + (f" at {entry.options['ctx']}" if "ctx" in entry.options else "")
     with tempfile.TemporaryDirectory() as scratch:
         message = Path(scratch, "failure")
         words = [
@@ -93,18 +106,13 @@ def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcom
         )
         reason = message.read_text("utf-8") if message.exists() else f"It ended with status {finished.returncode}."
     if finished.returncode:
-        # What the network said differs from day to day, and would change the tables for nothing.
-        reason = re.sub(r"(?<=did not serve it) \(.*\)", "", reason)
-        return Outcome(model=model, command=described, failure=_without_paths(reason))
+        return Outcome(model=model, command=described, failure=reason)
     keys = [json.loads(line)["key"] for line in finished.stdout.splitlines() if line.startswith('{"format"')]
     return Outcome(model=model, command=described, records=keys, local_hashes=hashes)
 
 
 def _environment() -> dict[str, str]:
-    """An entry runs in its suite's folder, where a relative path would mean another place."""
-    folder = os.environ.get("EVALKIT_DATA_DIR")
-    return dict(os.environ) | ({"EVALKIT_DATA_DIR": str(Path(folder).expanduser().resolve())} if folder else {})
-
-
-def _without_paths(text: str) -> str:
-    return re.sub(r"(?<![\w.:/])[~/][^\s'\"]*/", "", text)
+    environment = dict(os.environ)
+    if folder := environment.get("EVALKIT_DATA_DIR"):  # An entry runs in its suite's folder, not in this one.
+        environment["EVALKIT_DATA_DIR"] = str(Path(folder).expanduser().resolve())
+    return environment | ({DEBUG: "1"} if log.isEnabledFor(logging.DEBUG) else {})

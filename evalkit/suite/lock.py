@@ -2,13 +2,17 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from evalkit.errors import EvalkitError
-from evalkit.records.store import write_atomically
+from evalkit.records.store import LOCAL, Store, write_atomically
+from evalkit.report.site import PUBLIC_REASON
 
 log = logging.getLogger(__name__)
 _FILE = "suite.lock"
@@ -21,8 +25,13 @@ class Outcome(BaseModel):
     local_hashes: dict[str, str] = {}
     failure: str | None = None
 
+    def row(self) -> dict[str, str]:
+        return {"Model": self.model, "Run": self.command, "Reason": self.failure or ""}
+
 
 class Lock(BaseModel):
+    """It is kept twice: whole in `.local/`, and without folders and reasons for committing."""
+
     title: str = "evalkit leaderboard"
     suites: dict[str, dict[str, Outcome]] = {}  # By the suite's file name, then the entry's signature.
     places: dict[str, str] = {}  # Where each suite is, seen from this folder.
@@ -30,17 +39,36 @@ class Lock(BaseModel):
 
     @classmethod
     def read(cls, out: Path) -> Self:
+        """The committed file decides, for it may have come from another machine."""
+        lock, whole = cls._read(out / _FILE), cls._read(out / LOCAL / _FILE)
+        return whole if whole._public() == lock else lock.model_copy(update={"places": lock.places | whole.places})
+
+    @classmethod
+    def _read(cls, path: Path) -> Self:
         try:
-            return cls.model_validate_json((out / _FILE).read_bytes())
+            return cls.model_validate_json(path.read_bytes())
         except FileNotFoundError:
             return cls()
         except ValidationError:
-            log.warning("%s is damaged, so each entry is looked up again.", out / _FILE)
+            log.warning("%s is damaged, so each entry is looked up again.", path)
             return cls()
 
-    def write(self, out: Path) -> None:
-        if self != self.read(out):
-            write_atomically(out / _FILE, self.model_dump_json(indent=1, exclude_defaults=True) + "\n")
+    @classmethod
+    @contextmanager
+    def held(cls, out: Path) -> Iterator[Self]:
+        """The lock as it is now, to change. Other processes wait meanwhile, so that none undoes another's change."""
+        store = Store(out)
+        with FileLock(store.local("suite.turn")):
+            yield (lock := cls.read(out))
+            for path, content in ((store.local(_FILE), lock), (out / _FILE, lock._public())):
+                if content != cls._read(path):
+                    write_atomically(path, content.model_dump_json(indent=1, exclude_defaults=True) + "\n")
+
+    def _public(self) -> Self:
+        public = self.model_copy(update={"places": {}}, deep=True)
+        for outcome in (outcome for suite in public.suites.values() for outcome in suite.values()):
+            outcome.failure = outcome.failure and PUBLIC_REASON
+        return public
 
     def claim(self, suite: Path, out: Path) -> None:
         """Two suites of one name would each take the other's records for outdated."""
@@ -57,4 +85,4 @@ class Lock(BaseModel):
 
     def not_run(self) -> list[dict[str, str]]:
         outcomes = (outcome for _, suite in sorted(self.suites.items()) for outcome in suite.values())
-        return [{"Model": one.model, "Run": one.command, "Reason": one.failure} for one in outcomes if one.failure]
+        return [one.row() for one in outcomes if one.failure]

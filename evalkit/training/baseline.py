@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, set_seed
+from transformers import set_seed
 
 from evalkit.corpus.documents import Corpus
 from evalkit.engine.progress import Progress
@@ -18,11 +18,11 @@ from evalkit.measures.score import score_all
 from evalkit.measures.subject import Subject, default_ctx
 from evalkit.models.tokens import Tokenizer
 from evalkit.models.weights import materialise
-from evalkit.options import ScoreOptions, TrainOptions, flag_of
+from evalkit.options import ScoreOptions, TrainOptions
 from evalkit.records.schema import BaseRecord, Extension, TextInfo
 from evalkit.records.store import atomic_file
 from evalkit.training.loss import takes_tiled_loss, tiled_loss
-from evalkit.training.recipe import TOKENS, fit, run_folder
+from evalkit.training.recipe import TOKENS, fit, run_folder, saving_to
 from evalkit.training.texts import split_texts
 
 _DEFAULT_CTX, _SAMPLE_PROMPT, _SAMPLE_LENGTH = 1024, 8, 24
@@ -43,11 +43,10 @@ def train(model: Any = None, **options: Any) -> Trained:
         raise EvalkitError("`train` runs in one process. For more, use ScoreCallback in a Trainer of your own.")
     if asked.concepts == (model is not None):
         raise EvalkitError("Give either --model, whose config or weights to start from, or --concepts.")
-    unused = asked.model_fields_set & ({"pretrained", "revision", "tokenizer"} if asked.concepts else {"encoder"})
-    if unused:
-        raise EvalkitError(
-            f"{flag_of(min(unused))} does nothing {'with' if asked.concepts else 'without'} --concepts. Leave it out."
-        )
+    if asked.concepts:
+        asked.refuse(["pretrained", "revision", "tokenizer", "trust_remote_code"], "with --concepts")
+    else:
+        asked.refuse(["encoder"], "without --concepts")
     training, validation = split_texts(asked)
     if asked.concepts:
         from evalkit.training.concept_models.train import train_concepts
@@ -70,6 +69,7 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
     )
     set_seed(options.seed)
     model = _trainable(subject, options)
+    subject.require_unchanged()
     config = model.config.get_text_config()
     config.trained_ctx = max(ctx, subject.info.trained_ctx or 0) if options.pretrained else ctx
     watched = Corpus.survey(validation.name, None, None, lambda: _first_bytes(validation))
@@ -87,8 +87,9 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
     seen = f"{options.steps * options.batch_size * ctx:,} tokens of {text}"
     config.trained_on = f"{seen}, after {subject.info.name}'s own" if options.pretrained else seen
     final = folder / "final"
-    model.save_pretrained(final)
-    tokenizer.inner.save_pretrained(final)
+    with saving_to(final):
+        model.save_pretrained(final)
+        tokenizer.inner.save_pretrained(final)
     for_the_row = ScoreOptions.parse(
         scoring | {"name": run_name} | options.model_dump(include={"out", "trust_remote_code", "progress"})
     )
@@ -103,7 +104,7 @@ def _trainable(subject: Subject, options: TrainOptions) -> Any:
             raise EvalkitError(f"The tokenizer has {tokens:,} tokens, and the model knows {known:,}. Use its own.")
         return materialise(subject.source.load(False, torch.device("cpu")), torch.device("cpu")).requires_grad_()
     config.get_text_config().vocab_size = max(known, tokens)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=options.trust_remote_code)
+    return subject.source.new_model(config, torch.float32)
 
 
 class Blocks(torch.utils.data.Dataset[dict[str, torch.Tensor]]):

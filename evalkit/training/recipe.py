@@ -3,22 +3,24 @@
 import json
 import logging
 import math
-from collections.abc import Callable
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from evalkit.corpus.documents import Corpus
-from evalkit.corpus.files import natural_order
+from evalkit.corpus.folders import natural_order
 from evalkit.engine.devices import choose_devices
 from evalkit.engine.progress import Progress
-from evalkit.errors import EvalkitError
+from evalkit.errors import EvalkitError, first_line
 from evalkit.options import TrainOptions
-from evalkit.records.store import slug, write_atomically
+from evalkit.records.store import UNFINISHED, slug, write_atomically
 from evalkit.report import plots
 
 log = logging.getLogger(__name__)
@@ -58,10 +60,26 @@ def run_folder(options: TrainOptions, name: str, training: Corpus, validation: C
                     f"{folder} holds a run that differs in {changed[0]}. Give another --name or --run-dir."
                 )
             (folder / TOKENS).unlink(missing_ok=True)
-    elif folder.exists() and any(folder.iterdir()):
+    elif folder.exists() and any(entry.suffix != UNFINISHED for entry in folder.iterdir()):
         raise EvalkitError(f"{folder} holds other files. Give another --name or --run-dir.")
     write_atomically(path, json.dumps(recipe, indent=1) + "\n")
     return folder
+
+
+@contextmanager
+def saving_to(folder: Path) -> Iterator[None]:
+    """safetensors, tokenizers and `torch.save` each report a full disk in their own way, and none as an OSError."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, SafetensorError) and not re.search(
+            r"\(os error|inline_container|PytorchStream", str(error)
+        ):
+            raise
+        raise EvalkitError(
+            f"A checkpoint cannot be written to {folder}: {first_line(error)}. "
+            "Make room there, and the same command goes on."
+        ) from error
 
 
 class _OnOneDevice(TrainingArguments):
@@ -119,6 +137,10 @@ def fit(
     loss_of: Loss | None = None,
 ) -> list[dict[str, float]]:
     """Train, or go on from the folder's last whole checkpoint. Returns the log. `units` is what one step sees."""
+    if options.warmup and options.warmup >= options.steps:
+        raise EvalkitError(
+            f"A warm-up of {options.warmup} steps never ends in {options.steps}. Use a shorter --warmup."
+        )
     interval = options.eval_every or max(1, options.steps // 10)
     arguments = _OnOneDevice(
         output_dir=str(folder),
@@ -157,7 +179,8 @@ def fit(
             log.info("Going on from %s.", last)
             _load_renamed_weights(model, last)
             trainer.progress.advance(done / options.steps, 0, resumed=True)
-        trainer.train(resume_from_checkpoint=last)
+        with saving_to(folder):
+            trainer.train(resume_from_checkpoint=last)
     write_atomically(folder / "training.png", plots.as_png(plots.training(trainer.state.log_history, folder.name)))
     return trainer.state.log_history
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import islice
 
 from evalkit.corpus.documents import Corpus
-from evalkit.corpus.files import PROSE_SUFFIXES, find_files
+from evalkit.corpus.folders import PROSE_SUFFIXES, find_files
 from evalkit.corpus.opening import format_suffix
-from evalkit.corpus.sources import open_corpus
+from evalkit.corpus.sources import BUILT_IN, open_corpus
 from evalkit.errors import EvalkitError
-from evalkit.options import TrainOptions
+from evalkit.options import TextOptions, TrainOptions
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +55,13 @@ def _choose(options: TrainOptions) -> tuple[Corpus, Corpus]:
     whole = open_corpus(options, default_split="train")
     if options.validation or options.data == "wikitext-103":
         data = options.validation or "wikitext-103"
-        is_prose = {format_suffix(path) in PROSE_SUFFIXES for path in find_files(data)} == {True}
-        its_own = {"data": data, "split": None, "limit": None, "field": None if is_prose else options.field}
-        return whole, open_corpus(options.model_copy(update=its_own))
+        # --field and --encoding are for both texts, where both can use them.
+        suffixes = set() if data in BUILT_IN else {format_suffix(path) for path in find_files(data)}
+        has_columns = data not in BUILT_IN and not (suffixes and suffixes <= set(PROSE_SUFFIXES))
+        its_own = {"data": data, "field": options.field if has_columns else None}
+        return whole, open_corpus(
+            TextOptions.parse(its_own | ({"encoding": options.encoding} if suffixes - {".parquet", ".arrow"} else {}))
+        )
     readers: tuple[Callable[[], Iterator[str]], ...]
     if whole.documents > 1:
         kept = whole.documents - min(_MOST_HELD_OUT, math.ceil(whole.documents * _HELD_OUT_SHARE))

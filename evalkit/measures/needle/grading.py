@@ -1,16 +1,54 @@
-"""Strict matching, which also says when decoding can stop."""
+"""Strict matching in any script, which also says when decoding can stop."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
-_THINKING = re.compile(r"<think(?:ing)?>.*?(?:</think(?:ing)?>|$)", re.DOTALL | re.IGNORECASE)
-_SENTENCE_END = re.compile(r"[.!?][\"'*)]*\s|\n|[。！？]")  # noqa: RUF001
+_THINKING = re.compile(
+    r"<think(?:ing)?>.*?(?:</think(?:ing)?>|$)|\[THINK\].*?(?:\[/THINK\]|$)", re.DOTALL | re.IGNORECASE
+)
+# After the Latin marks come those of Chinese and Japanese, Devanagari, Arabic and Urdu, Armenian and Ethiopic.
+_SENTENCE_END = re.compile(r"[.!?][\"'*)]*\s|\n|[\u3002\u0964\u061f\u06d4\u0589\u1362]|(?<![\x00-\x7f])[!?]")
+# Thai and Lao, Myanmar, Khmer, and the East Asian scripts with their punctuation and full-width forms.
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"
+# A letter, digit or accent that would make a longer word. Korean joins its particles to the word before.
+_IN_WORD = rf"(?:[^\W_{UNSPACED}\uac00-\ud7af]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])"
+_TAKES_PREFIXES = "[\u0590-\u06ff]"  # Hebrew and Arabic join "in", "and" and "the" to the word after.
+_ABBREVIATION = re.compile(r"[^\W\d]|[b-df-hj-np-tv-xz]{2,4}|prof|rev|gen|capt|sra|mme|mlle", re.IGNORECASE)
+
+
+def canonical(text: str) -> str:
+    """One form for what people take for the same: composed accents, plain widths, and the digits 0 to 9."""
+    return re.sub(r"(?![0-9])\d", lambda digit: str(int(digit[0])), unicodedata.normalize("NFKC", text))
 
 
 def whole_words(texts: list[str]) -> str:
-    """A pattern for any of these, but not as part of a longer word or number."""
-    choices = "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True))
-    return rf"(?i:(?<![0-9A-Za-z])(?<![0-9][.,])(?:{choices})(?![0-9A-Za-z]|[.,][0-9]))"
+    """A pattern for any of these in canonical text, but not as part of a longer word or number."""
+    return f"(?i:{'|'.join(map(_whole, sorted(map(canonical, texts), key=len, reverse=True)))})"
+
+
+def _whole(text: str) -> str:
+    before = f"(?<!{_IN_WORD})" if re.match(_IN_WORD, text) and not re.match(_TAKES_PREFIXES, text) else ""
+    after = f"(?!{_IN_WORD})" if re.match(_IN_WORD, text[-1:]) else ""
+    # A comma continues a number only before one to three digits. Before more, it separates two numbers.
+    if digits := re.match("[0-9]+", text):
+        before += r"(?<![0-9][.,])" if len(digits[0]) <= 3 else r"(?<![0-9]\.)"
+    if text[-1:].isdigit():
+        after += r"(?!\.[0-9]|,[0-9]{1,3}(?![0-9]))"
+    return before + r"\s+".join(map(re.escape, text.split())) + after
+
+
+def _folded(text: str) -> str:
+    return " ".join(canonical(text).casefold().split())
+
+
+def _readable(reply: str, answers: tuple[str, ...], finished: bool) -> str:
+    """Without thoughts, without half a character at its end, and with 48,213 as 48213."""
+    reply = canonical(_THINKING.sub("", reply if finished else reply.rstrip("\ufffd")))
+    for answer in answers:
+        if re.fullmatch("[1-9][0-9]{3,17}", answer):
+            reply = re.sub(rf"(?<![0-9]){int(answer):,}(?![0-9])", answer, reply)
+    return reply
 
 
 @dataclass(frozen=True)
@@ -18,44 +56,73 @@ class Grader:
     """Right means: the candidates named, up to the end of the sentence that completes them, are just the answers.
 
     `candidates` is a pattern for anything that looks like an answer, so listing every one of them fails.
+    `needle` shows which full stops belong to abbreviations.
     """
 
     answers: tuple[str, ...]
     candidates: str
+    needle: str = ""
 
     def verdict(self, reply: str, finished: bool) -> bool | None:
         """None while more text could still change it."""
-        reply = _THINKING.sub("", reply)
-        missing = {answer.casefold() for answer in self.answers}
+        reply = _readable(reply, self.answers, finished)
+        missing = set(map(_folded, self.answers))
         allowed, read_to = set(missing), 0
         for found in re.finditer(self.candidates, reply):
-            if self._is_over(reply[: found.start()], read_to, missing):
+            if self._is_over(reply, read_to, found.start(), missing):
                 break
-            if not finished and re.fullmatch(r"[.,]?", reply[found.end() :]) and self._may_grow(found[0]):
+            if not finished and self._may_grow(reply, found, allowed):
                 return None
-            if found[0].casefold() not in allowed:
+            if _folded(found[0]) not in allowed:
                 return False
-            missing.discard(found[0].casefold())
+            missing.discard(_folded(found[0]))
             read_to = found.end()
-        tail = reply.casefold()
-        if not finished and any(" " in one and tail.endswith(one[:n]) for one in missing for n in range(2, len(one))):
-            return None  # The full stop of "Dr. Okafor" ends no sentence.
-        return not missing if finished or self._is_over(reply, read_to, missing) else None
+        if not finished and any(_ends_inside(reply, answer) for answer in missing):
+            return None
+        return not missing if finished or self._is_over(reply, read_to, len(reply), missing) else None
 
-    def _may_grow(self, start: str) -> bool:
-        return any(answer.casefold().startswith(start.casefold()) for answer in self.answers)
-
-    def _is_over(self, reply: str, read_to: int, missing: set[str]) -> bool:
-        """A sentence's end closes the answer, unless several are wanted and some are still to come."""
-        if missing and len(self.answers) > 1:
+    @staticmethod
+    def _may_grow(reply: str, found: re.Match[str], answers: set[str]) -> bool:
+        """Whether a candidate at the reply's end may yet turn out to be an answer, or to be something else."""
+        if not re.fullmatch(r"[.,]?", reply[found.end() :]):
             return False
+        digits = re.search("[0-9,]*$", reply)
+        starts = _folded(found[0]).partition(",")[0], digits[0].replace(",", "") if digits else ""
+        return any(start and answer.startswith(start) for start in starts for answer in answers)
+
+    def _is_over(self, reply: str, read_to: int, stop: int, missing: set[str]) -> bool:
+        """A sentence's end closes the answer, unless several are wanted and some are still to come."""
         first_word = re.search(r"\w", reply)
-        return bool(first_word and _SENTENCE_END.search(reply, max(read_to, first_word.start())))
+        if not first_word or (missing and len(self.answers) > 1):
+            return False
+        ends = _SENTENCE_END.finditer(reply, max(read_to, first_word.start()), stop)
+        return any(not missing or not self._leads_on(reply[: end.start()], end[0], reply[end.end() :]) for end in ends)
+
+    def _leads_on(self, before: str, mark: str, after: str) -> bool:
+        """Whether this is no sentence's end, but part of what leads up to the answer: "Dr.", "1." or "It is:"."""
+        if mark == "\n":
+            return before.rstrip(" \n*").endswith(":")
+        if mark != ". ":
+            return False
+        word = re.search(r"[\w-]*$", before)[0]  # type: ignore[index]
+        is_list_item = re.search(r"(^|[\n:])\W*[0-9]{1,2}$", before)
+        is_in_needle = word and re.search(rf"\b{re.escape(word)}\. ", canonical(self.needle))
+        # A sentence does not start with a small letter; with nothing after the stop, it is too early to say.
+        return bool(is_list_item or is_in_needle or _ABBREVIATION.fullmatch(word) or not after or after[0].islower())
+
+
+def _ends_inside(reply: str, answer: str) -> bool:
+    """The full stop of "Dr. Okafor" ends no sentence."""
+    tail = _folded(reply)
+    return " " in answer and any(tail.endswith(answer[:length].rstrip()) for length in range(2, len(answer)))
 
 
 @dataclass(frozen=True)
 class RulerGrader:
-    """For RULER's samples. Its own rule looks for each answer anywhere in the reply, in any letter case."""
+    """For RULER's samples. Its own rule looks for each answer anywhere in the reply, in any letter case.
+
+    Unless `needs_all`, the answers are aliases of one.
+    """
 
     answers: tuple[str, ...]
     needs_all: bool
@@ -66,8 +133,8 @@ class RulerGrader:
 
     def verdict(self, reply: str, finished: bool) -> bool | None:
         """Stricter than `score`: whole words, outside think blocks."""
-        reply = _THINKING.sub("", reply)
-        settled = reply if finished else re.sub(r"\S*$", "", reply)
+        reply = _readable(reply, self.answers, finished)
+        settled = reply if finished else re.sub(rf"[^\s{UNSPACED}]*$", "", reply)
         found = [bool(re.search(whole_words([answer]), settled)) for answer in self.answers]
         right = all(found) if self.needs_all else any(found)
         return right if right or finished else None

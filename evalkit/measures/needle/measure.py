@@ -1,131 +1,144 @@
 """`evalkit needle`: asks a grid's questions, and reduces the answers to a record."""
 
-from functools import partial
-from itertools import groupby, takewhile
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import groupby
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from evalkit.engine.jobs import Values
 from evalkit.errors import EvalkitError
 from evalkit.extend.choice import parse_extension
 from evalkit.measures.needle.grading import RulerGrader
-from evalkit.measures.needle.grid import Asked, Grid
-from evalkit.measures.session import for_record
-from evalkit.models.tokens import Tokenizer
+from evalkit.measures.needle.grid import Asked, Grid, open_grid, reply_tokens
+from evalkit.measures.needle.replies import Replies
+from evalkit.measures.session import for_record, require_budget
 from evalkit.options import NeedleOptions
+from evalkit.records.retrieval import found_at, with_effective_length
 from evalkit.records.schema import Cell, Extension, NeedleMetrics, NeedleRecord, NeedleSettings, Trial
 from evalkit.records.statistics import wilson_interval
 
-# The effective length, after NoLiMa.
-_KEPT_SHARE, _LOWEST_BASELINE = 0.85, 0.5
+if TYPE_CHECKING:
+    from evalkit.engine.answerer import Question
+    from evalkit.engine.engine import Request
 
 
 def needle_all(model: Any, tokenizer: Any, options: NeedleOptions) -> list[NeedleRecord]:
     """One record for each extension."""
     extensions = [parse_extension(text) for text in options.extend]
-    grid = Grid(model, tokenizer, options)
-    wanted = list(dict.fromkeys(grid.settings(extension) for extension in extensions))
+    grid = open_grid(model, tokenizer, options)
+    session, wanted = grid.session, list(dict.fromkeys(map(grid.settings, extensions)))
+    records: dict[NeedleSettings, NeedleRecord] = {}
+
+    def is_stored(settings: NeedleSettings) -> bool:
+        if settings not in records and (
+            found := session.stored(NeedleRecord, session.key("needle", settings), settings)
+        ):
+            records[settings] = found
+        return settings in records
+
+    missing = [settings for settings in wanted if not is_stored(settings)]
+    # The effective length is measured against the unpatched model at the shortest length, so that one runs first.
     unpatched = next((settings for settings in wanted if settings.extension.method == "none"), None)
-    records = {unpatched: _record(grid, unpatched, None)} if unpatched else {}
-    for settings in wanted:
-        if settings not in records:
-            records[settings] = _record(grid, settings, records[unpatched] if unpatched else None)
+    if missing and unpatched is None and wanted[0].depths:
+        unpatched = wanted[0].model_copy(update={"extension": Extension(), "ctx": wanted[0].ctx[:1]})
+        missing += [] if is_stored(unpatched) else [unpatched]
+    require_budget((session, _request(grid, settings)) for settings in missing)
+    asker = _Asker(grid, wanted[0].ctx)
+    for settings in sorted(missing, key=lambda settings: settings != unpatched):
+        key = session.key("needle", settings)
+        records[settings] = session.save(asker.measure(settings, key, records.get(unpatched or settings)), settings)
+        session.finish([key])
     return [records[settings] for settings in wanted]
 
 
 def prompt_text(model: Any, tokenizer: Any, options: NeedleOptions, ctx: int, depth: float | None, trial: int) -> str:
     """The prompt of one trial, counted from 1, of the run with these options. A depth of None is the control."""
-    grid = Grid(model, tokenizer, options)
-    settings = grid.settings(Extension())
-    if not 1 <= trial <= settings.trials:
-        raise EvalkitError(f"There is no trial {trial}: they run from 1 to {settings.trials}.")
-    if not grid.is_ready_made and (ctx not in settings.ctx or depth not in (*settings.depths, None)):
-        raise EvalkitError("That length and depth are not in the grid. Give the run's own --ctx and --depths too.")
+    grid = open_grid(model, tokenizer, options)
+    trials = grid.settings(Extension()).trials
+    if not 1 <= trial <= trials:
+        raise EvalkitError(f"There is no trial {trial}: they run from 1 to {trials}.")
     return grid.prompt(ctx, depth, trial - 1).text
 
 
-def _record(grid: Grid, settings: NeedleSettings, unpatched: NeedleRecord | None) -> NeedleRecord:
-    session = grid.session
-    key = session.key("needle", settings)
-    record = session.stored(NeedleRecord, key, settings)
-    if record is None:
-        if unpatched is None and settings.extension.method != "none" and not grid.is_ready_made:
-            # The effective length is measured against the unpatched model at the shortest length.
-            unpatched = _record(
-                grid, settings.model_copy(update={"extension": Extension(), "ctx": settings.ctx[:1]}), None
-            )
-        record = _measure(grid, settings, key, unpatched)
-        session.save(record)
-    session.finish([key])
-    return record
+def _request(grid: Grid, settings: NeedleSettings) -> "Request":
+    longest = settings.ctx[-1] + reply_tokens(settings.max_new_tokens, settings.think)
+    whole_grid = settings.model_copy(update={"ctx": grid.options.ctx or settings.ctx})
+    return grid.session.request(settings, longest, grid.host_bytes(whole_grid), cached_tokens=longest)
 
 
-class Replies:
-    """Turns generated ids into text, which ends at the first special token that is no mark of thinking."""
+class _Asker:
+    """Asks one grid's questions under each extension."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._stops = {id for id, text in tokenizer.special_tokens().items() if "think" not in text.lower()}
+    def __init__(self, grid: Grid, contexts: tuple[int, ...]) -> None:
+        self._grid, self._contexts = grid, contexts
 
-    def read(self, ids: list[int]) -> tuple[str, bool]:
-        said = list(takewhile(lambda id: id not in self._stops, ids))
-        return self._tokenizer.decode(said), len(said) < len(ids)
+    @cached_property
+    def _everything(self) -> list[Asked]:
+        return list(self._grid.questions(self._contexts))
 
-    def is_settled(self, asked: Asked, ids: list[int]) -> bool:
-        return asked.grader.verdict(*self.read(ids)) is not None
+    @cached_property
+    def _replies(self) -> Replies:
+        return Replies(self._grid.framer)
 
+    def measure(self, settings: NeedleSettings, key: str, unpatched: NeedleRecord | None) -> NeedleRecord:
+        from evalkit.engine.answerer import Answerer
 
-def _measure(grid: Grid, settings: NeedleSettings, key: str, unpatched: NeedleRecord | None) -> NeedleRecord:
-    from evalkit.engine.answerer import Answerer, Question
-
-    session, everything = grid.session, grid.everything(settings)
-    replies = Replies(session.subject.tokenizer)
-    jobs = [
-        Question(
-            one.prompt.ids,
-            len(one.prompt.ids) - 1,
-            one.prompt.answer_ids[: settings.max_new_tokens],
-            partial(replies.is_settled, one),
-            settings.max_new_tokens,
+        session, everything = self._grid.session, [one for one in self._everything if one.ctx in settings.ctx]
+        jobs = [self._jobs(one, settings) for one in everything]
+        with session.running(_request(self._grid, settings), [key], Answerer) as runner:
+            results = iter(runner.run([job for its in jobs for job in its]))
+            run = session.describe_run(runner)
+        trials = [
+            self._grade(one, its, [next(results).values for _ in its])
+            for one, its in zip(everything, jobs, strict=True)
+        ]
+        cells: list[Cell] = []
+        controls: list[Cell] = []
+        by_cell = groupby(
+            zip(everything, trials, strict=True), lambda two: (two[0].ctx, two[0].depth, two[0].is_control)
         )
-        for one in everything
-    ]
-    longest = settings.ctx[-1] + settings.max_new_tokens
-    with session.running(session.request(settings, longest, cached_tokens=longest), [key], Answerer) as runner:
-        results = runner.run(jobs)
-        run = session.describe_run(runner)
-    graded = [
-        (one, _grade(one, replies, done.values[: len(job.targets)], done.values[len(job.targets) :]))
-        for one, job, done in zip(everything, jobs, results, strict=True)
-    ]
-    cells: list[Cell] = []
-    controls: list[Cell] = []
-    for (ctx, depth, is_control), its in groupby(graded, lambda pair: (pair[0].ctx, pair[0].depth, pair[0].is_control)):
-        (controls if is_control else cells).append(_cell(ctx, depth, [trial for _, trial in its]))
-    return NeedleRecord(
-        key=key,
-        model=session.subject.info,
-        text=session.text,
-        run=run,
-        settings=for_record(settings),
-        metrics=_metrics(settings, cells, controls, unpatched),
-        cells=cells,
-        controls=controls,
-    )
+        for (ctx, depth, is_control), its in by_cell:
+            (controls if is_control else cells).append(_cell(ctx, depth, [trial for _, trial in its]))
+        record = NeedleRecord(
+            key=key,
+            model=session.subject.info,
+            text=session.text,
+            run=run,
+            settings=for_record(settings),
+            metrics=_metrics(settings, cells, controls, unpatched),
+            cells=cells,
+            controls=controls,
+        )
+        return with_effective_length(record, found_at(unpatched or record, settings.ctx[0])) if controls else record
 
+    def _jobs(self, asked: Asked, settings: NeedleSettings) -> list["Question"]:
+        """The first gets the reply. The others only score another alias of the answer."""
+        from evalkit.engine.answerer import Question, Thought
 
-def _grade(asked: Asked, replies: Replies, losses: Values, generated: Values) -> Trial:
-    reply, finished = replies.read(generated.astype(int).tolist())
-    verdict = asked.grader.verdict(reply, finished)
-    # A reply that ran out of room is right if what it has said is, and otherwise cut off rather than wrong.
-    right = verdict if verdict is not None else asked.grader.verdict(reply, True)
-    return Trial(
-        expected=list(asked.grader.answers),
-        answer=reply,
-        outcome="right" if right else "cut off" if verdict is None else "wrong",
-        answer_loss=round(float(losses.sum(dtype=float)), 5),
-        ruler_score=asked.grader.score(reply) if isinstance(asked.grader, RulerGrader) else None,
-    )
+        replies, most = self._replies, settings.max_new_tokens
+        closed = partial(replies.closed_thought, asked.opening, reply_tokens(0, settings.think))
+        thought = Thought(settings.think, replies.thought_is_over, closed) if settings.think else None
+        first, *others = {answer[:most].tobytes(): answer[:most] for answer in asked.answer_ids}.values()
+        job = Question(asked.ids, len(asked.ids) - 1, first, partial(replies.is_settled, asked.grader), most, thought)
+        return [job, *(replace(job, targets=alias, max_new_tokens=0) for alias in others)]
+
+    def _grade(self, asked: Asked, jobs: list["Question"], results: list[Values]) -> Trial:
+        _, thought, generated = jobs[0].parts(results[0])
+        reply, finished = self._replies.read(generated)
+        verdict = asked.grader.verdict(reply, finished)
+        # A reply that ran out of room is right if what it has said is, and otherwise cut off rather than wrong.
+        right = verdict if verdict is not None else asked.grader.verdict(reply, True)
+        loss = min(float(job.parts(values)[0].sum(dtype=float)) for job, values in zip(jobs, results, strict=True))
+        return Trial(
+            expected=list(asked.grader.answers),
+            answer=reply,
+            outcome="right" if right else "cut off" if verdict is None else "wrong",
+            answer_loss=round(loss, 5),
+            ruler_score=asked.grader.score(reply) if isinstance(asked.grader, RulerGrader) else None,
+            thought=self._replies.thought_text(thought) if thought else None,
+            thought_was_cut=bool(thought) and not self._replies.thought_is_over(thought),
+        )
 
 
 def _cell(ctx: int, depth: float | None, trials: list[Trial]) -> Cell:
@@ -140,13 +153,6 @@ def _cell(ctx: int, depth: float | None, trials: list[Trial]) -> Cell:
     )
 
 
-def effective_length(accuracy_by_ctx: dict[int, float], baseline: float | None) -> int | None:
-    if baseline is None or baseline < _LOWEST_BASELINE:
-        return None
-    kept = takewhile(lambda ctx: accuracy_by_ctx[ctx] >= _KEPT_SHARE * baseline - 1e-9, sorted(accuracy_by_ctx))
-    return max(kept, default=0)
-
-
 def _metrics(
     settings: NeedleSettings, cells: list[Cell], controls: list[Cell], unpatched: NeedleRecord | None
 ) -> NeedleMetrics:
@@ -159,7 +165,7 @@ def _metrics(
         accuracy_by_ctx=by_ctx,
         control_accuracy=fmean(cell.accuracy for cell in controls) if controls else None,
         baseline_accuracy=baseline,
-        effective_ctx=effective_length(by_ctx, baseline),
+        effective_ctx=None,
         cut_off=sum(trial.outcome == "cut off" for trial in trials),
         ruler_score=100 * fmean(scores) if scores else None,
     )

@@ -1,73 +1,74 @@
 """Prompts whose length and depth are exact in the token ids that the tokenizer gives for their text."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
-from datetime import date
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
 from evalkit.corpus.documents import Ids
-from evalkit.errors import EvalkitError, first_line
-from evalkit.measures.needle.grading import whole_words
+from evalkit.errors import EvalkitError
+from evalkit.measures.needle.grading import UNSPACED, canonical, whole_words
 from evalkit.measures.needle.tasks import Puzzle
-from evalkit.models.tokens import Tokenizer
+from evalkit.models.chat import ChatTemplate, Frame, ThoughtMarks
+from evalkit.models.tokens import Offsets, Tokenizer
 
-_MARK = "EVALKITMESSAGE"
 _ATTEMPTS = 40
 _LONGEST_WORD_TOKENS = 8
-# Some templates print today's date, which would make a prompt differ from day to day.
-_TEMPLATE_DATE = date(2025, 1, 1)
+_ENDING = 64  # Characters of a prompt that are enough to tokenise what follows it.
+# No space follows these: a space, an opening bracket or quotation mark, a sign before a number, an unspaced script.
+_TAKES_NO_SPACE = re.compile(rf"""([\s(\[{{\u201c\u2018\u00ab$\u00a3\u20ac#{UNSPACED}]|\s["'*`]+)\Z""")
 
 
 @dataclass(frozen=True)
 class Prompt:
     text: str
     ids: Ids
-    answer_ids: Ids
 
 
 class Framer:
     """Puts a message in a chat template or leaves it plain, and tokenises the result with at most one BOS."""
 
-    def __init__(self, tokenizer: Tokenizer, chat: bool, bos: bool) -> None:
-        self.tokenizer = tokenizer
-        self._bos_id = tokenizer.bos_id() if bos else None
-        self.before, self.after = self._template() if chat else ("", "\n")
+    def __init__(self, tokenizer: Tokenizer, chat: bool, bos: bool, thinks: bool = False) -> None:
+        self.tokenizer, self._bos_id = tokenizer, tokenizer.bos_id() if bos else None
+        self.thought_marks: ThoughtMarks | None = None
+        frame = Frame("", "\n")
+        if chat:
+            template = ChatTemplate(tokenizer.inner, "Use --chat no.")
+            frame, self.thought_marks = template.for_thought() if thinks else (template.for_answer(), None)
+        self.before, self._after = frame
         if not bos and tokenizer.uses_bos():
             self.before = self.before.removeprefix(tokenizer.inner.bos_token)
 
-    def _template(self) -> list[str]:
-        try:
-            text = self.tokenizer.inner.apply_chat_template(
-                [{"role": "user", "content": _MARK}],
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=False,
-                strftime_now=_TEMPLATE_DATE.strftime,
-            )
-        except Exception as error:
-            raise EvalkitError(f"The chat template cannot be applied: {first_line(error)}. Use --chat no.") from error
-        if text.count(_MARK) != 1:
-            raise EvalkitError("The chat template does not hold the user's message once. Use --chat no.")
-        return text.split(_MARK)
+    def ending(self, opening: str) -> str:
+        """What follows the message. A model that thinks first gets the answer's opening words afterwards."""
+        return self._after if self.thought_marks else self._after + opening
 
-    def encode(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
+    def encode(self, text: str) -> tuple[Ids, Offsets]:
         """Token ids, and where in the text each one ends."""
         ids, ends = self.tokenizer.encode_prompt(text)
         if self._bos_id is not None and ids[0] != self._bos_id:
             return np.insert(ids, 0, self._bos_id), np.insert(ends, 0, 0)
         return ids, ends
 
-    def answer_ids(self, text: str, answers: tuple[str, ...]) -> Ids:
-        """The right answer's tokens as they would follow the prompt."""
-        ending = text[-64:]
+    def answer_ids(self, text: str, answers: tuple[str, ...], needle: str = "") -> Ids:
+        """The right answer's tokens as they would follow the text."""
         listed = ", ".join(answers[:-1]) + " and " + answers[-1] if len(answers) > 1 else answers[0]
-        before, _ = self.tokenizer.encode_prompt(ending)
-        whole, _ = self.tokenizer.encode_prompt(ending + ("" if ending[-1].isspace() else " ") + listed)
-        differs = np.flatnonzero(before[: len(whole)] != whole[: len(before)])
-        return whole[differs[0] if len(differs) else len(before) :]
+        # Where the needle has the same words before the answer, it shows whether a space stands between.
+        last = re.escape(text[-2:])
+        shown = re.search(rf"{last}( ?){re.escape(answers[0])}", needle) if text[-1:].strip() else None
+        space = shown[1] if shown else "" if not text or _TAKES_NO_SPACE.search(text[-_ENDING:]) else " "
+        return self.ids_after(text, space + listed)
+
+    def ids_after(self, text: str, more: str) -> Ids:
+        """The tokens of `more` when those of `text` are fixed."""
+        # The text's last token may merge with what follows, as in Chinese. A newline then stands in for the text.
+        for ending in (text[-_ENDING:], "\n", ""):
+            before, whole = (self.tokenizer.encode_prompt(one)[0] for one in (ending, ending + more))
+            if np.array_equal(before, whole[: len(before)]):
+                break
+        return whole[len(before) :]
 
 
 class PromptBuilder:
@@ -93,7 +94,7 @@ class PromptBuilder:
         fixed = [
             f"{self._framer.before}{self._instruction}\n\n",
             *(f"\n{needle}\n" for _, needle in placed),
-            f"\n\n{puzzle.question}{self._framer.after}{puzzle.opening}",
+            f"\n\n{puzzle.question}{self._framer.ending(puzzle.opening)}",
         ]
         depths = [at for at, _ in placed]
         overhead = len(self._framer.encode("".join(fixed))[0])
@@ -101,7 +102,8 @@ class PromptBuilder:
             raise EvalkitError(f"This task needs {overhead} tokens without any haystack. Use a --ctx above that.")
         if ctx - overhead > len(self._ends):
             raise EvalkitError(
-                f"The haystack has only {len(self._ends):,} tokens, too few for --ctx {ctx}. Give a longer --data."
+                f"The haystack has only {len(self._ends):,} tokens, too few for --ctx {ctx}. Give a longer --data, "
+                "or a larger --limit if you gave one."
             )
         stops = [self._word_end(stop) for stop in accumulate(_shares(ctx - overhead, depths))]
         starts, fillers = [0, *stops[:-1]], [0] * len(stops)
@@ -113,8 +115,8 @@ class PromptBuilder:
             counts = np.diff(np.searchsorted(ends, np.cumsum([len(part) for part in parts]), side="right"))[:-1:2]
             wanted = _shares(ctx - len(ids) + int(counts.sum()), depths)
             if len(ids) == ctx and counts.tolist() == wanted:
-                self._require_hidden(puzzle, [fixed[0], *stretches, fixed[-1]])
-                return Prompt(text, ids, self._framer.answer_ids(text, puzzle.answers))
+                self._require_hidden(puzzle, [fixed[0], *stretches, fixed[-1], puzzle.opening])
+                return Prompt(text, ids)
             # One stretch at a time while any is empty: filling it changes how its neighbours' tokens join.
             for index, (has, needs) in enumerate(zip(counts.tolist(), wanted, strict=True)):
                 fillers[index] += needs - has
@@ -143,9 +145,9 @@ class PromptBuilder:
         return self._haystack[first:last] + self._filler * fillers
 
     def _require_hidden(self, puzzle: Puzzle, other_parts: list[str]) -> None:
-        around = "\n".join(other_parts)
+        around = unicodedata.normalize("NFKC", "\n".join(other_parts))
         for answer in puzzle.answers:
-            if answer.casefold() in around.casefold() and re.search(whole_words([answer]), around):
+            if canonical(answer).casefold() in around.casefold() and re.search(whole_words([answer]), around):
                 raise EvalkitError(
                     f"The answer {answer!r} also occurs outside the needle, in the haystack or the question. "
                     "Choose another, or write {answer} in the needle to have one drawn."

@@ -6,9 +6,10 @@ from random import Random
 
 from evalkit.measures.needle import haystack
 
-NUMBER = r"\d{3,}(?:[.,]\d+)?"
-_CODE = r"\b(?=[A-Z]*\d)(?=\d*[A-Z])[A-Z\d]{3,}\b|\b[A-Z]{3,}\b"
-_VARIABLE = r"\b[A-Z]{3,}\b"
+NUMBER = r"\d{3,}(?:\.\d+|,\d{1,2}(?!\d))?"  # Before more digits than two, a comma separates numbers.
+# In ASCII's sense of a word, because in Chinese no space stands round one.
+_CODE = r"(?a:\b(?=[A-Z]*\d)(?=\d*[A-Z])[A-Z\d]{3,}\b|\b[A-Z]{3,}\b)"
+_VARIABLE = r"(?a:\b[A-Z]{3,}\b)"
 _LETTERS = "BCDFGHJKLMNPRSTVWXZ"
 _LOCKERS = [
     "amber",

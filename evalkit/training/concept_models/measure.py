@@ -40,12 +40,14 @@ def concepts(model: Any, **options: Any) -> ConceptRecord:
     """`model` is the folder of a trained concept model, `file.py:factory`, or a live module."""
     asked = ConceptOptions.parse(options)
     corpus, source = open_corpus(asked), None
+    if not (isinstance(model, str | Path) and names_function(str(model))):
+        asked.refuse(["model_arg"], "without a factory")
     if isinstance(model, str | Path):
         if names_function(str(model)):
             source, model = without_folders(str(model)), call_factory(str(model), asked.model_arg)[0]
         else:
-            folder = Path(model).expanduser().resolve()
-            source, model = f"{folder.parent.name}/{folder.name}", ConceptModel.load(folder)
+            model = ConceptModel.load(Path(model).expanduser().resolve())
+            source = model.source
     own = model.settings if isinstance(model, ConceptModel) else None
     device = devices.choose_devices(asked.device)[0]
     encoder = Encoder(asked.encoder or (own.encoder if own else DEFAULT_ENCODER), device)
@@ -97,7 +99,8 @@ def record_of(
         baselines=baselines,
     )
     if options.out:
-        Store(options.out.expanduser()).save(record)
+        store = Store(options.out.expanduser())
+        store.save(record := record if own else store.beside_earlier(record))
     return record
 
 

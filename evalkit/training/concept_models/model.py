@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaModel
 
 from evalkit.errors import EvalkitError, first_line
-from evalkit.records.store import write_atomically
+from evalkit.records.store import slug, write_atomically
 
+DEFAULT_NAME = "concept-model"
 MSE_SHARE = 0.7
 NORM_WEIGHTS = (0.1, 0.2, 0.3, 0.4, 0.5)  # In equal stages of training. Results use the last.
 _CONFIG, _WEIGHTS = "concept_config.json", "model.safetensors"
@@ -31,6 +32,7 @@ class ConceptConfig(BaseModel):
     encoder: str
     embedding_width: int
     ctx: int
+    name: str = DEFAULT_NAME
     width: int = 256
     layers: int = 2
     trained_on: str | None = None
@@ -70,6 +72,11 @@ class ConceptModel(nn.Module):
             return predicted
         real = labels.any(-1)
         return {"loss": concept_losses(predicted[real], labels[real], self.norm_weight)["loss"].mean()}
+
+    @property
+    def source(self) -> str:
+        """Its folder as `train` names it by default. The real one may be private."""
+        return f"{slug(self.settings.name)}/final"
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / _CONFIG, self.settings.model_dump_json(indent=1))

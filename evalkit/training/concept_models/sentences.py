@@ -41,7 +41,7 @@ class Encoder:
         self.location = locate(name if "/" in name or Path(name).is_dir() else f"sentence-transformers/{name}")
         try:
             self._model: Any = SentenceTransformer(
-                self.location.path, revision=self.location.commit, device=str(device)
+                self.location.load_path, revision=self.location.commit, device=str(device)
             )
         except Exception as error:
             raise EvalkitError(f"{name} cannot be loaded as a sentence encoder: {first_line(error)}.") from error

@@ -14,9 +14,9 @@ from evalkit.measures.protocols import sliding
 from evalkit.options import ConceptOptions, TrainOptions
 from evalkit.records.schema import ConceptRecord, TextInfo
 from evalkit.training.concept_models.measure import DEFAULT_CTX, evaluate, record_of, through_windows
-from evalkit.training.concept_models.model import NORM_WEIGHTS, ConceptConfig, ConceptModel
+from evalkit.training.concept_models.model import DEFAULT_NAME, NORM_WEIGHTS, ConceptConfig, ConceptModel
 from evalkit.training.concept_models.sentences import Embeddings, Encoder
-from evalkit.training.recipe import fit, run_folder
+from evalkit.training.recipe import fit, run_folder, saving_to
 
 _WATCHED_DOCUMENTS = 20
 
@@ -70,7 +70,7 @@ def fit_concepts(
 def train_concepts(
     options: TrainOptions, training: Corpus, validation: Corpus
 ) -> tuple[Path, ConceptRecord, list[dict[str, float]]]:
-    name, encoder = options.name or "concept-model", Encoder(options.encoder, choose_devices(options.device)[0])
+    name, encoder = options.name or DEFAULT_NAME, Encoder(options.encoder, choose_devices(options.device)[0])
     folder = run_folder(options, name, training, validation, model=encoder.location.fingerprint())
     ctx = options.ctx or DEFAULT_CTX
     embedded = encoder.embed(training, options.progress, enough=options.steps * options.batch_size * ctx)
@@ -80,9 +80,15 @@ def train_concepts(
         encoder_fingerprint=encoder.location.fingerprint(),
         embedding_width=embedded[0].shape[1],
         ctx=ctx,
+        name=name,
         trained_on=f"{sum(map(len, embedded)):,} sentences of {TextInfo.of(training).label}",
     )
     model, history = fit_concepts(settings, options, folder, embedded, held_out)
-    model.save(folder / "final")
+    with saving_to(folder):
+        model.save(folder / "final")
     scoring = ConceptOptions(name=name, out=options.out, device=options.device)
-    return folder / "final", record_of(model, f"{folder.name}/final", scoring, validation, encoder, held_out), history
+    return (
+        folder / "final",
+        record_of(model, model.source, scoring, validation, encoder, held_out),
+        history,
+    )

@@ -1,0 +1,108 @@
+"""A chat as the tokens that the model reads, and which of them are the assistant's."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evalkit.corpus.documents import Chat, Ids, Message
+from evalkit.errors import EvalkitError
+from evalkit.models.chat import ChatTemplate
+
+_PLACEHOLDER = "EVALKITTURN"
+
+
+class Rendered(NamedTuple):
+    text: str
+    scored: list[tuple[int, int]]  # Stretches of its characters.
+
+
+class ChatRenderer:
+    """`template` is None for a prompt and completion that are simply joined. `marks` are the special tokens."""
+
+    def __init__(self, template: ChatTemplate | None, marks: list[str], everything: bool) -> None:
+        self._template, self._everything = template, everything
+        longest_first = sorted(marks, key=len, reverse=True)
+        self._end_of_turn = re.compile(rf"\s?(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def render(self, chat: Chat) -> Rendered:
+        if self._template is None:
+            if not chat.is_text_pair or len(chat.messages) > 2:
+                raise EvalkitError(
+                    "Chats need a chat template, and this tokenizer has none, or --chat no is given. "
+                    "Name a tokenizer that has one with --tokenizer, or give --field a column of plain text."
+                )
+            prompt, completion = (message["content"] for message in chat.messages)
+            text, turns = prompt + completion, iter([(len(prompt), len(prompt + completion))])
+        else:
+            turns = self._assistant_turns(chat, text := self._render(chat, chat.messages))
+        return Rendered(text, [(0, len(text))] if self._everything else list(turns))
+
+    def _render(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
+        assert self._template is not None
+        return self._template.render(messages, prompt, tools=chat.tools)
+
+    def _assistant_turns(self, chat: Chat, text: str) -> Iterator[tuple[int, int]]:
+        """What the assistant wrote in each turn, with the token that ends the turn."""
+        for number, message in enumerate(chat.messages):
+            if message["role"] == "assistant" and message.get("weight") != 0:
+                by_start = self._turn_by_start(chat, number, text) if message.get("tool_calls") else None
+                yield by_start or self._turn_by_change(chat, number, text)
+
+    def _turn_by_change(self, chat: Chat, number: int, text: str) -> tuple[int, int]:
+        """Templates trim, drop and move text, so a turn is found as what changes when another takes its place."""
+        messages = [
+            *chat.messages[:number],
+            {"role": "assistant", "content": _PLACEHOLDER},
+            *chat.messages[number + 1 :],
+        ]
+        before, found, after = self._render(chat, messages).partition(_PLACEHOLDER)
+        if not found:
+            raise EvalkitError(f"The chat template leaves out message {number + 1} of a chat, an assistant's turn.")
+        start = _shared_start(before, text)
+        same_after = _shared_start(after[::-1], text[start:][::-1])
+        end = self._end_of_turn.match(text, len(text) - same_after) if same_after == len(after) else None
+        return start, end.end() if end else len(text) - same_after
+
+    def _turn_by_start(self, chat: Chat, number: int, text: str) -> tuple[int, int] | None:
+        """For a call to a tool, which the tool's answer depends on. None if later turns change how this one reads."""
+        so_far = self._render(chat, chat.messages[: number + 1]).rstrip()
+        if not number or not text.startswith(so_far):
+            return None
+        return _shared_start(self._render(chat, chat.messages[:number], prompt=True), text), len(so_far)
+
+
+def _shared_start(one: str, other: str) -> int:
+    if other.startswith(one):
+        return len(one)
+    return next((at for at, (mine, theirs) in enumerate(zip(one, other, strict=False)) if mine != theirs), len(other))
+
+
+def scored_part(
+    rendered: Rendered, ids: Ids, ends: NDArray[np.int32], is_special: NDArray[np.bool_]
+) -> tuple[bytes, NDArray[np.int32], NDArray[np.bool_]]:
+    """The scored text, each token's edges in its bytes, and which tokens are scored. `ends` are in characters.
+
+    The text has only what the scored tokens cover, and nothing of special tokens. So it is the same under any template,
+    and bits per byte compare.
+    """
+    edges, sizes, is_scored = np.append(0, ends), np.zeros(len(ids), np.int32), np.zeros(len(ids), bool)
+    parts: list[bytes] = []
+    for start, stop in rendered.scored:
+        # A token counts if any of it lies inside. One that holds part of a character ends with that character.
+        first, last = int(ends.searchsorted(start, "right")), int(ends.searchsorted(stop, "left"))
+        last = int(ends.searchsorted(stop, "right")) - 1 if last < len(ends) and ends[last] == stop else last
+        tokens = range(first, min(last + 1, len(ids))) if start < stop else range(0)
+        if parts and tokens and not is_scored[first - 1]:  # A newline keeps two turns' words apart, and is not counted.
+            parts.append(b"\n")
+            sizes[first - 1] += 1
+        is_scored[tokens.start : tokens.stop] = True
+        bounds = edges[tokens.start : tokens.stop + 1].clip(start, stop).tolist()
+        for token, (begin, end) in zip(tokens, pairwise(bounds), strict=False):
+            if not is_special[token]:
+                parts.append(rendered.text[begin:end].encode())
+                sizes[token] += len(parts[-1])
+    return b"".join(parts), np.append(0, np.cumsum(sizes)).astype(np.int32), is_scored

@@ -1,0 +1,49 @@
+"""The form of a record that is fit to publish. The whole one stays in `.local/`."""
+
+import re
+from typing import Any, TypeVar
+
+from evalkit.records.schema import BaseRecord, Cell, CompareRecord, Comparison, NeedleRecord, ScoreRecord
+
+AnyRecord = TypeVar("AnyRecord", bound=BaseRecord)
+WITHHELD = "..."
+# A size, a rate or a switch. Any other value may be a token or a path, and so may a long run of digits.
+_HARMLESS_VALUE = re.compile(r"-?[0-9]{1,7}(\.[0-9]*)?(e-?[0-9]+)?|true|false|none", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password|pin)$", re.IGNORECASE)
+
+
+def public_argument(argument: str) -> str:
+    """A factory's NAME=VALUE."""
+    name, _, value = argument.partition("=")
+    return argument if _HARMLESS_VALUE.fullmatch(value) and not _SECRET_NAME.search(name) else f"{name}={WITHHELD}"
+
+
+def published(record: AnyRecord, quotes_text: bool) -> AnyRecord:
+    """`quotes_text` keeps excerpts, replies and documents' names. Returns the same object if all can stay."""
+    changes: dict[str, Any] = {}
+    arguments = tuple(map(public_argument, record.model.arguments))
+    if arguments != record.model.arguments:
+        changes["model"] = record.model.model_copy(update={"arguments": arguments})
+    if isinstance(record, NeedleRecord) and not quotes_text:
+        changes |= {name: list(map(_without_replies, getattr(record, name))) for name in ("cells", "controls")}
+    if isinstance(record, ScoreRecord) and not quotes_text and record.document_names:
+        changes["document_names"] = []
+    if isinstance(record, CompareRecord) and not quotes_text:
+        changes["comparison"] = _without_excerpts(record.comparison)
+    return record.model_copy(update=changes) if changes else record
+
+
+def _without_excerpts(comparison: Comparison) -> Comparison:
+    documents = [gap.model_copy(update={"name": None}) for gap in comparison.documents]
+    if divergence := comparison.divergence:
+        withheld = {"context": WITHHELD, "token": WITHHELD, "document_name": None}
+        gaps = [gap.model_copy(update=withheld) for gap in divergence.worst_tokens]
+        divergence = divergence.model_copy(update={"worst_tokens": gaps})
+    return comparison.model_copy(update={"documents": documents, "divergence": divergence})
+
+
+def _without_replies(cell: Cell) -> Cell:
+    """A model that misses the needle often goes on with the haystack instead."""
+    withheld = {"expected": [WITHHELD], "answer": WITHHELD}
+    trials = [one.model_copy(update=withheld | {"thought": one.thought and WITHHELD}) for one in cell.trials]
+    return cell.model_copy(update={"trials": trials})

@@ -1,0 +1,125 @@
+"""Which records of an older scoring version a fix has outdated, as far as the record itself shows.
+
+When its command runs again, the model and the text are at hand, and `measures/recheck.py` looks closer.
+"""
+
+import re
+from collections.abc import Callable
+from enum import Enum
+
+from evalkit.records.retrieval import Found, found_at, with_effective_length
+from evalkit.records.schema import (
+    SCORING_VERSION,
+    BaseRecord,
+    CompareRecord,
+    CurveRecord,
+    NeedleRecord,
+    Record,
+    ScoreRecord,
+    ScoreSettings,
+    Settings,
+)
+from evalkit.records.statistics import ENOUGH_DOCUMENTS
+
+# The oldest version whose records can still be right. It also seeds every key, so that a record which no fix has
+# touched keeps answering its request, and one that is measured again is replaced.
+FIRST_VERSION = 1
+# These have no sliding window, and come with transformers.
+_PLAIN_ARCHITECTURES = ("GPTNeoXForCausalLM", "GPT2LMHeadModel", "LlamaForCausalLM")
+_STOPPED_EARLY = re.compile(r"^\W*([0-9]{1,2}|[A-Z][a-z]{0,3})\. \S*$|[0-9],[0-9]|\w:\s*\n\S*$")
+
+
+class Fault(Enum):
+    """What scoring version 2 mended."""
+
+    SPANS = "its spans were not spread over the text, and it has no baseline"
+    INTERVALS = "its intervals are too narrow"
+    STALE_KEYS = "its answers were read with other RoPE frequencies than their length calls for"
+    GRADING = "its replies were graded by a rule that marked some right ones wrong"
+    TEMPLATE = "its chat template may have put the answer in the wrong place"
+    WINDOWS = "its extension may have changed no layer"
+    SPECIAL_TOKENS = "any special tokens in its text were spelt out"
+    SCALES = "its weights may have lost their scales"
+    THETA = "its config may have lost RoPE's theta"
+    REMOTE_CODE = "any code of the model's own came from another revision"
+
+
+def set_ups(record: BaseRecord) -> list[Settings]:
+    if isinstance(record, CompareRecord):
+        return [record.comparison.first.settings, record.comparison.second.settings]
+    return [record.settings] if isinstance(record, ScoreRecord | CurveRecord | NeedleRecord) else []
+
+
+def is_extended(record: BaseRecord) -> bool:
+    return any(one.extension.method != "none" and not one.extension.is_custom for one in set_ups(record))
+
+
+def parses_special_tokens(record: BaseRecord) -> bool:
+    protocols = {one.protocol for one in set_ups(record) if isinstance(one, ScoreSettings)}
+    return bool(protocols - {"sliding", "llama-cpp"}) and record.text.name != "wikitext-103"
+
+
+def _has_length_dependent_answers(record: BaseRecord) -> bool:
+    if not isinstance(record, NeedleRecord):
+        return False
+    settings = record.settings
+    past_trained = settings.ctx[-1] + settings.max_new_tokens > (settings.trained_ctx or 0)
+    is_dynamic = "dynamic" in (record.model.rope, settings.extension.method)
+    return record.model.rope == "longrope" or (is_dynamic and past_trained)
+
+
+def uses_template(record: BaseRecord) -> bool:
+    return isinstance(record, NeedleRecord) and record.settings.chat
+
+
+def _may_be_misgraded(record: BaseRecord) -> bool:
+    """A wrong reply stopped at a list's number, an abbreviation or a comma; or there are aliases, or other scripts."""
+    if not isinstance(record, NeedleRecord):
+        return False
+    return any(
+        not "".join(trial.expected).isascii()
+        or (record.settings.task_sha256 and not trial.answer.isascii())
+        or (record.settings.ruler_match == "part" and len(trial.expected) > 1)
+        or (trial.outcome != "right" and _STOPPED_EARLY.search(trial.answer))
+        for cell in record.cells
+        for trial in cell.trials
+    )
+
+
+_MAY_HAVE: dict[Fault, Callable[[BaseRecord], object]] = {
+    Fault.SPANS: lambda one: one.kind == "curve",
+    Fault.INTERVALS: lambda one: one.kind == "compare" and ENOUGH_DOCUMENTS <= one.text.documents < 20,
+    Fault.STALE_KEYS: _has_length_dependent_answers,
+    Fault.GRADING: _may_be_misgraded,
+    Fault.TEMPLATE: lambda one: uses_template(one) and one.model.architecture not in _PLAIN_ARCHITECTURES,
+    Fault.WINDOWS: lambda one: is_extended(one) and one.model.architecture not in _PLAIN_ARCHITECTURES,
+    Fault.SPECIAL_TOKENS: parses_special_tokens,
+    Fault.SCALES: lambda one: one.model.quantization not in (None, "gguf"),
+    Fault.THETA: lambda one: one.model.rope in ("yarn", "linear", "dynamic") and not one.model.revision,
+    Fault.REMOTE_CODE: lambda one: one.model.asked_revision and one.model.architecture not in _PLAIN_ARCHITECTURES,
+}
+
+
+def suspected_faults(record: BaseRecord) -> list[Fault]:
+    if record.scoring_version != FIRST_VERSION:
+        return []
+    return [fault for fault, may_have in _MAY_HAVE.items() if may_have(record)]
+
+
+def why_outdated(record: BaseRecord) -> str | None:
+    """None for a record that today's code would measure alike."""
+    if not FIRST_VERSION <= record.scoring_version <= SCORING_VERSION:
+        return f"scoring version {record.scoring_version}"
+    faults = suspected_faults(record)
+    return f"scoring version {record.scoring_version}: {faults[0].value}" if faults else None
+
+
+def migrated(record: Record) -> Record:
+    """Version 1 stated an effective length without evidence. Its trials are all there, so it is stated afresh."""
+    if not isinstance(record, NeedleRecord) or not record.controls or record.metrics.baseline_found is not None:
+        return record
+    settings = record.settings
+    prompts = settings.trials * len(settings.depths)
+    if settings.extension.method == "none":
+        return with_effective_length(record, found_at(record, settings.ctx[0]))
+    return with_effective_length(record, Found(round((record.metrics.baseline_accuracy or 0) * prompts), prompts))
