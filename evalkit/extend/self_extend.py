@@ -13,9 +13,9 @@ from evalkit.extend.rotation import Rotation, find_rotations, turns_to_groups
 from evalkit.kernels import interface
 from evalkit.kernels.attention import Attended, Sight, attend, merge
 from evalkit.kernels.interface import Mask
-from evalkit.models.limits import lift_sliding_window, rope_type, sliding_window, text_config, trained_length
+from evalkit.models.limits import change_sliding_window, lift_sliding_window, rope_type, sliding_window, trained_length
 from evalkit.records.schema import Extension
-from evalkit.units import parse_length
+from evalkit.units import LONGEST_CONTEXT, parse_length
 
 _DEFAULT_STRETCH = 4
 
@@ -149,7 +149,7 @@ def self_extend(
     finally:
         model.__dict__.pop(ACTIVE, None)
         if own_window:
-            text_config(model).sliding_window = own_window
+            change_sliding_window(model, LONGEST_CONTEXT, own_window)
         for module in model.modules():
             interface.unconfigure(module)
         for config, implementation in implementations:

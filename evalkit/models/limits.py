@@ -87,13 +87,20 @@ def sliding_window(model: nn.Module) -> int | None:
 def lift_sliding_window(model: nn.Module, trained: int) -> int:
     """Let a model whose layers all slide see the whole input, as Self-Extend's authors do for Mistral.
 
-    Returns the longest distance that the model was trained on. The config must be the caller's to change.
+    Returns the longest distance that the model was trained on. The model must be the caller's to change.
     """
     window = sliding_window(model)
     if window is None or window > trained:
         return trained
-    text_config(model).sliding_window = LONGEST_CONTEXT  # Not None, which a layer that is typed as sliding refuses.
+    change_sliding_window(model, window, LONGEST_CONTEXT)  # Not None, which a layer that is typed as sliding refuses.
     return window
+
+
+def change_sliding_window(model: nn.Module, old: int, new: int) -> None:
+    """Some architectures read the config at each call, and others keep a copy in each layer."""
+    for holder in (text_config(model), *model.modules()):
+        if getattr(holder, "sliding_window", None) == old:
+            holder.sliding_window = new
 
 
 def picks_keys(model: nn.Module) -> bool:
