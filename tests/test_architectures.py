@@ -1,12 +1,14 @@
 """The engine against each model's own forward."""
 
 import copy
+from functools import partial
 from types import MethodType
 
 import pytest
 import torch
 from accelerate import cpu_offload
 from transformers import AutoModelForCausalLM
+from transformers.models.mistral import modeling_mistral
 
 import evalkit
 from evalkit import EvalkitError
@@ -198,3 +200,18 @@ def test_attention_that_picks_among_keys_gets_each_window_alone():
     texts = [TEXTS[2][:220], TEXTS[1]]
     loss = evalkit.score(model, tiny_tokenizer(), data=texts, ctx=48).metrics.loss
     assert loss == pytest.approx(plain_loss(model, tiny_tokenizer(), texts, 48), abs=1e-5)
+
+
+def test_a_mask_that_shows_keys_outside_its_window(monkeypatch):
+    """The window is longer than the check at loading sees."""
+
+    def first_tokens(batch, head, query, key):
+        return (key < 4) & (key <= query)
+
+    model = tiny_model("mistral", sliding_window=24)
+    windowed = plain_loss(model, tiny_tokenizer(), TEXTS, 48)
+    wider = partial(modeling_mistral.create_sliding_window_causal_mask, or_mask_function=first_tokens)
+    monkeypatch.setattr(modeling_mistral, "create_sliding_window_causal_mask", wider)
+    expected = plain_loss(model, tiny_tokenizer(), TEXTS, 48)
+    assert abs(expected - windowed) > 1e-3
+    assert loss_of(model) == pytest.approx(expected, abs=2e-5)

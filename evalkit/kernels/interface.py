@@ -28,7 +28,7 @@ class Mask:
     sight: Sight
     first_key: int = 0  # The position of the first key that the cache still holds.
     real: Tensor | None = None  # [batch, positions]: False at padding.
-    irregular: bool = False  # More than a window and padding hide keys: chunks, or packed sequences.
+    irregular: bool = False  # It is more than a window and padding: chunks, say, or packed sequences.
 
     ndim = 4  # With a static cache, `generate` makes the mask itself, and the model takes it for a finished one.
 
@@ -129,14 +129,21 @@ def _mask(
         )
 
     sight = Sight(first_query - first_key, local_size)
-    irregular = mask_function is not causal_mask_function and not _is_band(sight, allowed, q_length, kv_length)
+    hides, shows = False, False
+    if mask_function is not causal_mask_function:
+        hides, shows = _against_band(sight, allowed, q_length, kv_length)
+    irregular = hides or shows
     if irregular or real is not None:
-        sight = replace(sight, allowed=allowed)
+        sight = replace(sight, window=None if shows else local_size, allowed=allowed)
     return Mask(sight, first_key, real, irregular)
 
 
-def _is_band(sight: Sight, allowed: Callable[..., Tensor], queries: int, keys: int) -> bool:
-    """Whether a model's mask is a plain sliding window. Chunks and packed sequences show in these rows."""
+def _against_band(sight: Sight, allowed: Callable[..., Tensor], queries: int, keys: int) -> tuple[bool, bool]:
+    """Whether a model's mask hides keys inside its window, and whether it shows keys outside, by a sample of rows.
+
+    Chunks and packed sequences do the first. A mask that keeps the prompt in sight does the second.
+    """
+    hides = shows = False
     step = max(1, (sight.window or queries) - 1)
     rows = {0, max(0, queries - 2), queries - 1, *range(0, queries, max(step, queries // 64))}
     for row in rows:
@@ -144,9 +151,9 @@ def _is_band(sight: Sight, allowed: Callable[..., Tensor], queries: int, keys: i
         distance = row + sight.offset - torch.arange(keys, device=got.device)
         if bool((got & (distance < 0)).any()):
             raise EvalkitError("The model attends to later tokens, so it cannot predict them. Give a causal one.")
-        if not bool((got == ((distance >= 0) & (distance < (sight.window or keys)))).all()):
-            return False
-    return True
+        band = (distance >= 0) & (distance < (sight.window or keys))
+        hides, shows = hides or bool((band & ~got).any()), shows or bool((got & ~band).any())
+    return hides, shows
 
 
 def _attention(

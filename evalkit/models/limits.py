@@ -16,6 +16,8 @@ _LENGTH_FIELDS = (
     "max_target_positions",
 )
 _KEYS_KEPT_FIELDS = ("index_topk", "index_topk_blocks", "indexer_budget", "keep_window_size")
+# transformers' types of layer whose attention slides, or that have none.
+_NEVER_SEE_FAR = {"sliding_attention", "hybrid_sliding", "linear_attention", "conv", "moe", "mlp"}
 
 
 def text_config(model: nn.Module) -> Any:
@@ -80,8 +82,8 @@ def sliding_window(model: nn.Module) -> int | None:
     config = text_config(model)
     # A config may carry settings that its architecture never reads.
     window = getattr(config, "sliding_window", None) if hasattr(type(config), "sliding_window") else None
-    sees_all = any("full" in kind or kind == "attention" for kind in getattr(config, "layer_types", None) or ())
-    return window if isinstance(window, int) and window > 0 and not sees_all else None
+    all_slide = _NEVER_SEE_FAR.issuperset(getattr(config, "layer_types", None) or ())
+    return window if isinstance(window, int) and window > 0 and all_slide else None
 
 
 def lift_sliding_window(model: nn.Module, trained: int) -> int:
