@@ -144,7 +144,9 @@ class TextOptions(Options):
     )
     split: str | None = option(None, "The data set's split. Default: validation.", "SPLIT")
     limit: PositiveInt | None = option(None, "Use the first N documents only.", "N")
-    field: str | None = option(None, "The column that holds the text, the messages or the token ids.", "NAME")
+    field: str | None = option(
+        None, "The column of texts, messages or token ids; or two, as PROMPT,COMPLETION.", "NAME"
+    )
     encoding: Annotated[str, AfterValidator(_encoding)] = option("utf-8-sig", "Of your files. Default: UTF-8.", "NAME")
 
 

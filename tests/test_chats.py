@@ -15,7 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import evalkit
 from evalkit import EvalkitError
 from evalkit.corpus.documents import Chat
+from evalkit.corpus.sources import open_corpus
 from evalkit.models.tokens import Tokenizer
+from evalkit.options import TextOptions
 from tests.templates import TEMPLATES, tokenizer_of
 from tests.tiny import TEXTS, plain_losses, save, tiny_model, tiny_tokenizer
 
@@ -206,11 +208,72 @@ def test_a_fine_tune_is_compared_on_the_replies_and_the_worst_chat_is_named(cli)
         ({"messages": MESSAGES[:1]}, {}, "--score-on all"),
         ({"messages": [{"role": "narrator", "content": "Once"}]}, {}, "row 1 has a message whose role is 'narrator'"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "picture"),
+        ({"messages": ONE_TURN, "image": "cat.jpg"}, {}, "picture"),
+        ({"messages": [{"role": "user", "utterance": "Hi"}]}, {}, "its text is in 'utterance'"),
+        ({"messages": "[{'role': 'user', 'content': 'Hi'}\n {'role': 'assistant'}]"}, {}, "no list of messages"),
+        ({"messages": [ONE_TURN[0], {"role": "assistant", "tool_calls": [{"name": "look"}]}]}, {}, "leaves out calls"),
         ({"input_ids": [5, 6], "labels": [5]}, {}, "different lengths"),
         ({"text": "Plain."}, {"score_on": "all"}, "--score-on does nothing"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_what_cannot_be_scored_is_refused_with_its_cause(row, options, cause):
     with pytest.raises(EvalkitError, match=cause):
         score([row], **options)
+
+
+@pytest.mark.parametrize(
+    ("row", "field"),
+    [
+        ({"messages": [{"role": "user", "parts": [{"text": QUESTION}]}, {"role": "model", "text": ANSWER}]}, None),
+        ({"messages": ONE_TURN[:1], "completion": ANSWER}, None),
+        ({"messages": repr(ONE_TURN), "source": "pandas"}, None),
+        ({"prompt": json.dumps(ONE_TURN[:1]), "completion": json.dumps(ONE_TURN[1:])}, None),
+        ({"dialog": json.dumps(ONE_TURN)}, "dialog"),
+        ({"prompt": QUESTION, "chosen": ONE_TURN[1:]}, "chosen"),
+        ({"prompt": QUESTION, "chosen": ONE_TURN}, "prompt,chosen"),
+        ({"Question": QUESTION, "Answer": ANSWER, "text": "Both, rendered."}, "question, answer"),
+    ],
+    ids=range(8),
+)
+def test_rarer_forms_of_a_chat_give_the_same_loss(row, field):
+    assert score([row], field=field).metrics.loss == score([{"messages": ONE_TURN}]).metrics.loss
+
+
+def test_a_history_is_read_and_a_blank_turn_is_not_scored():
+    expected = score([{"prompt": MESSAGES[:3], "completion": MESSAGES[3:]}]).metrics.loss
+    row = {"instruction": TURNS[2][1], "output": TURNS[3][1], "history": [[QUESTION, ANSWER]]}
+    assert score([row, {"instruction": "Hi", "output": None}]).metrics.loss == expected
+
+
+def scored_text(data, template):
+    inner = tiny_tokenizer(chat_template=template)
+    chats = list(open_corpus(TextOptions(data=data)).read())
+    return [inner.decode(one.ids[one.is_scored]) for one in Tokenizer(inner).encode(chats)]
+
+
+def with_calls(arguments):
+    return (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}"
+        f"{{% for call in m.tool_calls %}}{{{{ call.function.name + {arguments} }}}}{{% endfor %}}</s>{{% endfor %}}"
+        "{{ 'assistant:' if add_generation_prompt }}"
+    )
+
+
+@pytest.mark.parametrize("arguments", ["call.function.arguments | tojson", "call.function.arguments"])
+def test_every_form_of_a_call_is_rendered_alike(arguments):
+    def row(**call):
+        return {"messages": [ONE_TURN[0], {"role": "assistant", "content": None, **call}]}
+
+    as_text, as_object = ({"name": "look", "arguments": given} for given in ('{"city": "Tours"}', {"city": "Tours"}))
+    rows = [row(tool_calls=[{"function": as_text}]), row(function_call=as_text), row(tool_calls=[as_object])]
+    assert set(scored_text(write(rows), with_calls(arguments))) == {'look{"city": "Tours"}</s>'}
+    rows = [rows[2], row(tool_calls=[{"name": "add", "arguments": {"x": 1}}])]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "calls.parquet")
+    assert scored_text("calls.parquet", with_calls(arguments)) == ['look{"city": "Tours"}</s>', 'add{"x": 1}</s>']
+
+
+def test_a_chat_with_reasoning_switches_thinking_on():
+    template = "{% for m in messages %}{{ m.role }}:{{ m.reasoning if enable_thinking }}{{ m.content }}</s>{% endfor %}"
+    data = write([{"messages": [ONE_TURN[0], ONE_TURN[1] | {"reasoning": "Rivers. "}]}])
+    assert scored_text(data, template) == [f"Rivers. {ANSWER}</s>"]

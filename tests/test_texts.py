@@ -316,3 +316,8 @@ def test_a_corpus_in_chunks_equals_the_whole(checkpoint, monkeypatch):
 def test_a_document_past_the_limit_is_refused_quickly():
     with pytest.raises(EvalkitError, match="32 MiB"):
         read(write("huge.txt", b"word " * 10**7))
+
+
+def test_an_object_of_columns_is_not_taken_for_a_wrapper_of_its_metadata():
+    Path("a.json").write_text(json.dumps({"text": ["One.", "Two."], "meta": [{"source": "web"}, {"source": "book"}]}))
+    assert read("a.json") == ["One.", "Two."]

@@ -11,7 +11,7 @@ from pathlib import Path
 from evalkit.corpus.documents import LARGEST_DOCUMENT, Named, too_large
 from evalkit.corpus.folders import CODE_SUFFIXES
 from evalkit.corpus.opening import format_suffix, open_text, wrong_encoding
-from evalkit.corpus.rows import KNOWN_COLUMNS, documents_of, tidied
+from evalkit.corpus.rows import KNOWN_COLUMNS, columns_named, documents_of, tidied
 from evalkit.corpus.tables import TABLE_SUFFIXES, Row, read_rows, table_suffix_of
 from evalkit.errors import EvalkitError
 
@@ -23,7 +23,7 @@ def read_file(
     path: Path, field: str | None, encoding: str, tidy_cells: bool = True, tidy_prose: bool = True
 ) -> Iterator[Named]:
     """Tidy text has no byte-order mark, and newlines for line ends. A whole file's name is left empty."""
-    columns, suffix = (field,) if field else KNOWN_COLUMNS, format_suffix(path)
+    columns, suffix = columns_named(field) if field else KNOWN_COLUMNS, format_suffix(path)
     if suffix in _OTHER_PROGRAMS:
         raise EvalkitError(f"{path.name} is a {suffix} file. Save its text as .txt, .csv or .jsonl first.")
     if suffix not in TABLE_SUFFIXES:

@@ -5,8 +5,9 @@ from typing import Any
 
 from evalkit import hub
 from evalkit.corpus.documents import Named
-from evalkit.corpus.rows import Row, documents_of
-from evalkit.corpus.tables import parquet_rows
+from evalkit.corpus.messages import Row
+from evalkit.corpus.rows import documents_of
+from evalkit.corpus.tables import parquet_rows, without_absent_fields
 from evalkit.errors import EvalkitError, first_line
 
 PG19_REPO = "emozilla/pg19"
@@ -57,6 +58,6 @@ def choose_split(name: str, splits: Collection[str], asked: str | None, default:
 
 def _rows(data_set: Any, name: str) -> Iterator[dict[str, Any]]:
     try:
-        yield from data_set
+        yield from map(without_absent_fields, data_set)
     except Exception as error:
         raise EvalkitError(f"{name} broke off while it was read: {first_line(error)}. Try again.") from error

@@ -87,7 +87,8 @@ def _rows_of_object(path: Path, encoding: str, members: dict[Any, _Member], want
     )
     wrapped = [name for name, member in members.items() if member.opening == "[" and member.holds_objects]
     lengths = {member.length if member.opening in "[{" else None for member in members.values()}
-    if not is_one_row and len(wrapped) == 1:
+    has_column = any(name.casefold() in folded and not member.holds_objects for name, member in members.items())
+    if not is_one_row and not has_column and len(wrapped) == 1:
         yield from contents(wrapped[0])
     elif not is_one_row and len(lengths) == 1 and None not in lengths:
         if len(members) > 200:  # Each column is read through a file of its own.

@@ -1,21 +1,19 @@
 """Which columns of a table hold its documents, and each row as one: a text, a chat or ready token ids."""
 
-import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from evalkit.corpus.documents import Chat, Document, MaskedIds, Message, Named
+from evalkit.corpus.documents import Document, MaskedIds, Named
+from evalkit.corpus.messages import Row, RowError, Tidy, cell, chat_of, holds_messages, pair_of, parsed, text_of
 from evalkit.errors import EvalkitError
 
 log = logging.getLogger(__name__)
 
-Row = dict[str, Any]
 TEXT_COLUMNS = ("text", "content", "document", "body", "article", "page")
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"), ("instruction", "response"))
@@ -23,16 +21,6 @@ _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "out
 KNOWN_COLUMNS = (*TEXT_COLUMNS, *CHAT_COLUMNS, "input_ids", "prompt", "instruction")
 _NAME_COLUMNS = ("id", "doc_id", "prompt_id", "conversation_id", "name", "title", "short_book_title", "path", "url")
 _LONGEST_NAME = 80
-_ROLES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function"), "tool"),
-}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-
-
-class _RowError(Exception):
-    """What is wrong with a row, to follow its number in a message."""
 
 
 def tidied(text: str) -> str:
@@ -52,7 +40,7 @@ def documents_of(rows: Iterable[Row], field: str | None, place: str, tidy: bool 
         read = read or _reader(folded, field, place, tidied if tidy else str)
         try:
             document = read(folded)
-        except _RowError as fault:
+        except RowError as fault:
             raise EvalkitError(
                 f"{place}, row {number} {fault}. Mend the row, or name another column with --field."
             ) from None
@@ -61,38 +49,45 @@ def documents_of(rows: Iterable[Row], field: str | None, place: str, tidy: bool 
         yield Named(str(name)[:_LONGEST_NAME], document)
 
 
-def _reader(row: Row, field: str | None, place: str, tidy: Callable[[str], str]) -> Callable[[Row], Document]:
+def columns_named(field: str) -> tuple[str, ...]:
+    """`--field` is one column's name, or those of a prompt and a completion with a comma between."""
+    prompt, comma, _ = field.partition(",")
+    return (field, prompt.strip()) if comma else (field,)
+
+
+def _reader(row: Row, field: str | None, place: str, tidy: Tidy) -> Callable[[Row], Document]:
     if field:
-        if (column := field.strip().casefold()) not in row:
+        column = field.strip().casefold()
+        columns = [column] if column in row else [name.strip() for name in column.split(",", 1)]
+        if not row.keys() >= set(columns):
             raise EvalkitError(f"{place} has no column {field!r}. Give --field one of: {', '.join(list(row)[:20])}.")
-        return _reader_of_column(column, row[column], tidy)
+        return _reader_of(columns, row, tidy)
     texts = ["text"] if "text" in row else [name for name in row if name in TEXT_COLUMNS]
-    chats = [name for name in CHAT_COLUMNS if isinstance(_parsed(row.get(name)), list)]
+    chats = [[name] for name in CHAT_COLUMNS if holds_messages(row.get(name))]
+    others = [*chats, *(list(columns) for columns in (*_PAIRS, ["input_ids"]) if row.keys() >= set(columns))]
     if len(texts) == 1:
-        if chats:
-            _note(
-                f"{place} is scored as plain text, by its column {texts[0]!r}. For its chats, give --field {chats[0]}."
-            )
-        return partial(_text, texts[0], tidy)
-    if chats:
-        return partial(_chat, chats[0], tidy)
-    if pair := next((pair for pair in _PAIRS if set(pair) <= row.keys()), None):
-        return partial(_pair, *pair, tidy)
-    if "input_ids" in row:
-        return partial(_ids, "input_ids")
+        if others:
+            better = ",".join(others[0])
+            _note(f"{place} is scored as plain text, by its column {texts[0]!r}. It also has --field {better}.")
+        return partial(text_of, texts[0], tidy)
+    if others:
+        return _reader_of(others[0], row, tidy)
     strings = [name for name, value in row.items() if isinstance(value, str)]
     if len(strings) == 1 and not texts and not any(isinstance(value, list | dict | None) for value in row.values()):
-        return partial(_text, strings[0], tidy)
+        return _reader_of(strings, row, tidy)
     usable = [name for name, value in row.items() if isinstance(value, str | None) or _is_list_of(value, int, dict)]
     remedy = f"Give --field one of: {', '.join(usable[:20])}." if usable else "None holds text, messages or token ids."
     raise EvalkitError(f"{place} does not make plain which column is the text. {remedy}")
 
 
-def _reader_of_column(column: str, value: Any, tidy: Callable[[str], str]) -> Callable[[Row], Document]:
-    value = _parsed(value) if column in (*CHAT_COLUMNS, "input_ids") else value
-    if _is_list_of(value, int):
+def _reader_of(columns: list[str], first: Row, tidy: Tidy) -> Callable[[Row], Document]:
+    if len(columns) == 2:
+        return partial(pair_of, columns[0], columns[1], tidy)
+    column, value = columns[0], first[columns[0]]
+    if column == "input_ids" or _is_list_of(value, int):
         return partial(_ids, column)
-    return partial(_chat if isinstance(value, list) else _text, column, tidy)
+    is_chat = holds_messages(value) or (column in CHAT_COLUMNS and not value)
+    return partial(chat_of if is_chat else text_of, column, tidy)
 
 
 @cache
@@ -105,90 +100,19 @@ def _is_list_of(value: Any, *kinds: type) -> bool:
     return isinstance(value, list) and bool(value) and type(value[0]) in kinds
 
 
-def _parsed(value: Any) -> Any:
-    """A CSV file can hold a list only as JSON in a cell."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
-    except (ValueError, RecursionError):
-        return value
-
-
-def _cell(row: Row, column: str) -> Any:
-    if column not in row:
-        raise _RowError(f"has no {column!r}")
-    return row[column]
-
-
-def _text(column: str, tidy: Callable[[str], str], row: Row) -> str:
-    if not isinstance(value := _cell(row, column), str | None):
-        raise _RowError(f"has {type(value).__name__} data in {column!r}, not text")
-    return tidy(value or "")
-
-
-def _chat(column: str, tidy: Callable[[str], str], row: Row) -> Chat:
-    return _with_extras(_messages(row, column, tidy), row, tidy)
-
-
-def _pair(prompt: str, completion: str, tidy: Callable[[str], str], row: Row) -> Chat:
-    """Each of the two is a text or a list of messages. Only the completion is scored."""
-    asked, answered = (
-        _messages(row, column, tidy)
-        if isinstance(_cell(row, column), list)
-        else [{"role": role, "content": _text(column, tidy, row)}]
-        for column, role in ((prompt, "user"), (completion, "assistant"))
-    )
-    is_text = not isinstance(row[prompt], list) and not isinstance(row[completion], list)
-    if prompt == "instruction" and is_text:  # Alpaca's and Dolly's rows give what it is about in a third column.
-        about = (_text(column, tidy, row) for column in ("input", "context") if row.get(column))
-        asked[0]["content"] = "\n\n".join([asked[0]["content"], *about])
-    unscored = [message | {"weight": 0} if message["role"] == "assistant" else message for message in asked]
-    return replace(_with_extras(unscored + answered, row, tidy), is_text_pair=is_text)
-
-
-def _with_extras(messages: list[Message], row: Row, tidy: Callable[[str], str]) -> Chat:
-    if messages and messages[0]["role"] != "system" and isinstance(system := row.get("system"), str) and system:
-        messages = [{"role": "system", "content": tidy(system)}, *messages]
-    tools = _parsed(row.get("tools"))
-    return Chat(messages, tools if _is_list_of(tools, dict) else None)
-
-
-def _messages(row: Row, column: str, tidy: Callable[[str], str]) -> list[Message]:
-    given = _parsed(_cell(row, column)) or []
-    if not isinstance(given, list) or not all(isinstance(one, dict) for one in given):
-        raise _RowError(f"has no list of messages in {column!r}")
-    return [
-        _message({name.casefold(): value for name, value in one.items() if value is not None}, tidy) for one in given
-    ]
-
-
-def _message(given: dict[str, Any], tidy: Callable[[str], str]) -> Message:
-    """In OpenAI's form, which templates take. ShareGPT's has `from` and `value`."""
-    role, content = str(given.pop("role", None) or given.pop("from", "")), given.pop("content", given.pop("value", ""))
-    role = _ROLES.get(role.strip().casefold(), role.strip().casefold())
-    if role not in _KNOWN_ROLES:  # A template would drop the turn, or it would go unscored.
-        raise _RowError(f"has a message whose role is {role[:40]!r}, and not user, assistant, system or tool")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise _RowError("has a message with more than text in it, such as a picture")
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise _RowError(f"has a message with {type(content).__name__} data for its text")
-    return {"role": role, "content": tidy(content), **given}
-
-
 def _ids(column: str, row: Row) -> Document:
     """Padding is dropped, and where the row says which tokens are trained on, only those are scored."""
     columns = {
-        name: _parsed(_cell(row, name)) or []
-        for name in (column, "attention_mask", "labels", "completion_mask", "assistant_masks")
-        if name == column or isinstance(_parsed(row.get(name)), list)
+        name: parsed(cell(row, name)) or []
+        for name in (column, "attention_mask", "labels", "completion_mask", "assistant_masks", "loss_mask")
+        if name == column or isinstance(parsed(row.get(name)), list)
     }
     if not all(isinstance(its, list) and all(type(one) in (int, bool) for one in its) for its in columns.values()):
-        raise _RowError(f"has something other than whole numbers in {' or '.join(map(repr, columns))}")
+        raise RowError(f"has something other than whole numbers in {' or '.join(map(repr, columns))}")
     if not all(0 <= id < 2**31 for id in columns[column]):
-        raise _RowError("holds a number that is no token id")
+        raise RowError("holds a number that is no token id")
     if len({len(its) for its in columns.values()}) > 1:
-        raise _RowError(f"has lists of different lengths in {' and '.join(map(repr, columns))}")
+        raise RowError(f"has lists of different lengths in {' and '.join(map(repr, columns))}")
     ids = np.array(columns.pop(column), np.int32)
     real = np.array(columns.pop("attention_mask", [1] * len(ids)), bool)
     masks = [[one >= 0 for one in its] if name == "labels" else its for name, its in columns.items()]

@@ -16,8 +16,9 @@ import numpy as np
 
 from evalkit.corpus import files, folders, hub_data, wikitext
 from evalkit.corpus.documents import LARGEST_DOCUMENT, Corpus, Document, Named, Origin, as_bytes
+from evalkit.corpus.messages import Row
 from evalkit.corpus.opening import format_suffix
-from evalkit.corpus.rows import Row, documents_of
+from evalkit.corpus.rows import documents_of
 from evalkit.corpus.token_files import TOKEN_SUFFIXES, read_token_file
 from evalkit.errors import EvalkitError
 from evalkit.options import TextOptions

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.corpus.json_files import json_lines, json_values
+from evalkit.corpus.messages import Row
 from evalkit.corpus.opening import format_suffix, open_bytes, open_text, wrong_encoding
-from evalkit.corpus.rows import Row
 from evalkit.errors import EvalkitError, first_line
 from evalkit.units import MIB
 
@@ -63,7 +63,7 @@ def parquet_rows(path: Path) -> Iterator[Row]:
                 group = file.metadata.row_group(number)
                 rows = max(1, min(256, MIB * group.num_rows // max(1, group.total_byte_size)))
                 for batch in file.iter_batches(rows, [number], use_threads=False):
-                    yield from batch.to_pylist()
+                    yield from map(without_absent_fields, batch.to_pylist())
     except pyarrow.ArrowException as error:
         raise EvalkitError(f"{path.name} cannot be read as Parquet: {first_line(error)}.") from error
     finally:
@@ -80,9 +80,20 @@ def _arrow_rows(path: Path) -> Iterator[Row]:
                 file.seek(0)
             for batch in pyarrow.ipc.open_stream(file):
                 for start in range(0, len(batch), 16):
-                    yield from batch.slice(start, 16).to_pylist()
+                    yield from map(without_absent_fields, batch.slice(start, 16).to_pylist())
     except pyarrow.ArrowException as error:
         raise EvalkitError(f"{path.name} cannot be read as Arrow: {first_line(error)}.") from error
+
+
+def without_absent_fields(row: Row) -> Row:
+    """Arrow gives an object every field that any row's has, as null. A tool's call would gain arguments so."""
+
+    def pruned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: pruned(its) for name, its in value.items() if its is not None}
+        return list(map(pruned, value)) if isinstance(value, list) and value and isinstance(value[0], dict) else value
+
+    return {name: pruned(value) for name, value in row.items()}
 
 
 def _as_row(value: Any, place: str) -> Row:

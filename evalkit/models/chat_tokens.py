@@ -1,14 +1,17 @@
 """A chat as the tokens that the model reads, and which of them are the assistant's."""
 
+import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evalkit.corpus.documents import Chat, Ids, Message
+from evalkit.corpus.messages import REASONING_KEYS
 from evalkit.errors import EvalkitError
 from evalkit.models.chat import ChatTemplate
 
@@ -38,19 +41,31 @@ class ChatRenderer:
             prompt, completion = (message["content"] for message in chat.messages)
             text, turns = prompt + completion, iter([(len(prompt), len(prompt + completion))])
         else:
-            turns = self._assistant_turns(chat, text := self._render(chat, chat.messages))
+            try:
+                text = self._render(chat, chat.messages)
+            except EvalkitError:  # DeepSeek's templates take a call's arguments only as JSON text.
+                chat = replace(chat, messages=list(map(_with_arguments_as_text, chat.messages)))
+                text = self._render(chat, chat.messages)
+            turns = self._assistant_turns(chat, text)
         return Rendered(text, [(0, len(text))] if self._everything else list(turns))
 
     def _render(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
         assert self._template is not None
-        return self._template.render(messages, prompt, tools=chat.tools)
+        return self._template.render(messages, prompt, _has_reasoning(chat), tools=chat.tools)
 
     def _assistant_turns(self, chat: Chat, text: str) -> Iterator[tuple[int, int]]:
         """What the assistant wrote in each turn, with the token that ends the turn."""
         for number, message in enumerate(chat.messages):
             if message["role"] == "assistant" and message.get("weight") != 0:
-                by_start = self._turn_by_start(chat, number, text) if message.get("tool_calls") else None
-                yield by_start or self._turn_by_change(chat, number, text)
+                calls = message.get("tool_calls", ())
+                by_start = self._turn_by_start(chat, number, text) if calls else None
+                start, stop = by_start or self._turn_by_change(chat, number, text)
+                if calls and str(calls[0]["function"].get("name", "")) not in text[start:stop]:
+                    raise EvalkitError(
+                        f"The chat template leaves out calls to tools, as in message {number + 1} of a chat. Give such "
+                        'turns "weight": 0, or name a tokenizer whose template has tools with --tokenizer.'
+                    )
+                yield start, stop
 
     def _turn_by_change(self, chat: Chat, number: int, text: str) -> tuple[int, int]:
         """Templates trim, drop and move text, so a turn is found as what changes when another takes its place."""
@@ -75,6 +90,24 @@ class ChatRenderer:
         return _shared_start(self._render(chat, chat.messages[:number], prompt=True), text), len(so_far)
 
 
+def _has_reasoning(chat: Chat) -> bool:
+    """With thinking switched off, some templates drop a thought, and others tell the model not to have one."""
+    return any(
+        any(map(message.get, REASONING_KEYS)) or "</think>" in message["content"]
+        for message in chat.messages
+        if message["role"] == "assistant"
+    )
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        given = function.get("arguments")
+        return function | {"arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}
+
+    calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
+
+
 def _shared_start(one: str, other: str) -> int:
     if other.startswith(one):
         return len(one)
@@ -86,8 +119,8 @@ def scored_part(
 ) -> tuple[bytes, NDArray[np.int32], NDArray[np.bool_]]:
     """The scored text, each token's edges in its bytes, and which tokens are scored. `ends` are in characters.
 
-    The text has only what the scored tokens cover, and nothing of special tokens. So it is the same under any template,
-    and bits per byte compare.
+    The text has only what the scored tokens cover, and nothing of special tokens. So bits per byte compare between
+    templates that keep the turns' text as it is.
     """
     edges, sizes, is_scored = np.append(0, ends), np.zeros(len(ids), np.int32), np.zeros(len(ids), bool)
     parts: list[bytes] = []

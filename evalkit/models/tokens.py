@@ -70,13 +70,15 @@ class Tokenizer:
     def template_has_bos(self) -> bool:
         if not self.inner.chat_template or self.inner.bos_token is None:
             return False
+        turns = [{"role": role, "content": "probe"} for role in ("user", "assistant")]
         try:
-            before, after = ChatTemplate(self.inner, "So it is not asked about a BOS; see --bos.").for_generation()
+            rendered = ChatTemplate(self.inner, "So it is not asked about a BOS; see --bos.").render(turns)
         except EvalkitError as error:
             log.warning("%s", error)
             return False
         # In ChatML the "BOS" may be the mark that opens every turn, which says nothing about plain text.
-        return before.startswith(self.inner.bos_token) and (before + after).count(self.inner.bos_token) == 1
+        before_reply = rendered[: rendered.rfind("probe")]
+        return rendered.startswith(self.inner.bos_token) and before_reply.count(self.inner.bos_token) == 1
 
     def bos_id(self, or_eos: bool = False) -> int:
         if self.inner.bos_token_id is None and or_eos and self.inner.eos_token_id is not None:
