@@ -301,6 +301,9 @@ def test_a_grid_that_cannot_be_built_fails_at_once(options, cause):
         (["48213"], "是４８２１３。", True),
         (["48213"], " ४८२१३ है।", True),
         (["1234567"], " 1,234,567.", True),
+        (["48213"], " Flight 714 carried 48213.", True),
+        (["48213"], " Flight 7145 carried 48213.", False),
+        (["48213"], " Flight 714.", False),
         (["11111", "22222"], " 11111,22222", True),
         (["11111", "22222"], " 11111,22222,33333", False),
         (["Иван"], " ИВАН.", True),
@@ -315,7 +318,10 @@ def test_a_grid_that_cannot_be_built_fails_at_once(options, cause):
 )
 def test_grading_in_any_script_also_while_the_reply_is_written(answers, reply, verdict):
     candidates = NUMBER if answers[0].isdigit() else whole_words(answers)
-    grader, data = Grader(tuple(answers), candidates, "The bees are kept by Insp. "), reply.encode()
+    grader, data = (
+        Grader(tuple(answers), candidates, "The bees are kept by Insp. ", "What did 714 carry?"),
+        reply.encode(),
+    )
     so_far = (grader.verdict(data[:length].decode(errors="replace"), False) for length in range(1, len(data) + 1))
     assert grader.verdict(reply, True) is verdict and set(so_far) <= {None, verdict}
 
@@ -358,3 +364,7 @@ def test_the_advice_for_a_reply_that_has_no_room_can_be_followed(options):
 
 def test_a_haystack_of_short_rows_is_read_as_far_as_it_is_needed():
     assert evalkit.needle_prompt(Copier(), tiny_tokenizer(), at=(9000, 0, 1), ctx=9000, data=["So on."] * 9000)
+
+
+def test_a_grouped_number_may_be_written_plain():
+    assert Grader(("1,200",), whole_words(["1,200"])).verdict(" 1200 sheep.", True)

@@ -43,11 +43,12 @@ def _folded(text: str) -> str:
 
 
 def _readable(reply: str, answers: tuple[str, ...], finished: bool) -> str:
-    """Without thoughts, without half a character at its end, and with 48,213 as 48213."""
+    """Without thoughts, without half a character at its end, and with numbers grouped as in the answers."""
     reply = canonical(_THINKING.sub("", reply if finished else reply.rstrip("\ufffd")))
     for answer in answers:
-        if re.fullmatch("[1-9][0-9]{3,17}", answer):
-            reply = re.sub(rf"(?<![0-9]){int(answer):,}(?![0-9])", answer, reply)
+        if re.fullmatch("[1-9][0-9]{3,17}|[1-9][0-9]{0,2}(,[0-9]{3}){1,5}", answer):
+            number = int(answer.replace(",", ""))
+            reply = re.sub(rf"(?<![0-9])({number:,}|{number})(?![0-9])", answer, reply)
     return reply
 
 
@@ -56,18 +57,21 @@ class Grader:
     """Right means: the candidates named, up to the end of the sentence that completes them, are just the answers.
 
     `candidates` is a pattern for anything that looks like an answer, so listing every one of them fails.
-    `needle` shows which full stops belong to abbreviations.
+    `needle` shows which full stops belong to abbreviations. Candidates in `given` are neither right nor wrong: a reply
+    may repeat its question.
     """
 
     answers: tuple[str, ...]
     candidates: str
     needle: str = ""
+    given: str = ""
 
     def verdict(self, reply: str, finished: bool) -> bool | None:
         """None while more text could still change it."""
         reply = _readable(reply, self.answers, finished)
         missing = set(map(_folded, self.answers))
-        allowed, read_to = set(missing), 0
+        repeats = re.finditer(self.candidates, canonical(self.given))
+        allowed, read_to = missing | {_folded(found[0]) for found in repeats}, 0
         for found in re.finditer(self.candidates, reply):
             if self._is_over(reply, read_to, found.start(), missing):
                 break

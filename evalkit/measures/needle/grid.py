@@ -46,6 +46,8 @@ def open_grid(model: Any, tokenizer: Any, options: NeedleOptions) -> "Grid":
 class Grid(ABC):
     def __init__(self, session: Session, options: NeedleOptions, file: TaskFile | None) -> None:
         self.session, self.options, self._file = session, options, file
+        if file and options.encoding != NeedleOptions.model_fields["encoding"].default:  # A command must repeat it.
+            session.text = session.text.model_copy(update={"encoding": options.encoding})
         if not self.chat:
             options.refuse(["think"], "without a chat template")
 
@@ -170,7 +172,7 @@ class Haystacks(Grid):
         for ctx, depth, (trial, puzzle) in product(contexts, (*self.options.depths, None), enumerate(self._puzzles)):
             prompt, needle = self.prompt(ctx, depth, trial), puzzle.needles[0]
             answer = self._answer_ids(prompt, puzzle.opening, puzzle.answers, needle)
-            grader = Grader(puzzle.answers, puzzle.candidates, needle.partition(puzzle.answers[0])[0])
+            grader = Grader(puzzle.answers, puzzle.candidates, needle.partition(puzzle.answers[0])[0], puzzle.given)
             yield Asked(ctx, depth, depth is None, prompt.ids, puzzle.opening, [answer], grader)
 
     def prompt(self, ctx: int, depth: float | None, trial: int) -> Prompt:

@@ -95,7 +95,8 @@ class TaskFile:
             candidates = whole_words(fixed) if answer in fixed else NUMBER
             candidates += f"|{NUMBER}" if answer in fixed and answer.isdigit() else ""
             needle = row["needle"].replace(PLACEHOLDER, answer)
-            return Puzzle((needle,), row["question"], row["opening"] or "Answer:", (answer,), candidates)
+            given = "\n".join([needle, row["question"], row["opening"]])
+            return Puzzle((needle,), row["question"], row["opening"] or "Answer:", (answer,), candidates, given=given)
 
         # In a script that the tokenizer hardly knows, each byte is a token.
         longest = max((len(answer.encode()) for answer in fixed if not answer.isascii()), default=0)

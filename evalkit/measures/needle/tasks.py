@@ -40,6 +40,7 @@ class Puzzle:
     answers: tuple[str, ...]
     candidates: str = NUMBER
     distractors: tuple[str, ...] = ()
+    given: str = ""  # What a reply may repeat without naming a wrong candidate.
 
     def placed(self, depth: float) -> list[tuple[float, str]]:
         """Further needles lie evenly between the first and the end; distractors evenly all round."""
