@@ -311,3 +311,30 @@ def test_changed_weights_are_seen_in_any_folder_and_leave_their_twins_row(
     Path("suite.toml").write_text(content)
     with pytest.raises(EvalkitError, match="another file name"):
         evalkit.leaderboard("suite.toml")
+
+
+def test_a_broken_checkpoint_leaves_the_rows_of_those_before_it(texts_file, entries_in_this_process):
+    for step in (1, 2):
+        save(f"run/checkpoint-{step}", tiny_model(seed=step))
+    Path("suite.toml").write_text(f'score = [{{ model = "run/checkpoint-*", data = "{texts_file}" }}]')
+    evalkit.leaderboard("suite.toml")
+    os.truncate(Path(save("run/checkpoint-3"), "model.safetensors"), 1000)
+    for _ in range(2):
+        site = evalkit.leaderboard("suite.toml")
+        assert site.failed and len(site.rankings[0].rows) == 2
+
+
+def test_replaced_weights_leave_the_tables_also_when_the_options_change(texts_file, entries_in_this_process):
+    for seed, ctx in enumerate(("32", "32,64")):
+        model = save("./model", tiny_model(seed=seed))
+        Path("suite.toml").write_text(f'score = [{{ model = "{model}", data = "{texts_file}", ctx = "{ctx}" }}]')
+        site = evalkit.leaderboard("suite.toml")
+    assert {row["Model"] for table in site.rankings for row in table.rows} == {"model"}
+
+
+def test_a_suite_looks_once_at_the_files_behind_an_older_record(texts_file, entries_in_this_process):
+    Path("suite.toml").write_text(f'score = [{{ model = "{save("./model")}", data = "{texts_file}" }}]')
+    evalkit.leaderboard("suite.toml")
+    for path in Path("results").rglob("*.json"):
+        path.write_text(path.read_text().replace('"scoring_version": 2', '"scoring_version": 1'))
+    assert [record.scoring_version for record in evalkit.leaderboard("suite.toml").records] == [2]

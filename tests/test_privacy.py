@@ -1,6 +1,8 @@
 """Nothing private reaches the files that are meant to be published, and commands say when they cannot repeat a run."""
 
 import json
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -78,3 +80,31 @@ def test_a_command_repeats_the_text_or_says_that_it_cannot(data, shown, said, ch
 
 def test_a_python_object_cannot_be_named(checkpoint):
     assert "Python object" in caveat(evalkit.score(checkpoint, tiny_tokenizer(), data="python-docs", limit=1))
+
+
+def test_a_new_name_replaces_the_old_in_comparisons_and_plots(checkpoint):
+    for name in ("codename", "public"):
+        evalkit.compare(checkpoint, data=TEXTS, name=name, against="dtype=bf16-native")
+        evalkit.curve(checkpoint, data=TEXTS, name=name, ctx="16,32", spans=2)
+        evalkit.leaderboard()
+    assert "public" in published() and "codename" not in published()
+
+
+def test_text_is_published_only_while_it_is_asked_for(checkpoint):
+    def is_published(**more):
+        evalkit.compare(checkpoint, data=[SECRET * 2], against="dtype=bf16-native", **more)
+        return "Roe" in published()
+
+    assert is_published(publish_text=True) and not is_published()
+    shutil.rmtree("results/.local")
+    assert is_published(publish_text=True)
+
+
+def test_a_command_repeats_depths_encodings_and_folders_with_short_names(checkpoint, cli):
+    row = {"needle": "Le café ouvre à {answer}.", "question": "?"}
+    Path("mine.jsonl").write_text(json.dumps(row, ensure_ascii=False), "cp1252")
+    grid = {"ctx": 150, "depths": 100 / 3, "trials": 1, "max_new_tokens": 1}
+    record = evalkit.needle(save("./model"), task="mine.jsonl", encoding="cp1252", **grid)
+    assert json.loads(cli(*shlex.split(command(record))[1:], "--json")[1])["key"] == record.key
+    record = evalkit.curve(checkpoint, data=TEXTS, ctx="16,32", spans=2, key_model=save("refs/gpt2"))
+    assert "--key-model ./gpt2" in command(record)

@@ -39,6 +39,12 @@ def test_an_old_effective_length_is_stated_afresh_from_its_trials():
     assert [read_record(path).metrics.effective_ctx for path in (unpatched, extended)] == [1024, None]
 
 
+def test_an_old_score_of_a_csv_file_is_suspected():
+    record = read_record(next(FIXTURES.glob("*score*")))
+    renamed = record.model_copy(update={"text": record.text.model_copy(update={"name": "Reviews.CSV"})})
+    assert not why_outdated(record) and "misread" in why_outdated(renamed)
+
+
 def test_old_scores_of_a_few_documents_compare_by_document():
     first, second = (one for one in Store(FIXTURES).records() if one.kind == "score" and one.text.documents == 5)
     assert len(first.blocks.nats) > 30 and evalkit.compare(first, second).resampled_units == 5

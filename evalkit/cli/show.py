@@ -153,8 +153,9 @@ def _verdicts(record: CurveRecord) -> list[str]:
         tested = ", the longest tested" if verdict.holds_to == contexts[-1] else ""
         lines.append(f"It holds to {verdict.holds_to}{tested}: the loss is shown to be {within}.")
     if verdict.unclear_at:
-        needed = over[verdict.unclear_at].units_to_tell
-        text = "a text that has room for them" if record.metrics.documents < ENOUGH_DOCUMENTS else "as many documents"
+        times, documents = over[verdict.unclear_at].times_to_tell or 1, record.metrics.documents
+        needed = times * record.metrics.spans
+        text = "a text that has room for them" if documents < ENOUGH_DOCUMENTS else f"{times * documents} documents"
         lines.append(
             f"Cannot tell at {verdict.unclear_at} whether the loss is {within}. "
             f"About --spans {needed}, in {text}, would."

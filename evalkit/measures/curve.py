@@ -170,7 +170,7 @@ class _Curves:
                 documents=len(set(documents)),
                 spans=len(spans),
                 tokens_scored=len(spans) * settings.targets,
-                key_model=self._reference.subject.info.name if self._reference else None,
+                key_model=self._reference.subject.argument if self._reference else None,
                 key_tokens=None if is_key is None else int(is_key.sum()),
             ),
             points=[

@@ -29,6 +29,7 @@ def fault_of(record: BaseRecord, subjects: Sequence[Subject], corpus: Corpus) ->
             Fault.SPECIAL_TOKENS: parses_special_tokens(record) and _spells_special_token(corpus, subject),
             Fault.SCALES: (subject.info.quantization or not subject.info.revision) and _has_8_bit_floats(subject),
             Fault.THETA: False,
+            Fault.READING: False,  # It was found by the hash of the text as that is read now.
             Fault.REMOTE_CODE: subject.info.remote_code and record.model.asked_revision,
         }
         found = dict.fromkeys(suspected_faults(record), True) | settled

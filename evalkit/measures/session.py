@@ -20,8 +20,17 @@ from evalkit.measures.recheck import fault_of
 from evalkit.measures.subject import DEFAULT_CTX, Subject
 from evalkit.models.tokens import Reading
 from evalkit.options import OF_ONE_MODEL, MeasureOptions
-from evalkit.records.privacy import AnyRecord
-from evalkit.records.schema import SCORING_VERSION, Run, ScoreRecord, Settings, TextInfo, digest
+from evalkit.records.privacy import AnyRecord, is_withheld
+from evalkit.records.schema import (
+    SCORING_VERSION,
+    CompareRecord,
+    CurveRecord,
+    Run,
+    ScoreRecord,
+    Settings,
+    TextInfo,
+    digest,
+)
 from evalkit.records.store import LOCAL, Store
 from evalkit.records.versions import FIRST_VERSION
 from evalkit.usercode import without_folders
@@ -79,22 +88,41 @@ class Session:
         if fault := fault_of(record, [one.subject for one in (self, *self.companions)], self.corpus):
             log.info("The stored record of %s is outdated: %s. Measuring again.", self.subject.info.name, fault)
             return None
+        if self.options.publish_text and is_withheld(record):
+            log.info("The stored record of %s has lost its text. Measuring again.", self.subject.info.name)
+            return None
         log.info("Using the stored record of %s; --force measures again.", self.subject.info.name)
-        # It may be of the same content by another name, or of an older version whose faults it is free of.
-        model = self.subject.info.model_copy(update={"asked_revision": record.model.asked_revision})
-        current = record.model_copy(update={"model": model, "text": self.text, "scoring_version": SCORING_VERSION})
-        if isinstance(current, ScoreRecord):
-            current = current.model_copy(update={"document_names": self.corpus.names})
-        if current != record or self.options.publish_text:
+        current = self._as_named_now(record)
+        if self.store and not (current == record and self.store.has(current, self._quotes_text)):
             with suppress(OSError):  # A read-only folder still answers.
                 self.save(current, *set_ups)
         return current
+
+    def _as_named_now(self, record: AnyRecord) -> AnyRecord:
+        """It may be of the same content by another name, or of an older version whose faults it is free of."""
+        model = self.subject.info.model_copy(update={"asked_revision": record.model.asked_revision})
+        changes: dict[str, Any] = {"model": model, "text": self.text, "scoring_version": SCORING_VERSION}
+        if isinstance(record, ScoreRecord):
+            changes["document_names"] = self.corpus.names
+        elif isinstance(record, CurveRecord) and self.companions:
+            changes["metrics"] = record.metrics.model_copy(update={"key_model": self.companions[0].subject.argument})
+        elif isinstance(record, CompareRecord):
+            sides = {
+                side: getattr(record.comparison, side).model_copy(update={"name": session.subject.info.name})
+                for side, session in zip(("first", "second"), (self, *self.companions), strict=True)
+            }
+            changes["comparison"] = record.comparison.model_copy(update=sides | {"text": self.text})
+        return record.model_copy(update=changes)
+
+    @property
+    def _quotes_text(self) -> bool:
+        return self.has_public_text or self.options.publish_text
 
     def save(self, record: AnyRecord, *set_ups: Settings) -> AnyRecord:
         """Returns it as it was stored."""
         if self.store:
             record = record if all(map(self.can_reuse, set_ups)) else self.store.beside_earlier(record)
-            self.store.save(record, quotes_text=self.has_public_text or self.options.publish_text)
+            self.store.save(record, self._quotes_text)
         return record
 
     def finish(self, keys: list[str]) -> None:

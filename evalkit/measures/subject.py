@@ -126,6 +126,11 @@ class Subject:
             live=self.is_callers or self._has_callers_tokenizer,
         )
 
+    @property
+    def argument(self) -> str:
+        """As a command names it."""
+        return self.info.name if self.info.revision else names.as_folder(self.info.source)
+
     def _default_name(self, source: str) -> str:
         if self._saved and not (self._saved.named.commit or self._saved.gguf):
             name = name_of_folder(self._given)
@@ -141,7 +146,8 @@ class Subject:
         if self._live_tokenizer is not None:
             return type(self._live_tokenizer).__name__, digest(self._live_tokenizer.get_vocab())
         if self._borrowed and not (self._saved and self._borrowed == self._saved.checkpoint == self._saved.tokenizer):
-            return self._borrowed.public_name, self._borrowed.fingerprint(weights=False)
+            name = self._borrowed.public_name
+            return name if self._borrowed.commit else names.as_folder(name), self._borrowed.fingerprint(weights=False)
         return None, None
 
     def _read_facts(self) -> ModelFacts:

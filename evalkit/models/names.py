@@ -36,6 +36,11 @@ def short_name(repo: str) -> str:
     return next((name for name, known in SHORT_NAMES.items() if known.lower() == repo.lower()), repo)
 
 
+def as_folder(name: str) -> str:
+    """A folder's name, written so that a command cannot take it for a short name."""
+    return name if hub_id(name) == name else f"./{name}"
+
+
 def suggestion(name: str) -> str | None:
     close = get_close_matches(_fold(name.rpartition("/")[2]), SHORT_NAMES, n=1, cutoff=0.7)
     return close[0] if close and hub_id(name) not in _HUB_IDS else None

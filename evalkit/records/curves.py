@@ -25,7 +25,7 @@ class Excess(NamedTuple):
 
     nats: Estimate
     baseline_ctx: int
-    units_to_tell: int | None  # About how many documents or spans would place it on one side of the tolerance.
+    times_to_tell: int | None  # About how many times the spans would place it on one side of the tolerance.
 
     @property
     def holds(self) -> bool | None:
@@ -52,7 +52,7 @@ def excesses(record: CurveRecord) -> dict[int, Excess]:
         if yardsticks:
             best = min(yardsticks, key=lambda other: resampled.values[other])
             nats = resampled.difference(row, best)
-            needed = None if nats.margin is None else resampled.units_for(row, best, abs(nats.value - TOLERANCE))
+            needed = None if nats.margin is None else resampled.times_for(row, best, abs(nats.value - TOLERANCE))
             found[point.ctx] = Excess(nats, rows[best].ctx, needed)
     return found
 

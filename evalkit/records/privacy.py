@@ -33,6 +33,14 @@ def published(record: AnyRecord, quotes_text: bool) -> AnyRecord:
     return record.model_copy(update=changes) if changes else record
 
 
+def is_withheld(record: BaseRecord) -> bool:
+    """Whether it is a published form, which has no excerpts or replies."""
+    if isinstance(record, NeedleRecord):
+        return record.cells[0].trials[0].expected == [WITHHELD]
+    divergence = record.comparison.divergence if isinstance(record, CompareRecord) else None
+    return divergence is not None and any(gap.context == gap.token == WITHHELD for gap in divergence.worst_tokens)
+
+
 def _without_excerpts(comparison: Comparison) -> Comparison:
     documents = [gap.model_copy(update={"name": None}) for gap in comparison.documents]
     if divergence := comparison.divergence:

@@ -49,14 +49,14 @@ class Resampled:
     def difference(self, row: int, other: int) -> Estimate:
         return Estimate(value=float(self.values[row] - self.values[other]), margin=self._margin(row, other))
 
-    def units_for(self, row: int, other: int, wanted_margin: float) -> int:
-        """About how many pieces like these would bring the difference's margin down to `wanted_margin`."""
+    def times_for(self, row: int, other: int, wanted_margin: float) -> int:
+        """About how many times as many pieces would bring the difference's margin down to `wanted_margin`."""
         margin = self._margin(row, other)
         assert margin is not None
         error, times = margin / _t_quantile(self._freedom), 2
         while times < 1024 and _t_quantile(self._freedom * times) * error / math.sqrt(times) > wanted_margin:
             times *= 2
-        return self.units * times
+        return times
 
     def _margin(self, row: int, other: int | None) -> float | None:
         if self._spread is None:

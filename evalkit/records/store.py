@@ -96,6 +96,11 @@ class Store:
             if other.model.source == record.model.source and self.path(other) != path:
                 self.path(other).unlink(missing_ok=True)  # The same run, since given another --name.
 
+    def has(self, record: BaseRecord, quotes_text: bool) -> bool:
+        """Whether its file is already as `save` would write it."""
+        path = self.path(record)
+        return any(one == published(record, quotes_text) for one in self._read([path] * path.is_file()))
+
     def find(self, key: str) -> Record | None:
         found = (record for record in self._read(self.folder.glob(f"*-{key}.json")) if record.key == key)
         latest = max(found, key=lambda record: record.run.finished, default=None)

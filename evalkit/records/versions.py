@@ -39,6 +39,7 @@ class Fault(Enum):
     TEMPLATE = "its chat template may have put the answer in the wrong place"
     WINDOWS = "its extension may have changed no layer"
     SPECIAL_TOKENS = "any special tokens in its text were spelt out"
+    READING = "its CSV file, or its line ends, may have been misread"
     SCALES = "its weights may have lost their scales"
     THETA = "its config may have lost RoPE's theta"
     REMOTE_CODE = "any code of the model's own came from another revision"
@@ -59,6 +60,12 @@ def parses_special_tokens(record: BaseRecord) -> bool:
     return bool(protocols - {"sliding", "llama-cpp"}) and record.text.name != "wikitext-103"
 
 
+def _may_be_misread(record: BaseRecord) -> bool:
+    protocols = {one.protocol for one in set_ups(record) if isinstance(one, ScoreSettings)}
+    is_separated = re.search(r"\.[ct]sv\b", record.text.name, re.IGNORECASE)
+    return bool(is_separated) or ("llama-cpp" in protocols and record.text.name != "wikitext-103")
+
+
 def _has_length_dependent_answers(record: BaseRecord) -> bool:
     if not isinstance(record, NeedleRecord):
         return False
@@ -73,16 +80,22 @@ def uses_template(record: BaseRecord) -> bool:
 
 
 def _may_be_misgraded(record: BaseRecord) -> bool:
-    """A wrong reply stopped at a list's number, an abbreviation or a comma; or there are aliases, or other scripts."""
+    """A wrong reply stopped at a list's number, an abbreviation, a comma, or what may be a part of its question.
+
+    Or there are aliases, or other scripts.
+    """
     if not isinstance(record, NeedleRecord):
         return False
+    trials = [trial for cell in record.cells for trial in cell.trials]
+    candidates = "|".join(["[0-9]{3}", *(re.escape(one) for trial in trials for one in trial.expected)])
+    has_own_needles = record.settings.task_sha256 and not record.settings.ruler_match
     return any(
         not "".join(trial.expected).isascii()
         or (record.settings.task_sha256 and not trial.answer.isascii())
         or (record.settings.ruler_match == "part" and len(trial.expected) > 1)
         or (trial.outcome != "right" and _STOPPED_EARLY.search(trial.answer))
-        for cell in record.cells
-        for trial in cell.trials
+        or (trial.outcome != "right" and has_own_needles and re.search(candidates, trial.answer, re.IGNORECASE))
+        for trial in trials
     )
 
 
@@ -91,9 +104,10 @@ _MAY_HAVE: dict[Fault, Callable[[BaseRecord], object]] = {
     Fault.INTERVALS: lambda one: one.kind == "compare" and ENOUGH_DOCUMENTS <= one.text.documents < 20,
     Fault.STALE_KEYS: _has_length_dependent_answers,
     Fault.GRADING: _may_be_misgraded,
-    Fault.TEMPLATE: lambda one: uses_template(one) and one.model.architecture not in _PLAIN_ARCHITECTURES,
+    Fault.TEMPLATE: uses_template,
     Fault.WINDOWS: lambda one: is_extended(one) and one.model.architecture not in _PLAIN_ARCHITECTURES,
     Fault.SPECIAL_TOKENS: parses_special_tokens,
+    Fault.READING: _may_be_misread,
     Fault.SCALES: lambda one: one.model.quantization not in (None, "gguf"),
     Fault.THETA: lambda one: one.model.rope in ("yarn", "linear", "dynamic") and not one.model.revision,
     Fault.REMOTE_CODE: lambda one: one.model.asked_revision and one.model.architecture not in _PLAIN_ARCHITECTURES,

@@ -70,7 +70,7 @@ def count(number: float) -> str:
 
 def _listed(value: Any) -> str:
     items = value if isinstance(value, tuple) else (value,)
-    return ",".join(f"{item:g}" if isinstance(item, float) else str(item) for item in items)
+    return ",".join(repr(item).removesuffix(".0") if isinstance(item, float) else str(item) for item in items)
 
 
 def command(record: Any) -> str:
@@ -122,7 +122,7 @@ def caveat(record: Any) -> str:
     borrowed = (model.tokenizer, getattr(record.metrics, "key_model", None))
     local = [
         None if model.revision else model.source,
-        *(name for name in borrowed if name and "/" not in hub_id(name)),
+        *(name for name in borrowed if name and (name.startswith("./") or "/" not in hub_id(name))),
         text.name if origin == "path" else None,
         settings.task if getattr(settings, "task_sha256", None) else None,
         settings.extension.method if settings.extension.is_custom else None,

@@ -33,6 +33,13 @@ class Picture:
         return path
 
 
+def orphans(out: Path, wanted: Sequence[Picture]) -> list[Path]:
+    """Curves and heat maps that no record makes any more. Their files still bear a model's old name."""
+    files = {path for kind in ("curve", "needle") for path in (out / FOLDER).glob(f"*-{kind}-????????.png")}
+    others = files - {out / FOLDER / picture.file_name for picture in wanted}
+    return [path for path in sorted(others) if _STAMP.encode() in path.read_bytes()]
+
+
 def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Picture]:
     """One picture for each set of records that differ only in their extension."""
     groups = defaultdict(list)

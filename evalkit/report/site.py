@@ -144,7 +144,7 @@ class Site:
             if before != content:
                 line_end = "\r\n" if before and b"\r\n" in path.read_bytes() else "\n"
                 write_atomically(path, content.replace("\n", line_end).encode(errors="surrogateescape"))
-        for path in self._orphaned_cards():
+        for path in self._orphaned_cards() + pictures.orphans(self.out, self.pictures):
             path.unlink()
         for path in {self.out / f"{name}.csv" for name in _OTHER_CSVS} - files.keys():
             if _is_own(path):

@@ -41,6 +41,11 @@ class Entry:
         return digest(FIRST_VERSION, self.command, asked)
 
     @property
+    def label(self) -> str:
+        """Without the folders of a path, which are private."""
+        return self.options.get("name") or Path(self.options["model"]).name
+
+    @property
     def runs_users_code(self) -> bool:
         named = (one for name in ("model", "key_model", "extend") for one in _as_list(self.options.get(name, [])))
         return any(names_function(str(one)) for one in named)

@@ -12,6 +12,7 @@ from typing import Any
 
 from evalkit.errors import DEBUG, FAILURE_FILE, EvalkitError
 from evalkit.options import LeaderboardOptions
+from evalkit.records.schema import SCORING_VERSION, BaseRecord
 from evalkit.records.store import Store
 from evalkit.records.versions import why_outdated
 from evalkit.report.site import Site
@@ -59,18 +60,23 @@ def _run_suite(suite: Suite, out: Path, force: bool) -> list[dict[str, str]]:
         lock.claim(suite.path, out)
         known = lock.suites.get(name, {})
         lock.suites[name] = {one.signature: known[one.signature] for one in suite.entries if one.signature in known}
-    is_current = {record.key: not why_outdated(record) for record in Store(out).records()}
+        for dropped in known.keys() - lock.suites[name].keys():
+            if _has_new_weights(known[dropped], suite):
+                lock.supersede(known[dropped].records)
+    stored = {record.key: record for record in Store(out).records()}
     for number, entry in enumerate(suite.entries, 1):
         before, hashes = known.get(entry.signature), entry.local_hashes()
         # Its files are as they were, or are no longer here.
-        earlier = before.records if before and hashes.items() <= before.local_hashes.items() else []
-        if earlier and all(map(is_current.get, earlier)) and not (force or entry.runs_users_code):
+        is_unchanged = before and not before.failure and hashes.items() <= before.local_hashes.items()
+        earlier = [stored.get(key) for key in before.records] if before and is_unchanged else []
+        is_done = earlier and all(record and _is_settled(record, bool(hashes)) for record in earlier)
+        if is_done and not (force or entry.runs_users_code):
             continue
         log.info("Entry %d of %d: %s", number, len(suite.entries), shlex.join(entry.arguments()))
         outcome = _run(entry, hashes, out, force)
         if outcome.failure and not entry.optional:
             failed.append(outcome.row())
-        if outcome.failure and earlier and is_current.keys() >= set(earlier):
+        if outcome.failure and earlier and all(earlier):
             log.warning("The entry failed, so its earlier records stand.")
             continue
         with Lock.held(out) as lock:
@@ -79,10 +85,19 @@ def _run_suite(suite: Suite, out: Path, force: bool) -> list[dict[str, str]]:
     return failed
 
 
+def _is_settled(record: BaseRecord, has_local_files: bool) -> bool:
+    """An older record need not show its fault. Where its files are at hand, its command looks at them once."""
+    return not why_outdated(record) and (record.scoring_version == SCORING_VERSION or not has_local_files)
+
+
+def _has_new_weights(outcome: Outcome, suite: Suite) -> bool:
+    """Whether the suite still names this outcome's model, with other options, and that model's files have changed."""
+    hashes = {entry.local_hashes().get("model") for entry in suite.entries if entry.label == outcome.model} - {None}
+    return bool(hashes) and outcome.local_hashes.get("model") not in hashes
+
+
 def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcome:
     """In a process of its own: its peak memory is then its own, and a crash does not stop the rest."""
-    # A model that was not found may be a path, whose folders are private.
-    model = entry.options.get("name") or Path(entry.options["model"]).name
     described = entry.command + (f" at {entry.options['ctx']}" if "ctx" in entry.options else "")
     with tempfile.TemporaryDirectory() as scratch:
         message = Path(scratch, "failure")
@@ -105,10 +120,11 @@ def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcom
             encoding="utf-8",
         )
         reason = message.read_text("utf-8") if message.exists() else f"It ended with status {finished.returncode}."
-    if finished.returncode:
-        return Outcome(model=model, command=described, failure=reason)
-    keys = [json.loads(line)["key"] for line in finished.stdout.splitlines() if line.startswith('{"format"')]
-    return Outcome(model=model, command=described, records=keys, local_hashes=hashes)
+    # An entry that fails may have finished some of its checkpoints or methods.
+    keys = [json.loads(line)["key"] for line in finished.stdout.split("\n")[:-1] if line.startswith('{"format"')]
+    failure = reason if finished.returncode else None
+    hashes = hashes if keys else {}
+    return Outcome(model=entry.label, command=described, records=keys, local_hashes=hashes, failure=failure)
 
 
 def _environment() -> dict[str, str]:
