@@ -363,7 +363,7 @@ def test_the_advice_for_a_reply_that_has_no_room_can_be_followed(options):
 
 
 def test_a_haystack_of_short_rows_is_read_as_far_as_it_is_needed():
-    assert evalkit.needle_prompt(Copier(), tiny_tokenizer(), at=(9000, 0, 1), ctx=9000, data=["So on."] * 9000)
+    assert evalkit.needle_prompt(Copier(), tiny_tokenizer(), at=(9000, 0, 1), ctx=9000, data=["So"] * 9000)
 
 
 def test_a_grouped_number_may_be_written_plain():

@@ -244,8 +244,8 @@ def test_ready_token_ids_equal_their_text(checkpoint):
 
 def test_ready_ids_count_the_bytes_of_the_real_text(checkpoint):
     text = "🙂 語の森 naïve"
-    np.save("ids.npy", tiny_tokenizer()(text)["input_ids"])
-    assert evalkit.score(checkpoint, data="ids.npy", out=None).metrics.bytes_scored == len(text.encode()) - 1
+    np.save("ids.npy", tiny_tokenizer()(f"{text}</s>{text}")["input_ids"])
+    assert evalkit.score(checkpoint, data="ids.npy", out=None).metrics.bytes_scored == 2 * len(text.encode()) - 1
 
 
 def test_a_shard_of_100_million_tokens_is_read_in_parts(checkpoint):
