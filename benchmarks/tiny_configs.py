@@ -63,7 +63,20 @@ _HYBRID = {
     "kv_channels": 32,
     "layers_block_type": ["mamba", "hybrid"] * 2,
 }
+
+
+def _in_three_axes(*sections: int) -> dict[str, Any]:
+    """Models that see pictures share RoPE's frequencies out among time, height and width."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}
+    return {"text_config": {"rope_parameters": rope}}
+
+
 _OWN: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(
+        ("qwen2_5_vl", "qwen2_5_omni_thinker", "glm4v", "glm46v", "glm_ocr", "glmga"), _in_three_axes(4, 6, 6)
+    ),
+    "glm4v_moe": _in_three_axes(2, 3, 3),
+    "qwen2_vl": _in_three_axes(4, 6, 6) | {"vision_config": {"depth": 1, "embed_dim": 32, "hidden_size": 128}},
     **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), _HEAD),
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 6, 4]}}

@@ -81,7 +81,7 @@ def pair_of(prompt: str, completion: str, tidy: Tidy, row: Row) -> Chat:
         )
         asked[0]["content"] = "\n\n".join([asked[0]["content"], *about])
         asked = _history(row, tidy) + asked
-    if answered[:-1] and answered[0]["role"] != "assistant":  # Preference sets repeat the prompt in the completion.
+    if asked and asked[-1]["role"] == "user" and asked[-1] in answered:  # Preference sets repeat the prompt there.
         asked, answered = answered[:-1], answered[-1:]
     unscored = [message | {"weight": 0} if message["role"] == "assistant" else message for message in asked]
     is_text = not holds_messages(row[prompt]) and not holds_messages(row[completion])
