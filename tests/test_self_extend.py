@@ -256,8 +256,8 @@ def test_the_patch_runs_under_autocast():
 def test_doubling_the_length_at_most_doubles_the_working_memory():
     model, peaks = tiny_model(), []
     with evalkit.self_extend(model, group=256, window=16):
-        for length in (2048, 4096):
-            run = partial(model, torch.ones(1, length, dtype=torch.long), use_cache=False, logits_to_keep=1)
+        for length in (2048, 4096):  # Past the window: only those tokens have a far part, which is most of the memory.
+            run = partial(model, torch.ones(1, 16 + length, dtype=torch.long), use_cache=False, logits_to_keep=1)
             run()  # Masks and angles are cached, and would count or not by what ran before this test.
             with TensorMeter() as meter:
                 run()

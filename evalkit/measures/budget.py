@@ -52,9 +52,12 @@ def for_jobs(tokens: int, windows: int) -> int:
     return _A_ROUND_TOKEN * tokens + _A_WINDOW * windows
 
 
-def for_scoring(corpus: Corpus, tokenizer: Tokenizer, window: int, records: int) -> int:
-    """`window` is the tokens that a round may run over its size by."""
-    round_bytes = for_jobs(ROUND_TOKENS + window, ROUND_WINDOWS)
+def for_scoring(corpus: Corpus, tokenizer: Tokenizer, window: int, strides: list[int], records: int) -> int:
+    """`window` is the tokens that a round may run over its size by. `strides` has one for each context."""
+    windows = ROUND_WINDOWS
+    if not corpus.has_unscored_parts:  # A short text does not fill a round.
+        windows = min(windows, sum(corpus.bytes // stride + corpus.documents for stride in strides))
+    round_bytes = for_jobs(min(ROUND_TOKENS + window, windows * window), windows)
     results = _A_RECORDED_DOCUMENT * corpus.documents * records
     return for_tokenising(corpus, tokenizer) + round_bytes + results
 

@@ -128,7 +128,8 @@ def request_for(session: Session, together: list[ScoreSettings], records: int) -
     window = (
         session.longest_document(reading) + 1 if longest.ctx == "full" else session.longest_window(longest.ctx, reading)
     )
-    host_bytes = budget.for_scoring(session.corpus, session.subject.tokenizer, window * session.ranks.size, records)
+    strides, tokenizer = [settings.stride for settings in together], session.subject.tokenizer
+    host_bytes = budget.for_scoring(session.corpus, tokenizer, window * session.ranks.size, strides, records)
     if longest.ctx == "full":
         return session.request(longest, window, host_bytes, longest.stride, cached_tokens=window)
     return session.request(longest, longest.ctx, host_bytes, window)
