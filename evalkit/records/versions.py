@@ -55,15 +55,19 @@ def is_extended(record: BaseRecord) -> bool:
     return any(one.extension.method != "none" and not one.extension.is_custom for one in set_ups(record))
 
 
-def parses_special_tokens(record: BaseRecord) -> bool:
+def _protocols_on_own_text(record: BaseRecord) -> set[str]:
+    """Empty for WikiText, which has neither special tokens nor Windows line ends."""
     protocols = {one.protocol for one in set_ups(record) if isinstance(one, ScoreSettings)}
-    return bool(protocols - {"sliding", "llama-cpp"}) and record.text.name != "wikitext-103"
+    return set() if record.text.name == "wikitext-103" else protocols
+
+
+def parses_special_tokens(record: BaseRecord) -> bool:
+    return bool(_protocols_on_own_text(record) - {"sliding", "llama-cpp"})
 
 
 def _may_be_misread(record: BaseRecord) -> bool:
-    protocols = {one.protocol for one in set_ups(record) if isinstance(one, ScoreSettings)}
-    is_separated = re.search(r"\.[ct]sv\b", record.text.name, re.IGNORECASE)
-    return bool(is_separated) or ("llama-cpp" in protocols and record.text.name != "wikitext-103")
+    is_csv = re.search(r"\.[ct]sv\b", record.text.name, re.IGNORECASE)
+    return bool(is_csv) or "llama-cpp" in _protocols_on_own_text(record)
 
 
 def _has_length_dependent_answers(record: BaseRecord) -> bool:
