@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 EVERYTHING := .[adapters,concepts,gguf,dev]
 
-.PHONY: install demo test lint check leaderboard bench sweep lowest gpu-check clean
+.PHONY: install demo test lint check keywords leaderboard bench sweep lowest gpu-check clean
 
 install: $(READY)
 
@@ -24,6 +24,9 @@ lint: $(READY)
 	$(BIN)/mypy
 
 check: lint test
+
+keywords: $(READY)
+	$(BIN)/python scripts/write_keywords.py
 
 leaderboard: $(READY)
 	$(BIN)/evalkit leaderboard suites/small.toml

@@ -28,7 +28,7 @@ def _time(
 ) -> None:
     rows = []
     for size, options in jobs.items():
-        row = {"Command": command, "Job": size}
+        row = {"Command": command, "ScoreRequest": size}
         for way in ("CLI", "API"):
             out = given.scratch / "out"
             shutil.rmtree(out, ignore_errors=True)

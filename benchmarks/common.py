@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from evalkit.engine.devices import choose_devices, describe
+from evalkit.backends.local.devices import choose_devices, describe
 
 FIVE_MODELS = {
     "pythia-14m": 2048,

@@ -8,11 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.common import show
 from benchmarks.processes import run_evalkit
-from evalkit.measures.needle.grid import open_grid
-from evalkit.measures.needle.replies import Replies
+from evalkit.measures.grid import open_grid
 from evalkit.models.names import hub_id
 from evalkit.options import NeedleOptions
 from evalkit.records.schema import Extension
+from evalkit.tasks.replies import Replies
 
 _GRID = {"ctx": "512,1024,2000", "trials": 3}
 

@@ -7,7 +7,7 @@ import torch
 
 import evalkit
 from benchmarks.common import FIVE_MODELS, run_parts, show
-from evalkit.engine.plan import Plan
+from evalkit.backends.local.memory.plan import Plan
 from evalkit.kernels import interface
 
 

@@ -6,38 +6,42 @@ from typing import TYPE_CHECKING, Any
 from evalkit.errors import EvalkitError
 
 if TYPE_CHECKING:
-    from evalkit.api import compare, curve, needle, needle_prompt, score
-    from evalkit.extend.self_extend import self_extend
-    from evalkit.measures.plan import plan
+    from evalkit.api import compare, curve, needle, needle_prompt, plan, score, token_losses
+    from evalkit.methods.interface import Method, Target
+    from evalkit.methods.live import self_extend
+    from evalkit.results import load, table
     from evalkit.suite.leaderboard import leaderboard
+    from evalkit.tasks.draws import Draws
+    from evalkit.tasks.interface import Cell, ReadyTask, Sample, Task
+    from evalkit.tasks.needles import NeedleTask, Puzzle
     from evalkit.training import concepts, train
 
-__version__ = "0.3.0"
-__all__ = [
-    "EvalkitError",
-    "compare",
-    "concepts",
-    "curve",
-    "leaderboard",
-    "needle",
-    "needle_prompt",
-    "plan",
-    "score",
-    "self_extend",
-    "train",
-]
+__version__ = "0.4.0"
+__all__ = ["EvalkitError", "compare", "concepts", "curve", "leaderboard", "needle", "needle_prompt", "plan", "score"]
+__all__ += ["load", "self_extend", "table", "token_losses", "train"]
+__all__ += ["Cell", "Draws", "Method", "NeedleTask", "Puzzle", "ReadyTask", "Sample", "Target", "Task"]
 
 # Imported on first use: torch and transformers take seconds, and a stored record needs neither.
 _HOMES = {
-    **dict.fromkeys(("compare", "curve", "needle", "needle_prompt", "score"), "evalkit.api"),
-    "leaderboard": "evalkit.suite.leaderboard",
-    **dict.fromkeys(("concepts", "train"), "evalkit.training"),
-    "plan": "evalkit.measures.plan",
-    "self_extend": "evalkit.extend.self_extend",
+    "api": ("compare", "curve", "needle", "needle_prompt", "plan", "score", "token_losses"),
+    "methods.interface": ("Method", "Target"),
+    "methods.live": ("self_extend",),
+    "results": ("load", "table"),
+    "suite.leaderboard": ("leaderboard",),
+    "tasks.draws": ("Draws",),
+    "tasks.interface": ("Cell", "ReadyTask", "Sample", "Task"),
+    "tasks.needles": ("NeedleTask", "Puzzle"),
+    "training": ("concepts", "train"),
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"evalkit.{home}"), name)
         raise AttributeError(f"module 'evalkit' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

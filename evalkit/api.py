@@ -1,18 +1,27 @@
-"""The verbs. Each takes its command's options as keywords, and does all that the command does but print."""
+"""The verbs. Each takes its command's options as keywords, and does all that the command does but print.
+
+`docs/python.md` says what each returns.
+"""
+
+# A string is also a sequence, which makes the overloads for one record and for a list seem to overlap.
+# mypy: disable-error-code="overload-overlap"
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack, overload
 
-from evalkit.engine.ranks import is_follower
+from evalkit.backends.interface import Backend
+from evalkit.backends.local.memory.preview import PlanReport, preview
 from evalkit.errors import EvalkitError
-from evalkit.measures import budget
+from evalkit.keywords import CompareKeywords, CurveKeywords, NeedleKeywords, PlanKeywords, ScoreKeywords
 from evalkit.measures.compare import compare_set_ups
-from evalkit.measures.curve import curve_all
-from evalkit.measures.needle.measure import needle_all, prompt_text
-from evalkit.measures.score import prepare, score_all
+from evalkit.measures.curve import Curve
+from evalkit.measures.grid import Grid
+from evalkit.measures.needle import Needle
+from evalkit.measures.score import Score
+from evalkit.methods import Method
 from evalkit.models.saved import expand_glob, step_of
 from evalkit.options import (
     OF_ONE_MODEL,
@@ -20,43 +29,93 @@ from evalkit.options import (
     CurveOptions,
     MeasureOptions,
     NeedleOptions,
+    PlanOptions,
     ScoreOptions,
     flag_of,
 )
+from evalkit.outdated import why_outdated
 from evalkit.records.comparison import compare_records
-from evalkit.records.schema import BaseRecord, Comparison, CurveRecord, NeedleRecord, ScoreRecord
+from evalkit.records.privacy import AnyRecord
+from evalkit.records.schema import Comparison, CurveRecord, NeedleRecord, ScoreRecord
 from evalkit.records.store import Store, read_record
-from evalkit.records.versions import why_outdated
 from evalkit.report import pictures
+from evalkit.run import budget
+from evalkit.run.lifecycle import Measure
+from evalkit.run.ranks import is_follower
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import nn
 
 log = logging.getLogger(__name__)
+
 AnyOptions = TypeVar("AnyOptions", bound=MeasureOptions)
-AnyRecord = TypeVar("AnyRecord", bound=BaseRecord)
+# A short name, a Hub id, a folder, `file.py:factory`, a live model or a back end.
+Model: TypeAlias = "str | Path | nn.Module | Backend"
+Models: TypeAlias = "Model | Sequence[Model]"
+Extend: TypeAlias = str | Method
+Extends: TypeAlias = Extend | Sequence[Extend]
+Ctx: TypeAlias = int | str | None
+Ctxs: TypeAlias = Ctx | Sequence[int | str]
 
 
-def score(model: Any, tokenizer: Any = None, **options: Any) -> Any:
-    """Score a text. Returns a `ScoreRecord`, or a list of them for several contexts, extensions or models.
-
-    `model` is a short name, a Hub id, a folder, a glob of folders, `file.py:factory`, a live model or a list of these.
-    """
+@overload
+def score(
+    model: Model, tokenizer: Any = None, *, ctx: Ctx = ..., extend: Extend = ..., **options: Unpack[ScoreKeywords]
+) -> ScoreRecord: ...
+@overload
+def score(
+    model: Models, tokenizer: Any = None, *, ctx: Ctxs = ..., extend: Extends = ..., **options: Unpack[ScoreKeywords]
+) -> list[ScoreRecord]: ...
+def score(model: Models, tokenizer: Any = None, **options: Any) -> ScoreRecord | list[ScoreRecord]:
+    """Score a text. Returns one record, or a list for several contexts, methods or models, or for a glob of them."""
     return _one_or_list(list(score_records(model, tokenizer, ScoreOptions.parse(options))))
 
 
-def curve(model: Any, tokenizer: Any = None, **options: Any) -> Any:
-    """Score the same tokens with each context. Returns a `CurveRecord`, or a list with one for each extension."""
-    return _one_or_list(list(curve_records(model, tokenizer, CurveOptions.parse(options))))
+@overload
+def curve(
+    model: Model, tokenizer: Any = None, *, extend: Extend = ..., **options: Unpack[CurveKeywords]
+) -> CurveRecord: ...
+@overload
+def curve(
+    model: Models, tokenizer: Any = None, *, extend: Extends = ..., **options: Unpack[CurveKeywords]
+) -> list[CurveRecord]: ...
+def curve(model: Models, tokenizer: Any = None, **options: Any) -> CurveRecord | list[CurveRecord]:
+    """Score the same tokens with each context. Returns one record, or a list for several methods or models."""
+    return _one_or_list(list(plotted_records(Curve, model, tokenizer, CurveOptions.parse(options))))
 
 
-def needle(model: Any, tokenizer: Any = None, **options: Any) -> Any:
-    """Probe retrieval. Returns a `NeedleRecord`, or a list with one for each extension."""
-    return _one_or_list(list(needle_records(model, tokenizer, NeedleOptions.parse(options))))
+@overload
+def needle(
+    model: Model, tokenizer: Any = None, *, extend: Extend = ..., **options: Unpack[NeedleKeywords]
+) -> NeedleRecord: ...
+@overload
+def needle(
+    model: Models, tokenizer: Any = None, *, extend: Extends = ..., **options: Unpack[NeedleKeywords]
+) -> list[NeedleRecord]: ...
+def needle(model: Models, tokenizer: Any = None, **options: Any) -> NeedleRecord | list[NeedleRecord]:
+    """Probe retrieval. Returns one record, or a list for several methods or models."""
+    return _one_or_list(list(plotted_records(Needle, model, tokenizer, NeedleOptions.parse(options))))
 
 
-def needle_prompt(model: Any, tokenizer: Any = None, *, at: tuple[int, float | None, int], **options: Any) -> str:
+def needle_prompt(
+    model: Model,
+    tokenizer: Any = None,
+    *,
+    at: tuple[int, float | None, int],
+    extend: Extends = "none",
+    **options: Unpack[NeedleKeywords],
+) -> str:
     """The prompt at (length, depth, trial) of the `needle` run with these options. Depth None is the control."""
-    return prompt_text(model, tokenizer, NeedleOptions.parse(options), *at)
+    return Grid(model, tokenizer, NeedleOptions.parse({**options, "extend": extend})).prompt_text(*at)
 
 
+@overload
+def compare(first: ScoreRecord | str | Path, second: ScoreRecord | str | Path) -> Comparison: ...
+@overload
+def compare(
+    first: Model, *, tokenizer: Any = None, ctx: Ctx = ..., extend: Extend = ..., **options: Unpack[CompareKeywords]
+) -> Comparison: ...
 def compare(first: Any, second: Any = None, *, tokenizer: Any = None, **options: Any) -> Comparison:
     """Compare two score records or their files; or a model with itself `against={"dtype": "bf16-native"}`."""
     if second is None:
@@ -66,39 +125,51 @@ def compare(first: Any, second: Any = None, *, tokenizer: Any = None, **options:
     return compare_records(_score_record(first), _score_record(second))
 
 
+def token_losses(
+    model: Model, tokenizer: Any = None, *, ctx: Ctx = None, extend: Extend = "none", **options: Unpack[ScoreKeywords]
+) -> "pd.DataFrame":
+    """A row for each token that `score` scores with these options. If that score is stored, nothing is run."""
+    from evalkit.measures.token_losses import token_table
+
+    asked = ScoreOptions.parse({**options, "ctx": ctx, "extend": extend})
+    if len(models := _models(model, asked)) > 1:
+        raise EvalkitError("Token losses are those of one model. Call `token_losses` for each.")
+    return token_table(models[0][0], tokenizer, models[0][1])
+
+
+def plan(model: str | Path, *, extend: Extend = "none", **options: Unpack[PlanKeywords]) -> PlanReport:
+    """The plan that `score` would choose, and its peak. With `memory` given, the device need not be here."""
+    return preview(str(model), PlanOptions.parse({**options, "extend": extend}), budget.for_typical_text)
+
+
 def score_records(model: Any, tokenizer: Any, options: ScoreOptions) -> Iterator[ScoreRecord]:
     models, is_list = _models(model, options), isinstance(model, list | tuple) and len(model) > 1
     if is_list and options.ctx is None:  # So that they rank together.
-        shared = min(prepare(one, tokenizer, options)[1][0].ctx for one, _ in models)
+        shared = min(Score(each, tokenizer, options).wanted[0].settings.ctx for each, _ in models)
         models = _models(model, options.model_copy(update={"ctx": (shared,)}))
     records = []
-    for its in _in_turn(score_all, models, tokenizer):
-        records += its
-        yield from its
+    for found in _in_turn(Score, models, tokenizer):
+        records += found
+        yield from found
     steps = [step_of(record.model.source) for record in records]
     if len(models) > 1 and not is_list and None not in steps:  # One run's checkpoints.
         _save_plots(options, [pictures.of_steps(records, steps)])
 
 
-def curve_records(model: Any, tokenizer: Any, options: CurveOptions) -> Iterator[CurveRecord]:
-    for records in _in_turn(curve_all, _models(model, options), tokenizer):
-        yield from records
-        _save_plots(options, pictures.of_long_context(records))
-
-
-def needle_records(model: Any, tokenizer: Any, options: NeedleOptions) -> Iterator[NeedleRecord]:
-    for records in _in_turn(needle_all, _models(model, options), tokenizer):
+def plotted_records(measure: Any, model: Any, tokenizer: Any, options: Any) -> Iterator[Any]:
+    records: list[Any]
+    for records in _in_turn(measure, _models(model, options), tokenizer):
         yield from records
         _save_plots(options, pictures.of_long_context(records))
 
 
 def _in_turn(
-    measure: Callable[[Any, Any, AnyOptions], list[AnyRecord]], models: list[tuple[Any, AnyOptions]], tokenizer: Any
+    measure: Callable[..., Measure[Any, AnyRecord]], models: list[tuple[Any, AnyOptions]], tokenizer: Any
 ) -> Iterator[list[AnyRecord]]:
     def run(model: Any, options: AnyOptions, changes: dict[str, Any]) -> list[AnyRecord]:
-        return measure(model, tokenizer, options.model_copy(update=changes))
+        return measure(model, tokenizer, options.model_copy(update=changes)).run()
 
-    return budget.in_turn([partial(run, *one) for one in models])
+    return budget.in_turn([partial(run, *pair) for pair in models])
 
 
 def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
@@ -108,7 +179,7 @@ def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
             raise EvalkitError("The list of models is empty. Give at least one.")
         if len(model) > 1 and (given := [name for name in OF_ONE_MODEL if getattr(options, name)]):
             raise EvalkitError(f"{flag_of(given[0])} is for one model. Run each by itself, or list them in a suite.")
-        return [pair for one in model for pair in _models(one, options)]
+        return [pair for each in model for pair in _models(each, options)]
     checkpoints = expand_glob(str(model)) if isinstance(model, str | Path) else None
     if checkpoints is None:
         return [(model, options)]

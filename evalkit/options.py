@@ -3,10 +3,10 @@
 import codecs
 import copy
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    InstanceOf,
     PositiveInt,
     ValidationError,
 )
@@ -22,6 +23,7 @@ from evalkit.errors import EvalkitError
 from evalkit.units import parse_length, parse_size
 
 Dtype = Literal["f32", "bf16", "bf16-native"]
+WHOLE_DOCUMENTS: Final = "full"  # Given as --ctx, it chooses a protocol: see `measures/protocols.py`.
 REPEATED = ("extend", "model_arg", "against")  # Given once for each value, where other lists take commas.
 
 
@@ -29,13 +31,17 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _items(value: Any) -> list[Any]:
+# What each parser below takes is what the Python calls' keywords accept: see `keywords.py`.
+Lengths = int | str | Iterable[int | str]
+
+
+def _items(value: str | float | Iterable[Any]) -> list[Any]:
     if isinstance(value, str):
         return value.split(",")
     return list(value) if isinstance(value, Iterable) else [value]
 
 
-def _contexts(value: Any) -> list[int]:
+def _contexts(value: Lengths) -> list[int]:
     items = _items(value)
     lengths = sorted({parse_length(item) for item in items})
     if not lengths or lengths[0] < 2:
@@ -45,7 +51,7 @@ def _contexts(value: Any) -> list[int]:
     return lengths
 
 
-def _depths(value: Any) -> list[float]:
+def _depths(value: float | str | Iterable[float | str]) -> list[float]:
     try:
         depths = sorted({float(str(item).strip().removesuffix("%")) for item in _items(value)})
     except ValueError:
@@ -55,11 +61,11 @@ def _depths(value: Any) -> list[float]:
     return depths
 
 
-def _contexts_or_full(value: Any) -> Any:
-    return "full" if isinstance(value, str) and value.strip().lower() == "full" else tuple(_contexts(value))
+def _contexts_or_full(value: Lengths) -> Any:
+    return WHOLE_DOCUMENTS if str(value).strip().lower() == WHOLE_DOCUMENTS else tuple(_contexts(value))
 
 
-def _changes(value: Any) -> Any:
+def _changes(value: dict[str, Any] | str | Iterable[str]) -> Any:
     if isinstance(value, dict):
         return value
     pairs = [str(item).partition("=") for item in ([value] if isinstance(value, str) else _items(value))]
@@ -79,12 +85,18 @@ def _encoding(name: str) -> str:
     return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
 
-def _yes_or_no(value: Any) -> Any:
+def _yes_or_no(value: bool | Literal["auto", "yes", "no"]) -> Any:
     return ("yes" if value else "no") if isinstance(value, bool) else value
 
 
-def _text(value: Any) -> Any:
+def _text(value: str | Path) -> Any:
     return str(value) if isinstance(value, Path) else value
+
+
+def _listed(value: str | Sequence[str]) -> Any:
+    if any(isinstance(item, type) for item in (value if isinstance(value, list | tuple) else [value])):
+        raise EvalkitError("Give an object, not its class: write MyMethod(), with any settings in the brackets.")
+    return [value] if isinstance(value, str | BaseModel) else value
 
 
 Length = Annotated[int, BeforeValidator(parse_length)]
@@ -92,7 +104,9 @@ Contexts = Annotated[tuple[int, ...], BeforeValidator(_contexts)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 NameOrPath = Annotated[str, BeforeValidator(_text)]
 Switch = Annotated[Literal["auto", "yes", "no"], BeforeValidator(_yes_or_no)]
-Repeated = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Repeated = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+# In Python, a method or a task may also be the object itself. `plugins.py` checks that it is of the right class.
+Methods = Annotated[tuple[str | InstanceOf[BaseModel], ...], BeforeValidator(_listed), Field(min_length=1)]
 
 
 def option(default: Any, text: str, metavar: str | None = None) -> Any:
@@ -103,7 +117,7 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     @classmethod
-    def parse(cls, values: dict[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate what a user gave, turning the first fault into one message."""
         if "vram" in values:
             if "memory" in values:
@@ -163,10 +177,10 @@ class ModelOptions(Options):
         "DTYPE",
     )
     memory: Size | None = option(None, "Bound the peak, as in 16GiB. Default: what is free.", "SIZE")
-    extend: Repeated = option(
+    extend: Methods = option(
         ("none",),
         "none, self-extend, self-extend:group=8,window=1024, linear, ntk, dynamic, yarn, yarn:factor=4 "
-        "or file.py:function. Repeat it to compare.",
+        "or your own, as file.py:name:setting=value. Repeat it to compare.",
         "METHOD",
     )
     device: str | None = option(None, "cpu, cuda, cuda:1, cuda:0,cuda:1 or mps. Default: the best.", "DEVICE")
@@ -230,10 +244,10 @@ class CurveOptions(MeasureOptions):
 
 class NeedleOptions(MeasureOptions):
     ctx: Contexts | None = option(None, "Prompt lengths, as in 2k,4k,8k.", "N[,N...]")
-    task: NameOrPath = option(
+    task: NameOrPath | InstanceOf[BaseModel] = option(
         "passkey",
-        "passkey (default), catalogue, multi-key, multi-value, multi-query, chain, or a file of your own "
-        "needles or of RULER's samples.",
+        "passkey (default), catalogue, multi-key, multi-value, multi-query, chain, a file of your own "
+        "needles or of RULER's samples, or your own class, as file.py:Name:setting=value.",
         "TASK",
     )
     depths: Annotated[tuple[float, ...], BeforeValidator(_depths)] = option(

@@ -1,9 +1,11 @@
-"""Users' own functions, named as `file.py:function`."""
+"""Users' own functions and classes, named as `file.py:name`."""
 
+import ast
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,11 @@ import xxhash
 
 from evalkit.errors import EvalkitError, first_line
 
-_LIBRARIES = ("torch", "transformers", "kernels", "accelerate", "peft", "functools", "contextlib")
+LIBRARIES = ("torch", "transformers", "kernels", "accelerate", "peft", "functools", "contextlib")
 
 
 def names_function(text: str) -> bool:
-    return text.rpartition(":")[0].endswith(".py")
+    return ".py:" in text
 
 
 def without_folders(reference: str) -> str:
@@ -28,7 +30,7 @@ def is_from_library(function: Any) -> bool:
     """Whether torch or a Hugging Face library wrote it. A wrapper may borrow a name, so its globals decide."""
     home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
     inner = getattr(function, "func" if isinstance(function, partial) else "__wrapped__", None)
-    is_known = home.partition(".")[0] in _LIBRARIES
+    is_known = home.partition(".")[0] in LIBRARIES
     return (is_known or inspect.isbuiltin(function)) and (inner is None or is_from_library(inner))
 
 
@@ -36,6 +38,31 @@ def code_hash(reference: str) -> str | None:
     """Of the file that holds the function; None if there is no such file."""
     path = Path(reference.rpartition(":")[0]).expanduser()
     return xxhash.xxh3_64_hexdigest(path.read_bytes()) if path.is_file() else None
+
+
+def class_hash(kind: type) -> str:
+    """Of its methods' bytecode, for a class that may have no file, as in a notebook."""
+    functions = filter(inspect.isfunction, vars(kind).values())
+    return xxhash.xxh3_64_hexdigest(b"".join(function.__code__.co_code for function in functions))
+
+
+def python_value(text: str) -> Any:
+    """Numbers, booleans and other Python literals are read as such. Anything else stays a string."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return text
+
+
+@contextmanager
+def explained(culprit: str) -> Iterator[None]:
+    """Users' code can raise anything. This makes one message of it, and `--debug` shows the traceback."""
+    try:
+        yield
+    except (EvalkitError, MemoryError):
+        raise
+    except Exception as error:
+        raise EvalkitError(f"{culprit} failed: {type(error).__name__}: {first_line(error)}.") from error
 
 
 def load_function(reference: str) -> Callable[..., Any]:
@@ -49,12 +76,11 @@ def load_function(reference: str) -> Callable[..., Any]:
     sys.path.insert(0, str(path.parent))  # As for a script, its neighbours can be imported.
     try:
         # Not through the loader: its cache of compiled code misses an edit of the same size within a second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except Exception as error:
-        raise EvalkitError(f"{file} failed to run: {type(error).__name__}: {first_line(error)}.") from error
+        with explained(file):
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
     finally:
         sys.path.remove(str(path.parent))
     found = getattr(module, function, None)
     if not callable(found):
-        raise EvalkitError(f"{file} has no function {function!r}.")
+        raise EvalkitError(f"{file} has no function or class {function!r}.")
     return found

@@ -12,9 +12,8 @@ from transformers.models.mistral import modeling_mistral
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.engine.head import Finish
-from evalkit.engine.model import Memory
-from evalkit.engine.probe import probe
+from evalkit.backends.local.head import LogitTransform
+from evalkit.backends.local.verify import probe
 from evalkit.models.live import LiveModel
 from evalkit.records.schema import Extension
 from tests.tiny import ARCHITECTURES, TEXTS, VOCABULARY, plain_loss, save, tiny_model, tiny_tokenizer
@@ -46,13 +45,19 @@ def test_a_checkpoint_equals_its_own_forward(model_type, tmp_path):
 @pytest.mark.parametrize("model_type", ["gpt_neox", "gpt2", "llama", "gemma2", "phi3", "cohere", "gpt_oss"])
 def test_common_architectures_get_every_shortcut(model_type):
     """Otherwise the test above would only show that falling back works."""
-    shortcuts = shortcuts_of(tiny_model(model_type))
-    assert shortcuts.finish and shortcuts.attention and shortcuts.fuses and shortcuts.skips_unscored and shortcuts.pads
-    assert shortcuts.reads_rows and shortcuts.memory is Memory.REWINDS
+    fast_paths = shortcuts_of(tiny_model(model_type))
+    assert (
+        fast_paths.finish
+        and fast_paths.attention
+        and fast_paths.fuses
+        and fast_paths.skips_unscored
+        and fast_paths.pads
+    )
+    assert fast_paths.reads_rows and fast_paths.memory is CacheSupport.REWINDS
 
 
 def test_a_cap_is_found_even_where_the_logits_are_too_small_to_show_it():
-    assert shortcuts_of(tiny_model("gemma2", final_logit_softcapping=90.0)).finish == Finish(1.0, 90.0)
+    assert shortcuts_of(tiny_model("gemma2", final_logit_softcapping=90.0)).finish == LogitTransform(1.0, 90.0)
 
 
 def test_an_unknown_step_after_the_head_falls_back_to_the_models_own():

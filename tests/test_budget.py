@@ -18,10 +18,10 @@ from transformers import AutoConfig
 import evalkit
 from benchmarks.shapes import SHAPES
 from evalkit import EvalkitError, host
-from evalkit.engine import engine
-from evalkit.engine.plan import Plan
-from evalkit.engine.planner import fitting_plans
-from evalkit.engine.scorer import Scorer
+from evalkit.backends.local import engine
+from evalkit.backends.local.memory.plan import Plan
+from evalkit.backends.local.memory.planner import fitting_plans
+from evalkit.backends.local.scorer import Scorer
 from evalkit.models.tokens import Tokenizer
 from evalkit.records.store import Store
 from evalkit.units import GIB, parse_size
@@ -149,7 +149,7 @@ def test_pythia_160m_keeps_to_1_gib_in_f32(from_hub, tmp_path):
 def test_the_budget_that_is_named_holds_every_run_of_the_command(checkpoint, tmp_path, monkeypatch):
     """The process's size is held still, because this one has run other tests."""
     monkeypatch.setattr(host, "resident_bytes", lambda: GIB // 4)
-    monkeypatch.setattr("evalkit.engine.peak._high_water_mark", lambda: 0)
+    monkeypatch.setattr("evalkit.backends.local.memory.meter._high_water_mark", lambda: 0)
     wide = save(tmp_path / "wide", tiny_model(intermediate_size=2**14))
     grid = {"ctx": "150,9k", "depths": 100, "trials": 1, "max_new_tokens": 1, "extend": "self-extend"}
     for run in (partial(evalkit.needle, checkpoint, **grid), partial(evalkit.score, [checkpoint, wide], data=TEXTS)):

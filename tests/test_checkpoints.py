@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.engine.scorer import Scorer
+from evalkit.backends.local.scorer import Scorer
 from evalkit.models.checkpoint import Checkpoint
 from evalkit.report.describe import command
 from tests.tiny import TEXTS, plain_loss, plain_losses, randomised, save, tiny_config, tiny_model, tiny_tokenizer

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.measures.session import Session
 from evalkit.records.store import Store, read_record
+from evalkit.run.session import Session
 from tests.conftest import run_python
 from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 

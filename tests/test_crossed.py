@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 
 import evalkit
-from evalkit.engine import engine
-from evalkit.engine.planner import fitting_plans
-from evalkit.engine.ranks import is_follower
-from evalkit.engine.runner import Runner
+from evalkit.backends.local import engine
+from evalkit.backends.local.memory.planner import fitting_plans
+from evalkit.run.ranks import is_follower
+from evalkit.run.runner import Runner
 from tests.conftest import ROOT, launcher
 from tests.tiny import TEXTS
 

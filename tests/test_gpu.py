@@ -5,7 +5,7 @@ import torch
 
 import evalkit
 from evalkit.kernels import attention, operators
-from evalkit.kernels.attention import Sight
+from evalkit.kernels.attention import CausalWindow
 from tests.test_kernels import dense_attention
 from tests.tiny import ARCHITECTURES, TEXTS, save, tiny_model, tiny_tokenizer
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("sight", [Sight(), Sight(77), Sight(0, 300), Sight(77, 300)])
+@pytest.mark.parametrize("sight", [CausalWindow(), CausalWindow(77), CausalWindow(0, 300), CausalWindow(77, 300)])
 def test_attention_equals_the_dense_form(dtype, sight):
     assert operators.has_fused_attention(torch.device("cuda", 0), dtype, 64)
     query, (key, value) = (

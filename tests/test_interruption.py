@@ -12,9 +12,9 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.engine import journal
-from evalkit.engine.scorer import Scorer
+from evalkit.backends.local.scorer import Scorer
 from evalkit.records.store import Store
+from evalkit.run import journal
 from tests.conftest import COMMAND, launcher
 from tests.tiny import TEXTS, save, tiny_model
 
@@ -23,7 +23,7 @@ LONG = [f"{number}. " + " ".join(TEXTS) * 5 + str(number) for number in range(3)
 KILLED = """
 import os, signal, sys
 from evalkit.cli.main import main
-from evalkit.engine import journal, scorer
+from evalkit.run import journal, scorer
 journal._COMMIT_SECONDS, run, calls = 0, scorer.Scorer.run, []
 def dying(self, jobs):
     calls.append(1)
@@ -162,7 +162,7 @@ def test_damaged_work_in_the_journal_is_measured_again(damage, checkpoint, count
 
 
 def test_a_fresh_run_with_repeats_does_not_claim_to_resume(checkpoint, monkeypatch, caplog):
-    monkeypatch.setattr("evalkit.measures.budget.CHUNK_BYTES", 1)
+    monkeypatch.setattr("evalkit.run.budget.CHUNK_BYTES", 1)
     with caplog.at_level("INFO", "evalkit"):
         evalkit.score(checkpoint, data=[TEXTS[1]] * 2)
     assert "Plan:" in caplog.text and "Going on" not in caplog.text

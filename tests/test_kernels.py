@@ -7,24 +7,24 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalkit.engine.head import Finish, TiledHead
-from evalkit.engine.plan import Plan
+from evalkit.backends.local.head import LogitTransform, TiledHead
+from evalkit.backends.local.memory.plan import Plan
 from evalkit.kernels import attention, operators
-from evalkit.kernels.attention import Sight
+from evalkit.kernels.attention import CausalWindow
 
 
-def dense_attention(query, key, value, scale, sight, cap):
+def dense_attention(query, key, value, scale, visible, cap):
     key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
     scores = query.double() @ key.double().mT * scale
     scores = cap * torch.tanh(scores / cap) if cap else scores
-    distance = torch.arange(query.shape[2])[:, None] + sight.offset - torch.arange(key.shape[2])
-    scores = scores.masked_fill((distance < 0) | (distance >= (sight.window or 10**9)), -torch.inf)
+    distance = torch.arange(query.shape[2])[:, None] + visible.offset - torch.arange(key.shape[2])
+    scores = scores.masked_fill((distance < 0) | (distance >= (visible.window or 10**9)), -torch.inf)
     return scores.softmax(-1) @ value.double(), scores.logsumexp(-1)
 
 
 ROUTES = {
     "chosen": attention.attend,
-    "fused": lambda query, key, value, scale, sight, cap: attention._attend_fused(query, key, value, scale, sight),
+    "fused": lambda query, key, value, scale, visible, cap: attention._attend_fused(query, key, value, scale, visible),
     "by head": lambda *arguments: attention._attend_explicitly(*arguments, by_head=True),
     "portable": lambda *arguments: attention._attend_explicitly(*arguments, by_head=False),
 }
@@ -44,7 +44,7 @@ def test_attention_equals_the_dense_form(route, queries, offset, window, key_hea
     cap = None if route == "fused" else cap
     query = 3 * torch.randn(2, 2, queries, 16)
     key, value = torch.randn(2, 2, key_heads, offset + queries + unused_keys, 16)
-    arguments = query, key, value, 0.25, Sight(offset, window), cap
+    arguments = query, key, value, 0.25, CausalWindow(offset, window), cap
     for got, expected in zip(ROUTES[route](*arguments), dense_attention(*arguments), strict=True):
         torch.testing.assert_close(got.double(), expected, atol=2e-5, rtol=1e-5)
 
@@ -70,7 +70,7 @@ def test_the_fused_linear_equals_the_portable_one(dtype, activation, gated):
 @given(
     rows=st.integers(1, 40),
     tile=st.tuples(st.integers(1, 50), st.integers(7, 120)),
-    finish=st.sampled_from([Finish(), Finish(0.3), Finish(2.0, 5.0)]),
+    finish=st.sampled_from([LogitTransform(), LogitTransform(0.3), LogitTransform(2.0, 5.0)]),
     offset=st.sampled_from([0.0, 900.0]),
 )
 def test_the_tiled_head_equals_cross_entropy(rows, tile, finish, offset):

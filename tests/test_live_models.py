@@ -12,7 +12,7 @@ from transformers.masking_utils import sdpa_mask
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.engine import feedforward
+from evalkit.backends.local import feedforward
 from evalkit.records.store import Store
 from tests.conftest import COMMAND
 from tests.tiny import TEXTS, plain_loss, tiny_model, tiny_tokenizer

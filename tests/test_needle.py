@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from evalkit.measures.needle.tasks import NUMBER, TASKS, Draws
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.engine.answerer import Answerer
-from evalkit.engine.model import Body
-from evalkit.measures.needle import haystack
-from evalkit.measures.needle.grading import Grader, RulerGrader, whole_words
-from evalkit.measures.needle.prompts import Framer, PromptBuilder
-from evalkit.measures.needle.tasks import NUMBER, TASKS, Draws
+from evalkit.backends.local.body import Body
+from evalkit.backends.local.generator import Generator
 from evalkit.models.tokens import Tokenizer
+from evalkit.tasks import haystack
+from evalkit.tasks.grading import Grader, RulerGrader, whole_words
+from evalkit.tasks.prompts import Framer, PromptBuilder
 from tests.dense_self_extend import dense_self_extend
 from tests.stand_ins import Copier
 from tests.tiny import TEXTS, TRAINED, plain_losses, tiny_model, tiny_tokenizer
@@ -199,7 +199,7 @@ def test_what_prompts_share_is_computed_once(monkeypatch):
 
 
 def test_an_interrupted_grid_goes_on(checkpoint, monkeypatch):
-    options, run, calls = {"ctx": 200, "trials": 1, "max_new_tokens": 4}, Answerer.run, []
+    options, run, calls = {"ctx": 200, "trials": 1, "max_new_tokens": 4}, Generator.run, []
     expected = evalkit.needle(checkpoint, out=None, **options)
 
     def interrupted(self, jobs):
@@ -208,7 +208,7 @@ def test_an_interrupted_grid_goes_on(checkpoint, monkeypatch):
             raise KeyboardInterrupt
         return run(self, jobs)
 
-    monkeypatch.setattr(Answerer, "run", interrupted)
+    monkeypatch.setattr(Generator, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         evalkit.needle(checkpoint, **options)
     resumed = evalkit.needle(checkpoint, **options)

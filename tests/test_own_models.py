@@ -9,7 +9,7 @@ from torch import nn
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.engine.head import TiledHead
+from evalkit.backends.local.head import TiledHead
 from evalkit.usercode import load_function
 from tests.conftest import ROOT
 from tests.tiny import TEXTS, VOCABULARY, finish_gguf, plain_loss, save, tiny_model, tiny_tokenizer

@@ -23,8 +23,8 @@ import evalkit
 from evalkit import EvalkitError
 from evalkit.corpus import files, hub_data, json_files
 from evalkit.corpus.sources import open_corpus
-from evalkit.measures import budget
 from evalkit.options import TextOptions
+from evalkit.run import budget
 from tests.tiny import TEXTS, tiny_tokenizer
 
 DOCUMENTS = ['Café, "quoted"; and\ttabbed.\nA second line.', "NA", "007", " Spaces stay. "]

@@ -9,10 +9,10 @@ import pytest
 import evalkit
 from evalkit import EvalkitError
 from evalkit.cli import show
-from evalkit.measures.session import Session
+from evalkit.outdated import FIRST_VERSION, why_outdated
 from evalkit.records.schema import digest
 from evalkit.records.store import Store, read_record
-from evalkit.records.versions import FIRST_VERSION, why_outdated
+from evalkit.run.session import Session
 from tests.conftest import FIXTURES
 from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import evalkit
-from evalkit.engine.model import Body
+from evalkit.backends.local.body import Body
 from evalkit.measures.protocols import PROTOCOLS
 from evalkit.measures.tally import Tally
 from evalkit.measures.windows import Window

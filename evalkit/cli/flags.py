@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from evalkit.cli import process
-from evalkit.engine.ranks import is_follower
 from evalkit.errors import DEBUG, EvalkitError
 from evalkit.options import REPEATED, flag_of
+from evalkit.run.ranks import is_follower
 from evalkit.units import parse_length
 
 _SPELLINGS = {"memory": ["--memory", "--vram"], "progress": ["--progress/--no-progress"]}

@@ -22,7 +22,6 @@ from evalkit.cli.flags import (
     parse_trial,
     with_options,
 )
-from evalkit.engine.ranks import is_follower
 from evalkit.errors import FAILURE_FILE, EvalkitError
 from evalkit.options import (
     CompareOptions,
@@ -34,6 +33,7 @@ from evalkit.options import (
     ScoreOptions,
     TrainOptions,
 )
+from evalkit.run.ranks import is_follower
 
 log = logging.getLogger(__name__)
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -81,7 +81,7 @@ def curve(model: Models, json: Json = False, **given: Any) -> None:
     from evalkit import api
     from evalkit.cli import show
 
-    _print(api.curve_records(model, None, CurveOptions.parse(given)), json, show.curve)
+    _print(api.plotted_records(api.Curve, model, None, CurveOptions.parse(given)), json, show.curve)
 
 
 @app.command()
@@ -92,9 +92,9 @@ def needle(model: Models, json: Json = False, show_prompt: ShowPrompt = None, **
     from evalkit.cli import show
 
     if show_prompt is not None:
-        print(api.needle_prompt(only("model", model), at=parse_trial(show_prompt), **given), end="")
+        print(api.needle_prompt(str(only("model", model)), at=parse_trial(show_prompt), **given), end="")
     else:
-        _print(api.needle_records(model, None, NeedleOptions.parse(given)), json, show.needle)
+        _print(api.plotted_records(api.Needle, model, None, NeedleOptions.parse(given)), json, show.needle)
 
 
 @app.command()
@@ -132,10 +132,10 @@ def leaderboard(suite: SuiteFile = None, **given: Any) -> None:
 @with_options(PlanOptions)
 def plan(model: Model, json: Json = False, **given: Any) -> None:
     """Show how a model would run within a memory budget, without its weights."""
+    from evalkit.api import plan
     from evalkit.cli import show
-    from evalkit.measures.plan import plan
 
-    _print([plan(only("model", model), **given)], json, show.plan)
+    _print([plan(str(only("model", model)), **given)], json, show.plan)
 
 
 @app.command()

@@ -21,7 +21,7 @@ from evalkit.report.describe import display_names, extension
 from evalkit.units import counted, format_duration, format_size
 
 if TYPE_CHECKING:
-    from evalkit.measures.plan import PlanReport
+    from evalkit.backends.local.memory.preview import PlanReport
     from evalkit.report.site import Site
     from evalkit.report.table import Table
 
@@ -34,7 +34,7 @@ def _number(value: float | None, digits: int = 2) -> str:
 
 def _set_up(settings: Settings) -> str:
     parts = [f"BOS {'yes' if settings.bos else 'no'}", PRECISION_LABELS[settings.dtype]]
-    return ", ".join(parts if settings.extension.method == "none" else [*parts, extension(settings)])
+    return ", ".join(parts if settings.extension.is_unpatched else [*parts, extension(settings)])
 
 
 def _grid(rows: list[list[Any]], headers: list[str]) -> list[str]:
@@ -69,7 +69,7 @@ def score(record: ScoreRecord) -> str:
     if settings.chat is False:
         lines.append("Each prompt and completion were joined as they are, without a chat template.")
     short = sum(tokens + 1 < record.longest_context for tokens in record.documents.tokens)
-    if settings.ctx != "full" and record.text.documents < 2 * short and not (settings.max_windows or settings.score_on):
+    if settings.window and record.text.documents < 2 * short and not (settings.max_windows or settings.score_on):
         lines.append(
             f"Most documents are shorter than the context: {metrics.tokens_in_full_windows:,} tokens "
             f"({metrics.tokens_in_full_windows / metrics.tokens_scored:.0%}) were scored in a full window, "
@@ -208,15 +208,20 @@ def needle(record: NeedleRecord) -> str:
         lines += _grid([*rows, ["no needle", *map(_cell, record.controls)]], ["depth", *map(str, settings.ctx)])
         lines.append("Each cell: accuracy [95% interval], and the right answer's loss in nats.")
         lines += [f"Accuracy {metrics.accuracy:.0%}.", *_effective_length(record)]
+    elif not settings.ruler_match:
+        lines += _grid([list(map(_cell, record.cells))], list(map(str, settings.ctx)))
+        lines.append("Each cell: accuracy [95% interval], and the right answer's loss in nats.")
     else:
         lines.append(
             f"RULER score {metrics.ruler_score:.2f} (rule: {settings.ruler_match}), up to {settings.ctx[0]} tokens"
         )
         lines.append(f"Strict accuracy [95% interval] and answer loss: {_cell(record.cells[0])}")
+    if not settings.ruler_match and metrics.score is not None and abs(metrics.score - metrics.accuracy) > 1e-9:
+        lines.append(f"Mean grade, with partial credit: {metrics.score:.3f}.")
     cut_off = f"{metrics.cut_off} answers were cut off at {settings.max_new_tokens} tokens." if metrics.cut_off else ""
     if unfinished := sum(trial.thought_was_cut for cell in record.cells for trial in cell.trials):
         lines.append(f"{counted(unfinished, 'thought')} ran to {settings.think} tokens, and were ended for the model.")
-    title = f"{record.model.name}: {settings.task}" + (f" in {record.text.label}" if settings.depths else "")
+    title = f"{record.model.name}: {settings.task_title}" + (f" in {record.text.label}" if settings.depths else "")
     return _block(title, [*lines, cut_off, _past_trained(settings, settings.ctx[-1])])
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from evalkit.kernels import operators
 
 LOG2_E = math.log2(math.e)
-# Finite, so that a query that sees nothing (padding) gives no NaN for later layers to spread.
+# The score of a hidden key. With -inf, a padded query that sees no key would give NaN, which later layers spread.
 _HIDDEN = -1e30
 SCORES_AT_ONCE = {"cpu": 2**22, "accelerator": 2**25}
 _KEYS_AT_ONCE = 2048
@@ -32,8 +32,11 @@ class Attended(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sight:
-    """Query i sees key j where 0 <= i + offset - j < window, and `allowed(queries, keys)` says so."""
+class CausalWindow:
+    """Which keys each query sees: query i sees key j where 0 <= i + offset - j < window.
+
+    `offset` is the number of keys before the first query, as with a cache. `allowed(queries, keys)` hides more.
+    """
 
     offset: int = 0
     window: int | None = None
@@ -53,27 +56,29 @@ class Sight:
         return self.allowed is None and (self.window is None or self.window >= self.offset + queries)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight, cap: float | None = None) -> Attended:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, visible: CausalWindow, cap: float | None = None
+) -> Attended:
     """Attention by the fastest route that this device has. `cap` soft-caps the scores."""
-    if _by_head_is_faster(query, key, sight):
-        return _attend_explicitly(query, key, value, scale, sight, cap, by_head=True)
+    if _by_head_is_faster(query, key, visible):
+        return _attend_explicitly(query, key, value, scale, visible, cap, by_head=True)
     width = query.shape[-1]
     if cap is None and value.shape[-1] == width and operators.has_fused_attention(query.device, query.dtype, width):
-        return _attend_fused(query, key, value, scale, sight)
-    return _attend_explicitly(query, key, value, scale, sight, cap, by_head=False)
+        return _attend_fused(query, key, value, scale, visible)
+    return _attend_explicitly(query, key, value, scale, visible, cap, by_head=False)
 
 
 def attend_for_output(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight, cap: float | None = None
+    query: Tensor, key: Tensor, value: Tensor, scale: float, visible: CausalWindow, cap: float | None = None
 ) -> Tensor:
     """`attend` without the log-sum-exp, which lets a GPU use its flash kernels."""
-    whole = sight.offset == 0 and query.shape[2] == key.shape[2] and sight.is_plain(query.shape[2])
+    whole = visible.offset == 0 and query.shape[2] == key.shape[2] and visible.is_plain(query.shape[2])
     if query.is_cuda and query.element_size() == 2 and whole and cap is None:
         grouped = key.shape[1] != query.shape[1]
         arguments = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, grouped)
         if torch.backends.cuda.can_use_flash_attention(arguments):
             return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
-    return attend(query, key, value, scale, sight, cap).output
+    return attend(query, key, value, scale, visible, cap).output
 
 
 def merge(first: Attended, second: Attended) -> Attended:
@@ -86,11 +91,11 @@ def _kind(tensor: Tensor) -> str:
     return "cpu" if tensor.is_cpu else "accelerator"
 
 
-def _by_head_is_faster(query: Tensor, key: Tensor, sight: Sight) -> bool:
+def _by_head_is_faster(query: Tensor, key: Tensor, visible: CausalWindow) -> bool:
     rows = query.shape[2] * query.shape[1] // key.shape[1]
-    keys = min(sight.offset + query.shape[2], sight.window or math.inf)
+    keys = min(visible.offset + query.shape[2], visible.window or math.inf)
     large = rows >= 64 and rows * keys >= _ONEDNN_FROM_SCORES
-    return large and sight.allowed is None and operators.onednn_beats_blas(query.device, query.dtype)
+    return large and visible.allowed is None and operators.onednn_beats_blas(query.device, query.dtype)
 
 
 def _empty_result(query: Tensor, value: Tensor) -> Attended:
@@ -100,46 +105,46 @@ def _empty_result(query: Tensor, value: Tensor) -> Attended:
     return Attended(output, query.new_empty(batch, heads, queries, dtype=torch.float32))
 
 
-def _attend_fused(query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight) -> Attended:
+def _attend_fused(query: Tensor, key: Tensor, value: Tensor, scale: float, visible: CausalWindow) -> Attended:
     def over(rows: slice, keys: slice, causal: bool, bias: Tensor | None = None) -> Attended:
         return Attended(
             *operators.fused_attention(query[:, :, rows], key[:, :, keys], value[:, :, keys], scale, causal, bias)
         )
 
     queries, everyone = query.shape[2], slice(None)
-    if sight.is_plain(queries):
+    if visible.is_plain(queries):
         if queries == 1:
-            return over(everyone, slice(sight.offset + 1), causal=False)
-        own = over(everyone, slice(sight.offset, sight.offset + queries), causal=True)
-        return merge(own, over(everyone, slice(sight.offset), causal=False)) if sight.offset else own
+            return over(everyone, slice(visible.offset + 1), causal=False)
+        own = over(everyone, slice(visible.offset, visible.offset + queries), causal=True)
+        return merge(own, over(everyone, slice(visible.offset), causal=False)) if visible.offset else own
     result = _empty_result(query, value)
-    for rows, keys in sight.blocks(queries, _FUSED_BLOCK[_kind(query)]):
-        shape = (len(query) if sight.allowed else 1, 1, rows.stop - rows.start, keys.stop - keys.start)
-        bias = _hide(query.new_zeros(shape), sight, rows, keys)
+    for rows, keys in visible.blocks(queries, _FUSED_BLOCK[_kind(query)]):
+        shape = (len(query) if visible.allowed else 1, 1, rows.stop - rows.start, keys.stop - keys.start)
+        bias = _hide(query.new_zeros(shape), visible, rows, keys)
         result.output[:, :, rows], result.log_sum[:, :, rows] = over(rows, keys, False, bias)
     return result
 
 
 def _attend_explicitly(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, sight: Sight, cap: float | None, by_head: bool
+    query: Tensor, key: Tensor, value: Tensor, scale: float, visible: CausalWindow, cap: float | None, by_head: bool
 ) -> Attended:
     batch, heads, queries, _ = query.shape
     sharing = heads // key.shape[1]
     result = _empty_result(query, value)
-    reach = min(sight.offset + queries, sight.window or math.inf)
+    reach = min(visible.offset + queries, visible.window or math.inf)
     if not by_head:
         size = int(max(16, min(1024, SCORES_AT_ONCE[_kind(query)] // (batch * heads * reach))))
-        _attend_blocks(query, key.float(), value.float(), scale, sight, cap, size, result)
+        _attend_blocks(query, key.float(), value.float(), scale, visible, cap, size, result)
         return result
     # Tall blocks multiply faster, but waste more work on the masked corners.
-    reach = min(reach, _KEYS_AT_ONCE) if sight.is_plain(queries) else reach
-    size = 512 if sharing == 1 and not sight.window else 256
+    reach = min(reach, _KEYS_AT_ONCE) if visible.is_plain(queries) else reach
+    size = 512 if sharing == 1 and not visible.window else 256
     size = int(max(64, min(size, SCORES_AT_ONCE["cpu"] // (sharing * reach) // 64 * 64)))
     for row, head in product(range(batch), range(key.shape[1])):
-        its = row, slice(head * sharing, (head + 1) * sharing)
-        its_key, its_value = key[row, head].contiguous(), value[row, head].contiguous()
-        its_result = Attended(result.output[its], result.log_sum[its])
-        _attend_blocks(query[its], its_key, its_value, scale, sight, cap, size, its_result)
+        sharers = row, slice(head * sharing, (head + 1) * sharing)
+        head_key, head_value = key[row, head].contiguous(), value[row, head].contiguous()
+        into = Attended(result.output[sharers], result.log_sum[sharers])
+        _attend_blocks(query[sharers], head_key, head_value, scale, visible, cap, size, into)
     return result
 
 
@@ -148,27 +153,27 @@ def _attend_blocks(
     key: Tensor,
     value: Tensor,
     scale: float,
-    sight: Sight,
+    visible: CausalWindow,
     cap: float | None,
     size: int,
     into: Attended,
 ) -> None:
     """Scores are kept in base 2, because `exp2` is several times faster than `exp` on the CPU."""
     query = query.float() * (scale / cap if cap else scale * LOG2_E)
-    stretch = _KEYS_AT_ONCE if key.ndim == 2 and sight.is_plain(query.shape[-2]) else math.inf
+    stretch = _KEYS_AT_ONCE if key.ndim == 2 and visible.is_plain(query.shape[-2]) else math.inf
 
     def over(rows: slice, keys: slice, masked: bool) -> Attended:
         scores = _times_transposed(query[..., rows, :], key[..., keys, :])
         if cap:
             scores.tanh_().mul_(cap * LOG2_E)
-        top = (_hide(scores, sight, rows, keys) if masked else scores).amax(-1, keepdim=True)
+        top = (_hide(scores, visible, rows, keys) if masked else scores).amax(-1, keepdim=True)
         total = scores.sub_(top).exp2_().sum(-1, keepdim=True)
         output = _times_transposed(scores, value[..., keys, :].mT).div_(total)
         return Attended(output, total.log2_().add_(top).squeeze(-1).div_(LOG2_E))
 
-    for rows, keys in sight.blocks(query.shape[-2], size):
+    for rows, keys in visible.blocks(query.shape[-2], size):
         # Whole stretches of keys that every row sees go separately, which keeps shapes few and scores small.
-        stretches = int((sight.offset + rows.start) // stretch)
+        stretches = int((visible.offset + rows.start) // stretch)
         result = over(rows, slice(max(keys.start, stretches * _KEYS_AT_ONCE), keys.stop), masked=True)
         for start in range(0, stretches * _KEYS_AT_ONCE, _KEYS_AT_ONCE):
             result = merge(result, over(rows, slice(start, start + _KEYS_AT_ONCE), masked=False))
@@ -183,19 +188,19 @@ def _times_transposed(rows: Tensor, matrix: Tensor) -> Tensor:
     return (stacked @ matrix.mT).view(*rows.shape[:-1], -1)
 
 
-def _hide(scores: Tensor, sight: Sight, rows: slice, keys: slice) -> Tensor:
-    """Mask a block in place, touching only its two corners unless `sight.allowed` needs more."""
+def _hide(scores: Tensor, visible: CausalWindow, rows: slice, keys: slice) -> Tensor:
+    """Mask a block in place, touching only its two corners unless `visible.allowed` needs more."""
     height, width = scores.shape[-2:]
     future = _triangle(height, scores.device, scores.dtype)
     scores[..., width - height :].add_(future)
-    if sight.window:
+    if visible.window:
         # The block's first row sees all of its keys that are early enough; each next row loses one more.
-        slack = keys.start - (sight.offset + rows.start - sight.window + 1)
+        slack = keys.start - (visible.offset + rows.start - visible.window + 1)
         if slack < height - 1:
             past = future.mT[:, slack:][:, :width]
             scores[..., : past.shape[1]].add_(past)
-    if sight.allowed:
-        scores.masked_fill_(~sight.allowed(rows, keys).to(scores.device), _hidden_in(scores.dtype))
+    if visible.allowed:
+        scores.masked_fill_(~visible.allowed(rows, keys).to(scores.device), _hidden_in(scores.dtype))
     return scores
 
 

@@ -12,7 +12,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from evalkit.errors import EvalkitError
-from evalkit.kernels.attention import Attended, Sight, attend, attend_for_output
+from evalkit.kernels.attention import Attended, CausalWindow, attend, attend_for_output
+from evalkit.models.internals import attention_name, configs_of, set_attention_name
 from evalkit.usercode import is_from_library
 
 IMPLEMENTATION = "evalkit"
@@ -23,9 +24,9 @@ _INERT = {"position_ids", "cache_position", "position_embeddings", "input_ids", 
 
 @dataclass(frozen=True)
 class Mask:
-    """Stands in for transformers' length-by-length mask."""
+    """A description of a mask, in place of transformers' length-by-length matrix."""
 
-    sight: Sight
+    visible: CausalWindow
     first_key: int = 0  # The position of the first key that the cache still holds.
     real: Tensor | None = None  # [batch, positions]: False at padding.
     irregular: bool = False  # It is more than a window and padding: chunks, say, or packed sequences.
@@ -39,40 +40,31 @@ class Mask:
 Attender = Callable[[Tensor, Tensor, Tensor, float, Mask, float | None], Attended]
 
 
-@dataclass
-class Tail:
-    """How many of the last positions the current pass needs from the last layer. None means all."""
-
-    length: int | None = None
-
-
 @dataclass(frozen=True)
 class LayerOptions:
-    attender: Attender | None = None  # Replaces plain attention.
-    tail: Tail | None = None
+    """What is fixed for one attention layer. transformers hands its function the module, so they are kept on that."""
+
+    attender: Attender | None = None  # A method's replacement for plain attention.
+    is_last: bool = False  # No layer reads this one's output, so it need not compute positions that are not scored.
     dtype: torch.dtype | None = None  # Compute in this, whatever comes in.
 
 
 def options_of(module: nn.Module) -> LayerOptions:
-    return module.__dict__.get(_OPTIONS) or LayerOptions()
+    return vars(module).get(_OPTIONS) or LayerOptions()
 
 
 def configure(module: nn.Module, **options: Any) -> None:
-    module.__dict__[_OPTIONS] = replace(options_of(module), **options)
+    vars(module)[_OPTIONS] = replace(options_of(module), **options)
 
 
-def unconfigure(module: nn.Module) -> None:
-    module.__dict__.pop(_OPTIONS, None)
-
-
-def takes_custom_attention(model: nn.Module) -> bool:
-    can_set = getattr(model, "_can_set_attn_implementation", None)
-    return can_set is not None and can_set()
+def unconfigure(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module).pop(_OPTIONS, None)
 
 
 def has_users_attention(model: nn.Module) -> bool:
     """Whether the model is set to an attention function that someone registered themselves, under whatever name."""
-    names = {(config._attn_implementation or "eager").removeprefix("paged|") for config in configs_of(model)}
+    names = {(attention_name(config) or "eager").removeprefix("paged|") for config in configs_of(model)}
     tables = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
     functions = [table[name] for name in names - {IMPLEMENTATION} for table in tables if name in table]
     if "eager" in names:  # Each architecture has its own, in its own file.
@@ -81,18 +73,12 @@ def has_users_attention(model: nn.Module) -> bool:
     return not all(map(is_from_library, functions))
 
 
-def configs_of(model: nn.Module) -> list[Any]:
-    """Every config from which a module of the model reads its attention implementation."""
-    found = (module.__dict__.get("config") for module in model.modules())
-    return list({id(config): config for config in found if hasattr(config, "_attn_implementation")}.values())
-
-
 def use_attention(model: nn.Module, implementation: str) -> None:
     if implementation == IMPLEMENTATION:
         AttentionInterface.register(IMPLEMENTATION, _attention)
         AttentionMaskInterface.register(IMPLEMENTATION, _mask)
     for config in configs_of(model):
-        config._attn_implementation_internal = implementation
+        set_attention_name(config, implementation)
 
 
 def _mask(
@@ -128,30 +114,30 @@ def _mask(
             device=device,
         )
 
-    sight = Sight(first_query - first_key, local_size)
+    visible = CausalWindow(first_query - first_key, local_size)
     hides, shows = False, False
     if mask_function is not causal_mask_function:
-        hides, shows = _against_band(sight, allowed, q_length, kv_length)
+        hides, shows = _against_band(visible, allowed, q_length, kv_length)
     irregular = hides or shows
     if irregular or real is not None:
-        sight = replace(sight, window=None if shows else local_size, allowed=allowed)
-    return Mask(sight, first_key, real, irregular)
+        visible = replace(visible, window=None if shows else local_size, allowed=allowed)
+    return Mask(visible, first_key, real, irregular)
 
 
-def _against_band(sight: Sight, allowed: Callable[..., Tensor], queries: int, keys: int) -> tuple[bool, bool]:
+def _against_band(visible: CausalWindow, allowed: Callable[..., Tensor], queries: int, keys: int) -> tuple[bool, bool]:
     """Whether a model's mask hides keys inside its window, and whether it shows keys outside, by a sample of rows.
 
     Chunks and packed sequences do the first. A mask that keeps the prompt in sight does the second.
     """
     hides = shows = False
-    step = max(1, (sight.window or queries) - 1)
+    step = max(1, (visible.window or queries) - 1)
     rows = {0, max(0, queries - 2), queries - 1, *range(0, queries, max(step, queries // 64))}
     for row in rows:
         got = allowed(slice(row, row + 1), slice(0, keys), None)
-        distance = row + sight.offset - torch.arange(keys, device=got.device)
+        distance = row + visible.offset - torch.arange(keys, device=got.device)
         if bool((got & (distance < 0)).any()):
             raise EvalkitError("The model attends to later tokens, so it cannot predict them. Give a causal one.")
-        band = (distance >= 0) & (distance < (sight.window or keys))
+        band = (distance >= 0) & (distance < (visible.window or keys))
         hides, shows = hides or bool((band & ~got).any()), shows or bool((got & ~band).any())
     return hides, shows
 
@@ -166,8 +152,14 @@ def _attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     dropout: float = 0.0,
+    scored_positions: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    """[batch, heads, positions, width] in, and [batch, positions, heads, width] out.
+
+    `scored_positions` is how many of the last positions the caller needs. It gives that to the model's forward, and
+    transformers passes keywords that it does not know on to this function.
+    """
     unknown = [name for name, given in others.items() if isinstance(given, Tensor) and name not in _INERT]
     if unknown or dropout or not isinstance(attention_mask, Mask):
         cause = unknown[0] if unknown else "dropout (call `model.eval()`)" if dropout else "a mask of its own"
@@ -177,7 +169,7 @@ def _attention(
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         with torch.autocast(query.device.type, enabled=False):  # Under it, RoPE widens queries but not values.
             parts = query, key.to(query.dtype), value.to(query.dtype)
-            return _attend_layer(options_of(module), *parts, attention_mask, scale, softcap, s_aux)
+            return _attend_layer(options_of(module), *parts, attention_mask, scale, softcap, s_aux, scored_positions)
 
     wants_gradients = torch.is_grad_enabled() and (query.requires_grad or value.requires_grad)
     return (_WithoutGradient.apply(run, query, key, value) if wants_gradients else run()), None
@@ -192,16 +184,17 @@ def _attend_layer(
     scale: float,
     cap: float | None,
     sinks: Tensor | None,
+    scored_positions: int | None,
 ) -> Tensor:
     dtype, skipped = query.dtype, 0
-    if options.tail and options.tail.length and mask.sight.allowed is None:
-        skipped = max(0, query.shape[2] - options.tail.length)
+    if options.is_last and scored_positions and mask.visible.allowed is None:
+        skipped = max(0, query.shape[2] - scored_positions)
         query = query[:, :, skipped:]
-        mask = replace(mask, sight=replace(mask.sight, offset=mask.sight.offset + skipped))
+        mask = replace(mask, visible=replace(mask.visible, offset=mask.visible.offset + skipped))
     if options.dtype and not (options.attender or cap or sinks is not None):
         query, key, value = narrow(query, key, value, options.dtype)
     if options.attender is None and sinks is None:
-        output = attend_for_output(query, key, value, scale, mask.sight, cap)
+        output = attend_for_output(query, key, value, scale, mask.visible, cap)
     else:
         attended = (options.attender or attend_plainly)(query, key, value, scale, mask, cap)
         output = attended.output
@@ -212,7 +205,7 @@ def _attend_layer(
 
 
 def attend_plainly(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask, cap: float | None) -> Attended:
-    return attend(query, key, value, scale, mask.sight, cap)
+    return attend(query, key, value, scale, mask.visible, cap)
 
 
 def narrow(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,10 +4,13 @@ import logging
 import os
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,7 @@ _POST_OPS: dict[str | None, tuple[str, list[float], str]] = {
     "relu": ("relu", [], ""),
     "silu": ("swish", [], ""),
 }
+_HALVES = (torch.bfloat16, torch.float16)
 _TYPICAL_ROWS = 1024
 _BYTES_A_KERNEL = 480_000
 # Why `has_fused_attention` has said no, by the type of device and the dtype.
@@ -141,3 +145,20 @@ def has_fused_attention(device: torch.device, dtype: torch.dtype, width: int) ->
     if not agrees:
         without_fused_attention[device.type, dtype] = "torch's operator disagrees with the plain form"
     return agrees
+
+
+class InFloat32(TorchDispatchMode):
+    """Widens 16-bit tensors as each operator takes them, so that a cast model computes in F32 and is not copied."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops.aten.embedding.default:  # Only the rows that are looked up.
+            return _widened(function(*args, **kwargs or {}))
+        if function.is_view or function._schema.is_mutable:
+            return function(*args, **kwargs or {})
+        return function(*tree_map(_widened, args), **tree_map(_widened, kwargs or {}))
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value

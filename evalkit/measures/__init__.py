@@ -1,1 +1,1 @@
-"""Measures: each makes jobs for the runner, and reduces their results to a record."""
+"""Measures: each makes requests for a back end, and reduces their results to a record."""

@@ -3,54 +3,57 @@
 import heapq
 import logging
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from evalkit.engine.jobs import Values
+from evalkit.backends.interface import Capability, SetUp, Workload
+from evalkit.backends.requests import Divergences
 from evalkit.errors import EvalkitError, NoTokenizerError
-from evalkit.measures import budget
-from evalkit.measures.score import build_record, prepare, reading_of, request_for, score_documents, score_prepared
-from evalkit.measures.session import Session, require_budget
+from evalkit.measures.score import Score
 from evalkit.measures.tally import SumsBuilder, Tally
+from evalkit.measures.walk import reading_of, walk
 from evalkit.measures.windows import Window
 from evalkit.models.tokens import Encoded, Tokenizer
 from evalkit.options import OF_ONE_MODEL, CompareOptions, ScoreOptions, TextOptions, flag_of
 from evalkit.records.comparison import compare_records
-from evalkit.records.schema import CompareRecord, Comparison, Divergence, ScoreSettings, TokenGap, digest
+from evalkit.records.schema import CompareRecord, Comparison, Divergence, ScoreRecord, ScoreSettings, TokenGap, digest
 from evalkit.records.statistics import ENOUGH_DOCUMENTS, Resampled
-
-if TYPE_CHECKING:
-    from evalkit.engine.engine import Engine, Request
+from evalkit.run import budget
+from evalkit.run.lifecycle import Measure, require_budget
+from evalkit.run.session import Session
 
 log = logging.getLogger(__name__)
 
 _WORST_TOKENS, _CONTEXT_BYTES, _SAMPLE = 10, 60, 2**14
 _WINDOW_SETTINGS = {"protocol", "ctx", "stride", "bos", "max_windows", "chat", "score_on"}
 _OF_THE_COMMAND = {"memory", "vram", "out", "force", "progress", "publish_text"}
-SetUp = tuple[Session, ScoreSettings]
+
+
+class _NotByTokenError(Exception):
+    """The two set-ups cannot run side by side. It holds the reason."""
 
 
 def compare_set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> Comparison:
-    first, second = _set_ups(model, tokenizer, options)
-    (session, settings), (other, other_settings) = first, second
-    key = digest("compare", session.key("score", settings), other.key("score", other_settings))
-    session.companions.append(other)
-    if stored := session.stored(CompareRecord, key, settings, other_settings):
-        return stored.comparison
-    if reason := _why_not_by_token(first, second):
+    def score_alone(side: Score, changes: dict[str, Any]) -> ScoreRecord:
+        side.session.companions, side.session.runs_users_code = [], False
+        side.session.options = side.session.options.model_copy(update=changes)
+        return side.run()[0]
+
+    sides = _sides(model, tokenizer, options)
+    try:
+        return Compare(*sides).run()[0].comparison
+    except _NotByTokenError as reason:
         log.info("No KL divergence: %s.", reason)
-        session.companions.clear()
-        runs = [partial(_score_alone, *set_up) for set_up in (first, second)]
-        return compare_records(*budget.in_turn(runs))
-    record = session.save(_measure(first, second, key), settings, other_settings)
-    session.finish([key])
-    return record.comparison
+    return compare_records(*budget.in_turn([partial(score_alone, side) for side in sides]))
 
 
-def _set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> list[SetUp]:
-    given, changes = options.model_dump(exclude_unset=True, exclude={"against"}), dict(options.against)
+def _sides(model: Any, tokenizer: Any, options: CompareOptions) -> tuple[Score, Score]:
+    given, changes = (
+        {name: getattr(options, name) for name in options.model_fields_set - {"against"}},
+        dict(options.against),
+    )
     if unpairable := changes.keys() & {*TextOptions.model_fields, "score_on"}:
         raise EvalkitError(f"--against cannot change {min(unpairable)}: both set-ups must read the same text.")
     if shared := changes.keys() & _OF_THE_COMMAND:
@@ -61,88 +64,89 @@ def _set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> list[SetUp]
     kept = {name: value for name, value in given.items() if is_same or name not in OF_ONE_MODEL}
     other_tokenizer = changes.pop("tokenizer", tokenizer if is_same else None)
     other_options = ScoreOptions.parse(kept | changes)
-    first = prepare(model, tokenizer, ScoreOptions.parse(given))
-    corpus = first[0].corpus if other_options.protocol == options.protocol else None
+    first = Score(model, tokenizer, ScoreOptions.parse(given))
+    corpus = first.session.corpus if other_options.protocol == options.protocol else None
     try:
-        second = prepare(other_model, other_tokenizer, other_options, corpus)
+        second = Score(other_model, other_tokenizer, other_options, corpus)
     except NoTokenizerError:  # Such as two checkpoints of one run. A model that has its own keeps it.
         if tokenizer is None or other_tokenizer is not None:
             raise
         log.info("The second model has no tokenizer, so it takes the first's.")
-        second = prepare(other_model, tokenizer, other_options, corpus)
-    if len(first[1]) > 1 or len(second[1]) > 1:
+        second = Score(other_model, tokenizer, other_options, corpus)
+    if len(first.wanted) > 1 or len(second.wanted) > 1:
         raise EvalkitError("A comparison is between two set-ups. Give each one --ctx and one --extend.")
-    return [(session, settings) for session, (settings,) in (first, second)]
+    return first, second
 
 
-def _score_alone(session: Session, settings: ScoreSettings, changes: dict[str, Any]) -> Any:
-    session.options = session.options.model_copy(update=changes)
-    return score_prepared(session, [settings])[0]
+class Compare(Measure[ScoreSettings, CompareRecord]):
+    """Both set-ups side by side on the same windows, which gives the divergence of their whole distributions."""
 
+    kind = "compare"
 
-def _why_not_by_token(first: SetUp, second: SetUp) -> str | None:
-    (session, settings), (other, other_settings) = first, second
-    windows = [its.model_dump(include=_WINDOW_SETTINGS) for its in (settings, other_settings)]
-    if settings.ctx == "full" or windows[0] != windows[1]:
-        return "it needs one --ctx, as a number, and one stride, protocol and BOS for both set-ups"
+    def __init__(self, first: Score, second: Score) -> None:
+        self._sides, self.session, self.wanted = (first, second), first.session, first.wanted
+        self.session.companions, self.session.runs_users_code = [second.session], second.wanted[0].method.is_users
 
-    def cut_alike(documents: list[Any]) -> bool:
-        mine, theirs = (its.subject.tokenizer.encode(documents, reading_of(settings)) for its in (session, other))
-        return all(
-            np.array_equal(one.ids, its.ids) and np.array_equal(one.is_scored, its.is_scored)  # type: ignore[arg-type]
-            for one, its in zip(mine, theirs, strict=True)
-        )
+    def key(self, set_up: SetUp[Any]) -> str:
+        return digest(self.kind, *(side.key(side.wanted[0]) for side in self._sides))
 
-    # A sample first, because the whole text may be tokenised only once the budget is known to hold it.
-    sample = next(session.corpus.read())
-    if cut_alike([sample[:_SAMPLE] if isinstance(sample, str | np.ndarray) else sample]):
-        require_budget([(session, _requests(first, second)[0])])
-        if all(map(cut_alike, session.corpus.chunks(budget.CHUNK_BYTES))):
-            return None
-    return "the tokenizers cut the text differently"
+    def renamed(self, stored: CompareRecord) -> dict[str, Any]:
+        sides = {
+            place: getattr(stored.comparison, place).model_copy(update={"name": side.session.backend.info.name})
+            for place, side in zip(("first", "second"), self._sides, strict=True)
+        }
+        return {"comparison": stored.comparison.model_copy(update=sides | {"text": self.session.text})}
 
+    def workloads(self, run: list[SetUp[ScoreSettings]]) -> list[tuple[Session, Workload]]:
+        return [(self.session, self._workload)]
 
-def _requests(first: SetUp, second: SetUp) -> tuple["Request", "Request", int]:
-    """And the room that the first leaves for the second, which is the least that that one needs."""
-    from evalkit.engine.comparer import WORKING_BYTES
-    from evalkit.engine.engine import least_memory
+    @cached_property
+    def _workload(self) -> Workload:
+        first, second = (side.wanted[0].settings for side in self._sides)
+        if not first.window or first.model_dump(include=_WINDOW_SETTINGS) != second.model_dump(
+            include=_WINDOW_SETTINGS
+        ):
+            raise _NotByTokenError("it needs one --ctx, as a number, and one stride, protocol and BOS for both set-ups")
+        if not all(Capability.COMPARE in side.session.backend.capabilities for side in self._sides):
+            raise _NotByTokenError(f"a back end cannot {Capability.COMPARE.value}")
+        # A sample first, because the whole text may be tokenised only once the budget is known to hold it.
+        sample = next(self.session.corpus.read())
+        self._require_same_tokens([sample[:_SAMPLE] if isinstance(sample, str | np.ndarray) else sample])
+        (_, own), (other, others) = (side.workloads(side.wanted, records=3)[0] for side in self._sides)
+        workload = replace(own, needs=frozenset([Capability.COMPARE]), second=(other.backend, others))
+        require_budget([(self.session, workload)])
+        for chunk in self.session.corpus.chunks(budget.CHUNK_BYTES):
+            self._require_same_tokens(chunk)
+        return workload
 
-    request, other_request = (request_for(session, [settings], records=3) for session, settings in (first, second))
-    other_request = replace(other_request, reserved=0)
-    room = least_memory(second[0].subject.source, other_request)
-    return replace(request, reserved=request.reserved + room + WORKING_BYTES), other_request, room
+    def _require_same_tokens(self, documents: list[Any]) -> None:
+        reading = reading_of(self.wanted[0].settings)
+        encodings = (side.session.backend.tokenizer.encode(documents, reading) for side in self._sides)
+        for first, second in zip(*encodings, strict=True):
+            if not (np.array_equal(first.ids, second.ids) and np.array_equal(first.is_scored, second.is_scored)):
+                raise _NotByTokenError("the tokenizers cut the text differently")
 
-
-def _measure(first: SetUp, second: SetUp, key: str) -> CompareRecord:
-    from evalkit.engine.comparer import Comparer
-
-    (session, settings), (other, other_settings) = first, second
-    request, other_request, room = _requests(first, second)
-    dropped: list[str] = []
-
-    def both(engine: "Engine") -> Comparer:
-        dropped.extend(engine.dropped)
-        return Comparer(
-            engine, other.engine(replace(other_request, baseline=engine.footprint.peak(engine.plan) - room))
-        )
-
-    tallies = Tally(settings, session.text), Tally(other_settings, other.text)
-    gaps = _Gaps(session.subject.tokenizer, session.corpus.names)
-    with session.running(request, [key], both, resumable=other.can_reuse(other_settings)) as runner:
-        for (document, _, window), done in score_documents(session, runner, [settings]):
-            if window and done:
-                values = done.values.reshape(4, -1)
-                for tally, losses in zip(tallies, values, strict=False):
-                    tally.add(document, window, losses)
-                gaps.add(document, window, values)
-            else:
-                for totals in (*tallies, gaps):
-                    totals.begin(document)
-        run = session.describe_run(runner)
-    run = run.model_copy(update={"dropped": list(dict.fromkeys(dropped + run.dropped))})
-    records = [build_record(*set_up, tally, run, []) for set_up, tally in zip((first, second), tallies, strict=True)]
-    comparison = compare_records(*records).model_copy(update={"divergence": gaps.summary()})
-    return CompareRecord(key=key, model=records[0].model, text=session.text, run=run, comparison=comparison)
+    def measure(self, run: list[SetUp[ScoreSettings]], scope: list[str]) -> list[CompareRecord]:
+        session = self.session
+        tallies = [Tally(side.wanted[0].settings, session.text) for side in self._sides]
+        gaps = _Gaps(session.backend.tokenizer, session.corpus.names)
+        with session.running(self._workload, scope) as runner:
+            for (document, _, window), done in walk(session, runner.compare, [run[0].settings]):
+                if window and done:
+                    tallies[0].add(document, window, done.result.losses)
+                    tallies[1].add(document, window, done.result.second_losses)
+                    gaps.add(document, window, done.result)
+                else:
+                    for totals in (tallies[0], tallies[1], gaps):
+                        totals.begin(document)
+            ran = runner.describe_run()
+        records = [
+            side.record(side.wanted[0], tally, ran, []) for side, tally in zip(self._sides, tallies, strict=True)
+        ]
+        found = compare_records(*records).model_copy(update={"divergence": gaps.summary()})
+        return [
+            CompareRecord(key=self.key(run[0]), model=records[0].model, text=session.text, run=ran, comparison=found)
+        ]
 
 
 class _Gaps:
@@ -158,11 +162,11 @@ class _Gaps:
         self._documents += 1
         self._kl.extend(not self._by_window)
 
-    def add(self, document: Encoded, window: Window, values: Values) -> None:
-        first, second, kl, agree = values
+    def add(self, document: Encoded, window: Window, found: Divergences) -> None:
+        first, second, kl = found.losses, found.second_losses, found.kl
         self._kl.extend(self._by_window)
         self._kl.add(-1, kl, 0)
-        self._agreeing += int(agree.sum())
+        self._agreeing += int(found.agrees.sum())
         to_beat = self._worst[-1].kl if len(self._worst) == _WORST_TOKENS else 0
         for place in np.argsort(-kl, kind="stable")[: min(_WORST_TOKENS, np.count_nonzero(kl > to_beat))]:
             token = window.scored[place]

@@ -1,39 +1,33 @@
 """LongPPL's key tokens (Fang et al.): those that a reference model finds easy with a long context, and only then."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy.typing import NDArray
 
+from evalkit.backends.interface import Workload
 from evalkit.errors import EvalkitError
-from evalkit.measures.session import Session
 from evalkit.measures.spans import Span, encode_some
+from evalkit.methods import NoMethod
 from evalkit.models.tokens import Encoded, Offsets
-from evalkit.records.schema import Extension, Settings
-
-if TYPE_CHECKING:
-    from evalkit.engine.engine import Request
+from evalkit.run.session import Session
 
 _KEY_LOSS_UNDER, _KEY_GAIN_OVER = 2.0, 2.0
 
 
-def key_model_settings(reference: Session, contexts: tuple[int, ...]) -> tuple[Settings, int]:
-    """And its long context. The reference runs unpatched, so that is at most its trained length."""
-    long = min(contexts[-1], reference.subject.info.trained_ctx or contexts[-1])
+def key_workload(reference: Session, contexts: tuple[int, ...], host_bytes: int) -> Workload:
+    """The reference runs unpatched, so its long context is at most its trained length."""
+    long = min(contexts[-1], reference.backend.info.trained_ctx or contexts[-1])
     if long <= contexts[0]:
         raise EvalkitError(
             f"The key model was trained on {long} tokens, no more than the shortest context. Give a longer one."
         )
-    return reference.subject.settings(Extension(), long), long
+    return reference.workload(reference.set_up(NoMethod(), long), long, host_bytes)
 
 
 def key_tokens(
-    reference: Session, request: "Request", spans: list[Span], shortest: int, keys: list[str]
+    reference: Session, workload: Workload, spans: list[Span], shortest: int, scope: list[str]
 ) -> NDArray[np.bool_]:
     """[spans, targets]: which tokens lie wholly inside text that the reference marks as key."""
-    from evalkit.engine.scorer import Scorer
-
-    tokenizer, long, bos = reference.subject.tokenizer, request.ctx, request.settings.bos
+    tokenizer, long, bos = reference.backend.tokenizer, workload.longest, workload.set_up.settings.bos
     theirs = [
         _same_text(span, document, long)
         for number, document in encode_some(reference.corpus, tokenizer, {span.document for span in spans}, bos)
@@ -44,9 +38,9 @@ def key_tokens(
         raise EvalkitError("The targets do not fit the key model's context. Use fewer --targets.")
     # Its tokenizer may need more tokens for the targets; the short context before them stays the same.
     before, bos_id = shortest - spans[0].targets, tokenizer.bos_id() if bos else None
-    jobs = [span.job(ctx, bos_id) for span in theirs for ctx in (min(long, span.targets + before), long)]
-    with reference.running(request, keys, Scorer) as runner:
-        losses = [done.values for done in runner.run(jobs)]
+    requests = [span.request(ctx, bos_id) for span in theirs for ctx in (min(long, span.targets + before), long)]
+    with reference.running(workload, scope) as runner:
+        losses = [done.result.losses for done in runner.score(requests)]
     return np.array(
         [
             carry_over((far < _KEY_LOSS_UNDER) & (near - far > _KEY_GAIN_OVER), their.edges, span.edges)

@@ -1,11 +1,14 @@
-"""The five protocols: each one's text, defaults and windows. `docs/protocols.md` sets them side by side."""
+"""The protocols: each one's text, defaults and windows. `docs/protocols.md` sets them side by side."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from evalkit.corpus.sources import View
+from evalkit.errors import EvalkitError
 from evalkit.measures.windows import Window
+from evalkit.options import WHOLE_DOCUMENTS, ScoreOptions
+from evalkit.records.schema import ScoreSettings
 
 # From a document's length, the context, the stride, and whether there is a BOS.
 Layout = Callable[[int, int, int, bool], Iterator[Window]]
@@ -18,6 +21,12 @@ def sliding(length: int, ctx: int, stride: int, bos: bool) -> Iterator[Window]:
         stop = min(start + ctx - bos, length)
         yield Window(start, stop, range(unscored, stop), bos)
         start, unscored = start + step, stop
+
+
+def whole(length: int, ctx: int, stride: int, bos: bool) -> Iterator[Window]:
+    """The document is one window, however long. It has no `ctx`, and the back end reads it in pieces of `stride`."""
+    if scored := range(0 if bos else 1, length):
+        yield Window(0, length, scored, bos)
 
 
 def _in_stream(start: int, stop: int, first_scored: int, bos: bool) -> Window:
@@ -62,11 +71,12 @@ class Protocol:
     layout: Layout
     view: View
     split: str
-    largest_default_ctx: int | None  # The default is the trained length, up to this.
+    largest_ctx: int | None  # The default context is the trained length, up to this.
     default_stride: Callable[[int], int]
     bos: Literal["if used", "if added", "always"]
     has_stride: bool = True
     marks_are_text: bool = True  # Text that spells a special token is not read as that token.
+    in_pieces: bool = False
 
     @property
     def is_one_document(self) -> bool:
@@ -80,3 +90,11 @@ PROTOCOLS = {
     "lm-eval": Protocol(lm_eval, "pages", "test", None, lambda ctx: ctx, "always", marks_are_text=False),
     "llama-cpp": Protocol(llama_cpp, "raw", "test", 512, lambda ctx: ctx, "if added", has_stride=False),
 }
+_WHOLE_DOCUMENTS = replace(PROTOCOLS["sliding"], layout=whole, default_stride=lambda _: 512, in_pieces=True)
+
+
+def protocol_of(asked: ScoreOptions | ScoreSettings) -> Protocol:
+    """Commands and records spell the protocol of whole documents as `sliding` with `--ctx full`."""
+    if asked.ctx == WHOLE_DOCUMENTS and asked.protocol != "sliding":
+        raise EvalkitError(f"The {asked.protocol} protocol has windows of a set length. Give --ctx a number.")
+    return _WHOLE_DOCUMENTS if asked.ctx == WHOLE_DOCUMENTS else PROTOCOLS[asked.protocol]

@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
+from evalkit.backends.requests import ScoreRequest
 from evalkit.corpus.documents import Corpus, Ids, as_bytes
-from evalkit.engine.jobs import Job
 from evalkit.errors import EvalkitError
 from evalkit.measures.windows import Window
 from evalkit.models.tokens import Encoded, Offsets, Reading, Tokenizer
@@ -31,11 +31,11 @@ class Span:
     def targets(self) -> int:
         return len(self.edges) - 1
 
-    def job(self, ctx: int, bos_id: int | None, score_all: bool = False) -> Job:
+    def request(self, ctx: int, bos_id: int | None, score_all: bool = False) -> ScoreRequest:
         bos, stop = bos_id is not None, len(self.ids)
         start = max(0, stop - ctx + bos)
         scored = range(start + (not bos) if score_all else stop - self.targets, stop)
-        return Window(start, stop, scored, bos).job(self.ids, bos_id)
+        return Window(start, stop, scored, bos).request(self.ids, bos_id)
 
 
 def choose_spans(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from evalkit.engine.jobs import Values
+from evalkit.backends.requests import Losses
 from evalkit.errors import EvalkitError
 from evalkit.measures.windows import Window
 from evalkit.models.tokens import Encoded, Offsets
@@ -58,7 +58,7 @@ class SumsBuilder:
         for column in (self.nats, self.tokens, self.bytes):
             column.extend([0] * pieces)
 
-    def add(self, piece: int, losses: Values, size: int) -> None:
+    def add(self, piece: int, losses: Losses, size: int) -> None:
         self.nats[piece] += float(losses.sum(dtype=np.float64))
         self.tokens[piece] += len(losses)
         self.bytes[piece] += size
@@ -72,7 +72,7 @@ class Tally:
     """One record's running totals. It keeps nothing in memory for each token."""
 
     def __init__(self, settings: ScoreSettings, text: TextInfo) -> None:
-        self._ctx, self._block_bytes = settings.ctx, _block_size(settings, text)
+        self._ctx, self._block_bytes = settings.window, _block_size(settings, text)
         self._is_cut_short = settings.max_windows is not None
         self._has_prompts = settings.score_on == "assistant"
         self._counts_raw_pages = settings.protocol == "lm-eval"
@@ -97,7 +97,7 @@ class Tally:
             self.documents.bytes[-1] = len(raw.encode()) if document.untidied else len(document.data)
             self._words += 1 + sum(1 for _ in re.finditer(r"\s+", raw))
 
-    def add(self, document: Encoded, window: Window, losses: Values) -> None:
+    def add(self, document: Encoded, window: Window, losses: Losses) -> None:
         edges, count = document.edges[window.scored.start : window.scored.stop + 1], len(losses)
         start, self._scored_to = int(edges[0]), int(edges[-1])
         self.documents.add(-1, losses, 0 if self._counts_raw_pages else self._scored_to - start)
@@ -112,7 +112,7 @@ class Tally:
         self._in_full_windows += count if window.length == self._ctx else 0
         self._context += count * window.first_context + count * (count - 1) // 2
 
-    def _add_to_blocks(self, edges: Offsets, losses: Values) -> None:
+    def _add_to_blocks(self, edges: Offsets, losses: Losses) -> None:
         """A token belongs to the block in which it starts."""
         firsts = [*edges[:-1].searchsorted(self._cuts).tolist(), len(losses)]
         for block, (first, stop) in enumerate(pairwise(firsts), -len(self._cuts)):

@@ -1,11 +1,11 @@
-"""A window on a document, and the job that it makes."""
+"""A window on a document, and the request that it makes."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from evalkit.backends.requests import ScoreRequest
 from evalkit.corpus.documents import Ids
-from evalkit.engine.jobs import Job
 
 
 class Window(NamedTuple):
@@ -25,8 +25,8 @@ class Window(NamedTuple):
         """How many tokens come before the first that is scored."""
         return self.scored.start - self.start + self.bos
 
-    def job(self, ids: Ids, bos_id: int | None) -> Job:
+    def request(self, ids: Ids, bos_id: int | None) -> ScoreRequest:
         tokens = ids[self.start : self.stop]
         if self.bos:
             tokens = np.concatenate([np.array([bos_id], np.int32), tokens])
-        return Job(tokens, self.first_context - 1, ids[self.scored.start : self.scored.stop])
+        return ScoreRequest(tokens, self.first_context - 1, ids[self.scored.start : self.scored.stop])

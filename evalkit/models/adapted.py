@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from evalkit.errors import EvalkitError
+from evalkit.models.internals import without_compile
 from evalkit.models.location import Location
 from evalkit.models.saved import ADAPTER_CONFIG
 
@@ -89,7 +90,6 @@ class WholePeftModel(nn.Module):
     def __init__(self, peft_model: Any) -> None:
         super().__init__()
         self.peft_model, self.config = peft_model, peft_model.get_base_model().config
-        self._can_set_attn_implementation = type(peft_model.get_base_model())._can_set_attn_implementation
 
     def get_output_embeddings(self) -> nn.Module:
         return self.peft_model.get_base_model().get_output_embeddings()
@@ -102,7 +102,7 @@ class WholePeftModel(nn.Module):
 
 def unwrap(model: Any) -> nn.Module:
     """The model inside torch.compile, a data-parallel wrapper or PEFT, with its adapter's layers in place."""
-    model = getattr(model, "_orig_mod", model)
+    model = without_compile(model)
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
     if not hasattr(model, "active_peft_config"):

@@ -54,9 +54,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], prompt: bool = False, thinks: bool = False, **more: Any) -> str:
         """`prompt` adds the opening of the assistant's turn."""
-        return self._apply(
-            [self._in_parts(one) for one in messages] if self._needs_parts else messages, prompt, thinks, more
-        )
+        return self._apply([*map(self._in_parts, messages)] if self._needs_parts else messages, prompt, thinks, more)
 
     def for_answer(self) -> Frame:
         """It ends where the answer's first word goes: in the answer's channel, and after an empty thought.
@@ -85,9 +83,9 @@ class ChatTemplate:
         opening = marks.opening + ("\n" if marks.opening.endswith(("<think>", "thought")) else "")
         return Frame(before, after if _leaves_open(after, marks) else after + opening), marks
 
-    def for_generation(self, thinks: bool = False) -> Frame:
-        """As the template itself prompts the model."""
-        text = self.render([{"role": "user", "content": _QUESTION}], prompt=True, thinks=thinks)
+    def for_generation(self, thinks: bool = False, earlier: Sequence[Message] = ()) -> Frame:
+        """As the template itself prompts the model, after any `earlier` messages."""
+        text = self.render([*earlier, {"role": "user", "content": _QUESTION}], prompt=True, thinks=thinks)
         if text.count(_QUESTION) != 1:
             raise EvalkitError(f"The chat template does not hold the user's message once. {self._remedy}")
         return Frame(*text.split(_QUESTION))

@@ -24,6 +24,7 @@ from transformers.models.auto import modeling_auto
 from evalkit import host
 from evalkit.errors import EvalkitError, NoTokenizerError, first_line
 from evalkit.models.adapted import adapter_weights, needs_f32_base, require_package, with_adapter
+from evalkit.models.internals import offloaded_weights, own_buffers
 from evalkit.models.location import Location
 from evalkit.models.saved import Saved
 from evalkit.models.sentencepieces import true_to_sentencepiece
@@ -164,12 +165,13 @@ class Checkpoint:
                 with _explained(self._name):
                     model = with_adapter(model, adapter, tokens)
             return Loaded(model, from_module(model))
-        weights = {name: buffer.detach for name, buffer in empty.named_buffers(remove_duplicate=False)} | _offloaded(
-            model
-        )
+        weights = {name: buffer.detach for name, buffer in empty.named_buffers(remove_duplicate=False)}
+        weights |= _offloaded(model)
         _fill_in_tied(empty, weights)
         # transformers does not check the shapes of weights that it leaves on disk.
-        self._refuse(_MISSHAPEN, [name for name, one in empty.named_parameters() if weights[name]().shape != one.shape])
+        self._refuse(
+            _MISSHAPEN, [name for name, slot in empty.named_parameters() if weights[name]().shape != slot.shape]
+        )
         return Loaded(empty, weights)
 
     def _require_complete(self, report: dict[str, Any]) -> None:
@@ -272,13 +274,12 @@ def _take_computed_buffers(model: nn.Module, empty: nn.Module) -> None:
     for name, buffer in empty.named_buffers(remove_duplicate=False):
         owner, _, own_name = name.rpartition(".")
         if name not in saved_names and owner in modules:
-            modules[owner]._buffers[own_name] = buffer
+            own_buffers(modules[owner])[own_name] = buffer
 
 
 def _offloaded(model: nn.Module) -> dict[str, Fetch]:
     """accelerate's index of where each weight lies in the checkpoint's files."""
-    maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
-    index = next(found for found in maps if found is not None).dataset.index
+    index = next(found for found in map(offloaded_weights, model.modules()) if found is not None).dataset.index
     return {name: from_file(Path(entry["safetensors_file"]), entry["weight_name"]) for name, entry in index.items()}
 
 

@@ -1,7 +1,8 @@
 """A model's structure, and a way to get each of its weights as it is stored."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -12,6 +13,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from evalkit.errors import EvalkitError
+from evalkit.models.internals import offloaded_weights, own_buffers, own_parameters
 
 Fetch = Callable[[], Tensor]
 
@@ -48,8 +50,8 @@ def from_module(model: nn.Module) -> dict[str, Fetch]:
     """A live model's parameters and buffers, also those that accelerate has offloaded."""
     weights: dict[str, Fetch] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        offloaded = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
-        for name, tensor in chain(module._parameters.items(), module._buffers.items()):
+        offloaded = offloaded_weights(module)
+        for name, tensor in chain(own_parameters(module).items(), own_buffers(module).items()):
             if tensor is None:
                 continue
             full_name = f"{prefix}.{name}" if prefix else name
@@ -70,3 +72,16 @@ def materialise(loaded: Loaded, device: torch.device) -> nn.Module:
         own = stored.to(device, torch.float32 if stored.is_floating_point() else None, copy=True)
         copies[id(tensor)] = nn.Parameter(own, requires_grad=False) if isinstance(tensor, nn.Parameter) else own
     return copy.deepcopy(loaded.structure, copies)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a moment. Each module gets its own mode back, which `model.train()` would not give it."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from evalkit.records.schema import NeedleRecord
+from evalkit.records.schema import NeedleRecord, Record
 from evalkit.records.statistics import wilson_interval
 from evalkit.records.verdicts import Verdict
 
@@ -54,7 +54,7 @@ def retrieval_verdict(record: NeedleRecord, times: int = 1) -> Verdict | None:
         found = found_at(record, ctx).times(times)
         if min(found.prompts, baseline.prompts) < _FEWEST_TRIALS * len(settings.depths):
             shown[ctx] = None
-        elif ctx == settings.ctx[0] and settings.extension.method == "none":  # This is the baseline itself.
+        elif ctx == settings.ctx[0] and settings.extension.is_unpatched:  # This is the baseline itself.
             shown[ctx] = True if wilson_interval(*found)[0] >= LOWEST_BASELINE else None
         else:
             shown[ctx] = _keeps_share(found, baseline)
@@ -85,3 +85,14 @@ def with_effective_length(record: NeedleRecord, baseline: Found) -> NeedleRecord
     verdict = retrieval_verdict(record)
     metrics = record.metrics.model_copy(update={"effective_ctx": verdict.length if verdict else None})
     return record.model_copy(update={"metrics": metrics})
+
+
+def migrated(record: Record) -> Record:
+    """Scoring version 1 stated an effective length without evidence. It is stated afresh from the trials."""
+    if not isinstance(record, NeedleRecord) or not record.controls or record.metrics.baseline_found is not None:
+        return record
+    settings = record.settings
+    prompts = settings.trials * len(settings.depths)
+    if settings.extension.is_unpatched:
+        return with_effective_length(record, found_at(record, settings.ctx[0]))
+    return with_effective_length(record, Found(round((record.metrics.baseline_accuracy or 0) * prompts), prompts))

@@ -2,17 +2,23 @@
 
 import hashlib
 import json
+import platform
+from datetime import UTC, datetime
+from importlib.metadata import version
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from evalkit import __version__
 from evalkit.corpus.documents import Corpus, Origin
-from evalkit.options import Dtype
-from evalkit.usercode import names_function
+from evalkit.options import WHOLE_DOCUMENTS, Dtype
 
 FORMAT = 1
-# Raise this when a fix changes results, and say in `versions.py` which records it outdates.
+# Raise this when a fix changes results, and say in `outdated.py` which records it outdates.
 SCORING_VERSION = 2
+# The oldest version whose records can still be right. It also seeds every key, so that a record which no fix has
+# touched keeps answering its request, and one that is measured again is replaced.
+FIRST_VERSION = 1
 
 PRECISION_LABELS = {"f32": "F32", "bf16": "BF16 mixed", "bf16-native": "BF16 native"}
 Count = Annotated[int, Field(gt=-(2**63), lt=2**63)]
@@ -87,23 +93,43 @@ class TextInfo(Part):
 
 
 class Extension(Part):
-    """A context extension with every setting resolved."""
+    """A method with every setting resolved. The default is the unpatched model."""
 
     method: str = "none"
     group: Count | None = None
     window: Count | None = None
     factor: float | None = None
-    code: str | None = None  # A hash of the file of a user's own method.
+    # These three are set only for a user's own method.
+    code: str | None = None  # A hash of its file.
+    settings: dict[str, bool | Count | float | str] | None = None
+    label: str | None = None
+
+    def __hash__(self) -> int:
+        return hash(self.method)
+
+    @property
+    def is_unpatched(self) -> bool:
+        return self == Extension()
 
     @property
     def is_custom(self) -> bool:
-        return names_function(self.method)
+        return self.code is not None
+
+    @property
+    def title(self) -> str:
+        """As tables and plots name it."""
+        return self._with_settings(self.label or self.method)
 
     def __str__(self) -> str:
         """As `--extend` takes it."""
-        settings = self.model_dump(exclude={"method", "code"}, exclude_none=True)
-        listed = ",".join(f"{name}={value:.12g}" for name, value in settings.items())
-        return f"{self.method}:{listed}" if listed else self.method
+        return self._with_settings(self.method, label=self.label)
+
+    def _with_settings(self, name: str, **more: str | None) -> str:
+        settings = self.model_dump(exclude={"method", "code", "settings", "label"}) | (self.settings or {}) | more
+        items = [
+            f"{key}={value:{'.12g' * isinstance(value, float)}}" for key, value in settings.items() if value is not None
+        ]
+        return f"{name}:{','.join(items)}" if items else name
 
 
 class Settings(Part):
@@ -115,7 +141,7 @@ class Settings(Part):
     extension: Extension
 
     def is_unpatched_past_trained(self, ctx: int) -> bool:
-        return self.extension.method == "none" and self.trained_ctx is not None and ctx > self.trained_ctx
+        return self.extension.is_unpatched and self.trained_ctx is not None and ctx > self.trained_ctx
 
 
 class Run(Part):
@@ -129,6 +155,14 @@ class Run(Part):
     ranks: int = 1
     finished: str
     versions: dict[str, str]
+
+    @classmethod
+    def ending_now(cls, seconds: float, packages: tuple[str, ...] = (), **details: Any) -> Self:
+        """`packages` are the libraries whose versions could matter to the result."""
+        versions = {"evalkit": __version__, "python": platform.python_version()}
+        versions |= {package: version(package) for package in packages}
+        finished = datetime.now(UTC).isoformat(timespec="seconds")
+        return cls(seconds=round(seconds, 4), finished=finished, versions=versions, **details)
 
 
 class BaseRecord(Part):
@@ -150,6 +184,11 @@ class ScoreSettings(Settings):
     # These two are set only for chats and labelled ids.
     score_on: Literal["assistant", "all"] | None = None
     chat: bool | None = None
+
+    @property
+    def window(self) -> int | None:
+        """The length of a window. None where whole documents were read, which the record writes as `full`."""
+        return None if self.ctx == WHOLE_DOCUMENTS else int(self.ctx)
 
 
 class ScoreMetrics(Part):
@@ -203,14 +242,12 @@ class ScoreRecord(BaseRecord):
 
     @property
     def longest_context(self) -> int:
-        return max(self.documents.tokens) if self.settings.ctx == "full" else self.settings.ctx
+        return self.settings.window or max(self.documents.tokens)
 
 
 class Estimate(Part):
     value: Nats
-    margin: (
-        Annotated[Nats, Field(ge=0)] | None
-    )  # Half the 95% interval; None where there is too little text to resample.
+    margin: Annotated[Nats, Field(ge=0)] | None  # Half the 95% interval. None with too little text to resample.
 
     @property
     def is_significant(self) -> bool:
@@ -271,9 +308,8 @@ class CurveRecord(BaseRecord):
     def _fit(self) -> Self:
         spans, metrics = {len(point.span_nats) for point in (*self.points, *self.baseline)}, self.metrics
         _require(self.settings.ctx == tuple(point.ctx for point in self.points), min(self.settings.ctx) > 0)
-        _require(
-            spans == {len(self.span_documents)}, self.positions, all(one.start < one.stop for one in self.positions)
-        )
+        _require(spans == {len(self.span_documents)}, self.positions)
+        _require(all(part.start < part.stop for part in self.positions))
         _require((metrics.key_model is None) == (metrics.key_tokens is None))
         return self
 
@@ -281,6 +317,7 @@ class CurveRecord(BaseRecord):
 class NeedleSettings(Settings):
     task: str
     task_sha256: str | None = None  # Of a task that came from a file.
+    task_label: str | None = None  # What a user's own task is called in tables.
     ctx: tuple[int, ...]
     depths: tuple[float, ...]
     trials: int
@@ -290,12 +327,17 @@ class NeedleSettings(Settings):
     ruler_match: str | None = None
     think: int | None = None
 
+    @property
+    def task_title(self) -> str:
+        return self.task_label or self.task
+
 
 class Trial(Part):
     expected: list[str]
     answer: str
     outcome: Literal["right", "wrong", "cut off"]
     answer_loss: float  # Nats, summed over the right answer's tokens.
+    score: float | None = None  # The task's grade, from 0 to 1. None in records before version 0.4.
     ruler_score: float | None = None
     thought: str | None = None
     thought_was_cut: bool = False
@@ -318,6 +360,7 @@ class NeedleMetrics(Part):
     baseline_found: tuple[Count, Count] | None = None  # The same as right answers and prompts that need the needle.
     effective_ctx: int | None  # 0 if the shortest length falls short; None if undefined, or if nothing is shown.
     cut_off: int
+    score: float | None = None  # The mean grade, which is above the accuracy where a task gives partial credit.
     ruler_score: float | None = None
 
 
@@ -336,7 +379,7 @@ class NeedleRecord(BaseRecord):
         _require({len(cell.trials) for cell in (*self.cells, *self.controls)} == {self.settings.trials})
         right, prompts = self.metrics.baseline_found or (0, 0)
         _require(0 <= right <= prompts, 0 <= (self.metrics.baseline_accuracy or 0) <= 1)
-        _require(self.settings.depths or self.metrics.ruler_score is not None)
+        _require((self.settings.ruler_match is None) == (self.metrics.ruler_score is None))
         return self
 
 

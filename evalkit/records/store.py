@@ -19,8 +19,8 @@ from pydantic_core import to_json
 
 from evalkit.errors import EvalkitError
 from evalkit.records.privacy import AnyRecord, published
+from evalkit.records.retrieval import migrated
 from evalkit.records.schema import FORMAT, SCORING_VERSION, BaseRecord, ModelFacts, Record, digest
-from evalkit.records.versions import migrated
 
 log = logging.getLogger(__name__)
 LOCAL = ".local"

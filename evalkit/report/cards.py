@@ -6,9 +6,9 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
+from evalkit.outdated import why_outdated
 from evalkit.records.schema import BaseRecord, CurveRecord, NeedleRecord, ScoreRecord, TextInfo
 from evalkit.records.store import slug
-from evalkit.records.versions import why_outdated
 from evalkit.report import describe
 from evalkit.report.table import Table
 

@@ -1,31 +1,20 @@
 """A record in words: its row's name, its settings, and the command that repeats it."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from evalkit.methods import recorded_method
 from evalkit.models.names import hub_id, short_name
 from evalkit.options import flag_of
+from evalkit.outdated import why_outdated
 from evalkit.records.privacy import WITHHELD, public_argument
 from evalkit.records.schema import PRECISION_LABELS, BaseRecord, ModelInfo, NeedleRecord, Settings
-from evalkit.records.versions import why_outdated
 
-_FLAGS = (
-    "protocol",
-    "ctx",
-    "stride",
-    "score_on",
-    "spans",
-    "targets",
-    "task",
-    "depths",
-    "trials",
-    "seed",
-    "max_new_tokens",
-    "think",
-    "ruler_match",
-)
+_FLAGS = ["protocol", "ctx", "stride", "score_on", "spans", "targets"]
+_FLAGS += ["task", "depths", "trials", "seed", "max_new_tokens", "think", "ruler_match"]
 
 
 def display_names(records: Sequence[BaseRecord]) -> dict[tuple[str, str], str]:
@@ -34,9 +23,9 @@ def display_names(records: Sequence[BaseRecord]) -> dict[tuple[str, str], str]:
     for record in records:
         fingerprints[record.model.name].add(record.model.fingerprint)
     return {
-        (name, one): name if len(its) == 1 else f"{name} ({one[:6]})"
-        for name, its in fingerprints.items()
-        for one in its
+        (name, fingerprint): name if len(found) == 1 else f"{name} ({fingerprint[:6]})"
+        for name, found in fingerprints.items()
+        for fingerprint in found
     }
 
 
@@ -50,9 +39,9 @@ def precision(model: ModelInfo, settings: Settings) -> str:
 
 def extension(settings: Settings) -> str:
     """A user's method has its file's hash beside it, which tells one edit from another."""
-    its = settings.extension
-    is_idle = its.method != "dynamic" and 1 in (its.group, its.factor)
-    return str(its) + (f" ({its.code[:6]})" if its.code else " (no effect at this length)" if is_idle else "")
+    method = recorded_method(settings.extension)
+    idle = " (no effect at this length)" if method and not method.has_effect else ""
+    return settings.extension.title + (f" ({code[:6]})" if (code := settings.extension.code) else idle)
 
 
 def marks(*records: BaseRecord) -> list[str]:
@@ -79,25 +68,22 @@ def command(record: Any) -> str:
     has_default_name = model.name == short_name(model.source) or model.name.endswith(f"/{model.source}")
     flags: dict[str, Any] = {"model": model.source, "revision": model.revision, "tokenizer": model.tokenizer}
     flags["name"] = None if has_default_name else model.name
-    flags |= {
-        "data": text.name,
-        "split": text.split,
-        "limit": text.limit or getattr(settings, "max_windows", None),
-    }
+    flags |= {"data": text.name, "split": text.split, "limit": text.limit or getattr(settings, "max_windows", None)}
     flags |= {"field": text.field, "encoding": text.encoding}
     flags |= {name: getattr(settings, name, None) for name in _FLAGS}
     if flags["protocol"] in ("gptq", "llama-cpp"):
         del flags["stride"]
     flags["chat"] = {None: None, True: "yes", False: "no"}[getattr(settings, "chat", None)]
     if isinstance(record, NeedleRecord):
-        if not record.settings.depths:
-            flags |= dict.fromkeys(("data", "ctx", "depths", "seed"))
+        flags["depths"] = settings.depths or None
+        if text.name == settings.task:  # Its samples are ready-made, and are the text.
+            flags |= dict.fromkeys(("data", "ctx", "seed"))
         elif text.name == "generated text":
             del flags["data"]
     flags |= {"key_model": getattr(record.metrics, "key_model", None), "dtype": settings.dtype}
     flags["bos"] = "yes" if settings.bos else "no"
     flags["trained_ctx"] = settings.trained_ctx if settings.trained_ctx != model.trained_ctx else None
-    flags["extend"] = None if settings.extension.method == "none" else str(settings.extension)
+    flags["extend"] = None if settings.extension.is_unpatched else str(settings.extension)
     pairs = [*flags.items(), *(("model_arg", public_argument(argument)) for argument in model.arguments)]
     words = [word for name, value in pairs if value is not None for word in (flag_of(name), _listed(value))]
     return shlex.join(["evalkit", record.kind, *words, *["--trust-remote-code"] * model.remote_code])
@@ -110,10 +96,15 @@ def caveat(record: Any) -> str:
     is_built_in = text.name in ("wikitext-103", "pg19", "python-docs", "generated text")
     is_unnamed = text.name in ("texts", "standard input") or "*" in text.name or text.name.endswith("(held out)")
     origin = text.origin or ("built in" if is_built_in else "unnamed" if is_unnamed else "path")
+    # A user's method or task, as its flag takes it.
+    own = [str(settings.extension)] * settings.extension.is_custom
+    own += [settings.task] if getattr(settings, "task_sha256", None) else []
     obstacles = {
+        "the method or the task was a Python object": any(re.match(r"\w+(:|$)", name) for name in own),
+        "private settings are left out": any(f"={WITHHELD}" in name for name in own),
         "the model or its tokenizer was a Python object": model.live or model.source == model.architecture,
         "the record cannot name the text": origin == "unnamed",
-        "private arguments are left out": any(public_argument(one).endswith(WITHHELD) for one in model.arguments),
+        "private arguments are left out": any(public_argument(arg).endswith(WITHHELD) for arg in model.arguments),
         "the code that it ran has had other results too": record.variant > 1,
         "evalkit has been corrected since": why_outdated(record),
     }
@@ -124,8 +115,7 @@ def caveat(record: Any) -> str:
         None if model.revision else model.source,
         *(name for name in borrowed if name and (name.startswith("./") or "/" not in hub_id(name))),
         text.name if origin == "path" else None,
-        settings.task if getattr(settings, "task_sha256", None) else None,
-        settings.extension.method if settings.extension.is_custom else None,
+        *(":".join(name.split(":")[:2]) for name in own),
     ]
     return f"Put your own path before {', '.join(dict.fromkeys(filter(None, local)))}." if any(local) else ""
 

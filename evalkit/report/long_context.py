@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from evalkit.outdated import why_outdated
 from evalkit.records.curves import TOLERANCE, loss_verdict
 from evalkit.records.retrieval import retrieval_verdict
 from evalkit.records.schema import CurveRecord, NeedleRecord
 from evalkit.records.statistics import ENOUGH_DOCUMENTS, interval_scope
-from evalkit.records.versions import why_outdated
 from evalkit.report import describe
 from evalkit.report.rankings import Names
 from evalkit.report.table import Table

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from evalkit.outdated import why_outdated
 from evalkit.records.schema import SCORING_VERSION, CurveRecord, NeedleRecord, ScoreRecord, digest
 from evalkit.records.store import slug, write_atomically
-from evalkit.records.versions import why_outdated
 
 FOLDER = "plots"
 _STAMP = "evalkit plot "
@@ -44,7 +44,7 @@ def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Pictu
     """One picture for each set of records that differ only in their extension."""
     groups = defaultdict(list)
     for record in sorted(
-        records, key=lambda one: (one.settings.extension.method != "none", str(one.settings.extension))
+        records, key=lambda one: (not one.settings.extension.is_unpatched, str(one.settings.extension))
     ):
         if isinstance(record, CurveRecord) or record.settings.depths:
             # A picture keeps its name when an option is added, so that links to it stay good.
@@ -65,7 +65,7 @@ def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Pictu
 
 def of_sizes(records: Sequence[ScoreRecord], title: str) -> Picture:
     """One point for each model: its F32 run, if it has one."""
-    preferred = sorted(records, key=lambda one: (one.settings.dtype == "f32", one.settings.extension.method == "none"))
+    preferred = sorted(records, key=lambda one: (one.settings.dtype == "f32", one.settings.extension.is_unpatched))
     each = {(one.model.name, one.model.fingerprint): one for one in preferred}
     return Picture("loss-by-size.png", "Bits per byte against size", list(each.values()), "loss_by_size", (title,))
 

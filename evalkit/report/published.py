@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from evalkit.models.names import short_name
+from evalkit.outdated import why_outdated
 from evalkit.records.schema import ScoreRecord
-from evalkit.records.versions import why_outdated
 from evalkit.report.describe import precision
 from evalkit.report.table import Table
 
@@ -45,7 +45,7 @@ def _matches(record: ScoreRecord, row: Published) -> bool:
         and (record.model.asked_revision, why_outdated(record)) == (None, None)
         and (text.name, text.split, text.limit) == ("wikitext-103", "validation", None)
         and (settings.protocol, settings.ctx, settings.stride) == ("sliding", row.ctx, row.ctx // 2)
-        and (settings.dtype, settings.bos, settings.extension.method) == (row.dtype, record.model.uses_bos, "none")
+        and (settings.dtype, settings.bos, settings.extension.is_unpatched) == (row.dtype, record.model.uses_bos, True)
     )
 
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evalkit.outdated import why_outdated
 from evalkit.records.comparison import covers_same_text, pieces
 from evalkit.records.schema import ScoreRecord, digest
 from evalkit.records.statistics import ENOUGH_DOCUMENTS, Resampled, interval_scope
-from evalkit.records.versions import why_outdated
 from evalkit.report import describe
 from evalkit.report.table import Table
 from evalkit.units import MIB
@@ -51,7 +51,7 @@ def _family(record: ScoreRecord) -> Family:
 
 
 def _length(record: ScoreRecord) -> float:
-    return math.inf if record.settings.ctx == "full" else record.settings.ctx
+    return record.settings.window or math.inf
 
 
 def _models(records: list[ScoreRecord]) -> int:
@@ -110,7 +110,7 @@ def title_of(record: ScoreRecord) -> str:
     settings = record.settings
     windows = (
         f"whole documents in pieces of {settings.stride}"
-        if settings.ctx == "full"
+        if settings.window is None
         else f"context {settings.ctx}, stride {settings.stride}"
     )
     old = f" (scoring version {record.scoring_version})" if why_outdated(record) else ""
@@ -140,7 +140,7 @@ def _ranking(records: list[ScoreRecord], names: Names) -> Table:
 def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | None) -> dict[str, Any]:
     metrics, settings, run = record.metrics, record.settings, record.run
     notes = [
-        describe.extension(settings) if settings.extension.method != "none" else "",
+        describe.extension(settings) if not settings.extension.is_unpatched else "",
         "past its trained length" if settings.is_unpatched_past_trained(record.longest_context) else "",
         "no chat template" if settings.chat is False else "",
         "BOS" if settings.bos else "",

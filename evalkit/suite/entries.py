@@ -15,8 +15,7 @@ from evalkit.models.location import hash_file
 from evalkit.models.names import hub_id
 from evalkit.models.saved import ADAPTER_CONFIG, base_named_in
 from evalkit.options import REPEATED, CurveOptions, MeasureOptions, NeedleOptions, ScoreOptions, flag_of
-from evalkit.records.schema import digest
-from evalkit.records.versions import FIRST_VERSION
+from evalkit.records.schema import FIRST_VERSION, digest
 from evalkit.usercode import names_function
 
 _COMMANDS: dict[str, type[MeasureOptions]] = {
@@ -47,7 +46,9 @@ class Entry:
 
     @property
     def runs_users_code(self) -> bool:
-        named = (one for name in ("model", "key_model", "extend") for one in _as_list(self.options.get(name, [])))
+        named = (
+            one for name in ("model", "key_model", "extend", "task") for one in _as_list(self.options.get(name, []))
+        )
         return any(names_function(str(one)) for one in named)
 
     def arguments(self) -> list[str]:

@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from evalkit.errors import DEBUG, FAILURE_FILE, EvalkitError
+from evalkit.keywords import LeaderboardKeywords
 from evalkit.options import LeaderboardOptions
+from evalkit.outdated import why_outdated
 from evalkit.records.schema import SCORING_VERSION, BaseRecord
 from evalkit.records.store import Store
-from evalkit.records.versions import why_outdated
 from evalkit.report.site import Site
 from evalkit.suite.entries import Entry, Suite, read_suite
 from evalkit.suite.lock import Lock, Outcome
@@ -22,7 +23,7 @@ from evalkit.suite.lock import Lock, Outcome
 log = logging.getLogger(__name__)
 
 
-def leaderboard(suite: str | Path | None = None, **options: Any) -> Site:
+def leaderboard(suite: str | Path | None = None, **options: Unpack[LeaderboardKeywords]) -> Site:
     """Without a suite, the records that are there are written up and nothing is run.
 
     An entry that fails raises nothing, so that the others still run: see the result's `failed`.

@@ -5,22 +5,25 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 from transformers import set_seed
 
+from evalkit.backends.interface import resolve
 from evalkit.corpus.documents import Corpus
-from evalkit.engine.progress import Progress
 from evalkit.errors import EvalkitError
-from evalkit.measures.score import score_all
-from evalkit.measures.subject import Subject, default_ctx
+from evalkit.keywords import TrainKeywords
+from evalkit.measures.score import Score
+from evalkit.methods.interface import NoMethod, Target
+from evalkit.models.spec import ModelSpec, default_ctx
 from evalkit.models.tokens import Tokenizer
 from evalkit.models.weights import materialise
 from evalkit.options import ScoreOptions, TrainOptions
-from evalkit.records.schema import BaseRecord, Extension, TextInfo
+from evalkit.records.schema import ConceptRecord, ScoreRecord, TextInfo
 from evalkit.records.store import atomic_file
+from evalkit.run.progress import Progress
 from evalkit.training.loss import takes_tiled_loss, tiled_loss
 from evalkit.training.recipe import TOKENS, fit, run_folder, saving_to
 from evalkit.training.texts import split_texts
@@ -32,11 +35,11 @@ _WATCHED_BYTES = 60_000
 @dataclass(frozen=True)
 class Trained:
     folder: Path  # The final checkpoint.
-    record: BaseRecord
+    record: ScoreRecord | ConceptRecord
     history: list[dict[str, float]]
 
 
-def train(model: Any = None, **options: Any) -> Trained:
+def train(model: Any = None, **options: Unpack[TrainKeywords]) -> Trained:
     """Train a baseline from a model's config or weights; or, with `concepts=True`, a concept model."""
     asked = TrainOptions.parse(options)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -57,35 +60,32 @@ def train(model: Any = None, **options: Any) -> Trained:
 
 def _train_baseline(name: str, options: TrainOptions, training: Corpus, validation: Corpus) -> Trained:
     shared = options.model_dump(include={"revision", "tokenizer", "trust_remote_code", "device"})
-    subject = Subject(name, None, ScoreOptions(**shared), None)
-    ctx = options.ctx or default_ctx(subject.info, ScoreOptions(), _DEFAULT_CTX)
-    bos, tokenizer = subject.settings(Extension(), ctx).bos, subject.tokenizer
-    run_name = options.name or f"{subject.info.name}-{'continued' if options.pretrained else 'scratch'}"
-    folder = run_folder(options, run_name, training, validation, model=subject.info.fingerprint)
-    examples = Blocks(
-        _tokenised(training, tokenizer, folder / TOKENS, options.progress),
-        ctx,
-        tokenizer.bos_id() if bos else None,
-    )
+    spec = ModelSpec(name, None, ScoreOptions(**shared), None)
+    ctx = options.ctx or default_ctx(spec.info, ScoreOptions(), _DEFAULT_CTX)
+    bos = resolve(spec.info, Target(ctx, None, None), NoMethod(), "f32", "auto").settings.bos  # Or refuses the context.
+    tokenizer = spec.tokenizer
+    run_name = options.name or f"{spec.info.name}-{'continued' if options.pretrained else 'scratch'}"
+    folder = run_folder(options, run_name, training, validation, model=spec.info.fingerprint)
+    tokens = _tokenised(training, tokenizer, folder / TOKENS, options.progress)
+    examples = Blocks(tokens, ctx, tokenizer.bos_id() if bos else None)
     set_seed(options.seed)
-    model = _trainable(subject, options)
-    subject.require_unchanged()
+    model = _trainable(spec, options)
+    spec.require_unchanged()
     config = model.config.get_text_config()
-    config.trained_ctx = max(ctx, subject.info.trained_ctx or 0) if options.pretrained else ctx
+    config.trained_ctx = max(ctx, spec.info.trained_ctx or 0) if options.pretrained else ctx
     watched = Corpus.survey(validation.name, None, None, lambda: _first_bytes(validation))
     scoring = {"ctx": ctx, "dtype": "f32", "bos": bos, "device": options.device}
 
     def validate() -> tuple[float, str]:
         quietly = ScoreOptions.parse(scoring | {"out": None, "progress": False})
-        return score_all(model, tokenizer.inner, quietly, watched)[0].metrics.loss, _sample(
-            model, tokenizer, watched, ctx
-        )
+        (record,) = Score(model, tokenizer.inner, quietly, watched).run()
+        return record.metrics.loss, _sample(model, tokenizer, watched, ctx)
 
     loss_of = tiled_loss if takes_tiled_loss(model, torch.arange(2, 2 + min(ctx, 16))[None]) else None
     history = fit(model, examples, options, folder, validate, (options.batch_size * ctx, "tokens"), loss_of=loss_of)
     text = TextInfo.of(training).label
     seen = f"{options.steps * options.batch_size * ctx:,} tokens of {text}"
-    config.trained_on = f"{seen}, after {subject.info.name}'s own" if options.pretrained else seen
+    config.trained_on = f"{seen}, after {spec.info.name}'s own" if options.pretrained else seen
     final = folder / "final"
     with saving_to(final):
         model.save_pretrained(final)
@@ -93,18 +93,18 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
     for_the_row = ScoreOptions.parse(
         scoring | {"name": run_name} | options.model_dump(include={"out", "trust_remote_code", "progress"})
     )
-    return Trained(final, score_all(str(final.resolve()), None, for_the_row, validation)[0], history)
+    return Trained(final, Score(str(final.resolve()), None, for_the_row, validation).run()[0], history)
 
 
-def _trainable(subject: Subject, options: TrainOptions) -> Any:
-    config: Any = copy.deepcopy(subject.source.structure.config)
-    tokens, known = len(subject.tokenizer.inner), config.get_text_config().vocab_size
+def _trainable(spec: ModelSpec, options: TrainOptions) -> Any:
+    config: Any = copy.deepcopy(spec.source.structure.config)
+    tokens, known = len(spec.tokenizer.inner), config.get_text_config().vocab_size
     if options.pretrained:
         if options.tokenizer and tokens > known:
             raise EvalkitError(f"The tokenizer has {tokens:,} tokens, and the model knows {known:,}. Use its own.")
-        return materialise(subject.source.load(False, torch.device("cpu")), torch.device("cpu")).requires_grad_()
+        return materialise(spec.source.load(False, torch.device("cpu")), torch.device("cpu")).requires_grad_()
     config.get_text_config().vocab_size = max(known, tokens)
-    return subject.source.new_model(config, torch.float32)
+    return spec.source.new_model(config, torch.float32)
 
 
 class Blocks(torch.utils.data.Dataset[dict[str, torch.Tensor]]):

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from evalkit.errors import EvalkitError
-from evalkit.measures.score import corpus_of, score_all
+from evalkit.measures.score import Score, corpus_of
 from evalkit.options import ScoreOptions
 
 
@@ -26,7 +26,7 @@ class ScoreCallback(TrainerCallback):
             trainer.args.greater_is_better = False  # Trainer assumes it of any name that does not end in "loss".
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        (record,) = score_all(given["model"], self._tokenizer, self._options, self._corpus)
+        (record,) = Score(given["model"], self._tokenizer, self._options, self._corpus).run()
         found = {"eval_sliding_loss": record.metrics.loss, "eval_bits_per_byte": record.metrics.bits_per_byte}
         given["metrics"].update(found)  # So that `metric_for_best_model` can name them.
         wanted_log = control.should_log

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evalkit.engine.head import Finish, TiledHead
-from evalkit.engine.planner import fastest_plan
-from evalkit.engine.probe import probe
+from evalkit.backends.local.head import LogitTransform, TiledHead
+from evalkit.backends.local.memory.planner import fastest_plan
+from evalkit.backends.local.verify import Verifier
 from evalkit.kernels.attention import LOG2_E
 from evalkit.kernels.operators import linear
+from evalkit.methods import NoMethod
 from evalkit.models.weights import Loaded, from_module
-from evalkit.records.schema import Extension
 
 
 class _MeanLoss(torch.autograd.Function):
@@ -21,7 +21,7 @@ class _MeanLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         plan = replace(fastest_plan("f32", hidden.device), streamed_head=True)
-        ctx.head = TiledHead(weight.detach, None, Finish(), plan)
+        ctx.head = TiledHead(weight.detach, None, LogitTransform(), plan)
         losses = torch.from_numpy(ctx.head.losses(hidden, targets)).to(hidden.device)
         ctx.save_for_backward(hidden, weight, targets, losses + (hidden * weight[targets]).sum(1))
         return losses.mean()
@@ -46,9 +46,9 @@ def tiled_loss(model: Any, ids: Tensor) -> Tensor:
 @torch.no_grad()
 def takes_tiled_loss(model: Any, ids: Tensor) -> bool:
     """Whether the model's own loss is just that: nothing stands round a plain head, and no other loss is added."""
-    shortcuts, _ = probe(Loaded(model, from_module(model)), ids.device, int(ids.max()) + 1, Extension(), None)
+    fast_paths = Verifier(Loaded(model, from_module(model)), ids.device, int(ids.max()) + 1, None).verify(NoMethod())
     head = model.get_output_embeddings()
-    if shortcuts.finish != Finish() or head.bias is not None or model.base_model is model:
+    if fast_paths.transform != LogitTransform() or head.bias is not None or model.base_model is model:
         return False
     own, hidden = model.eval()(ids, labels=ids, use_cache=False), model.base_model(input_ids=ids, use_cache=False)[0]
     return (

@@ -14,14 +14,14 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from evalkit.backends.local.devices import choose_devices
 from evalkit.corpus.documents import Corpus
 from evalkit.corpus.folders import natural_order
-from evalkit.engine.devices import choose_devices
-from evalkit.engine.progress import Progress
 from evalkit.errors import EvalkitError, first_line
 from evalkit.options import TrainOptions
 from evalkit.records.store import UNFINISHED, slug, write_atomically
 from evalkit.report import plots
+from evalkit.run.progress import Progress
 
 log = logging.getLogger(__name__)
 

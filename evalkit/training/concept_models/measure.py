@@ -4,20 +4,20 @@ import copy
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from evalkit.backends.local import devices
+from evalkit.backends.local.memory.meter import PeakMeter
 from evalkit.corpus.documents import Corpus
 from evalkit.corpus.sources import open_corpus
-from evalkit.engine import devices
-from evalkit.engine.peak import PeakMeter
 from evalkit.errors import EvalkitError, first_line
+from evalkit.keywords import ConceptKeywords
 from evalkit.measures.protocols import sliding
-from evalkit.measures.session import finished_run
 from evalkit.models.factory import call_factory
 from evalkit.models.limits import parameter_count
 from evalkit.models.live import LiveModel
@@ -36,7 +36,7 @@ _RANKED_AT_ONCE = 1024
 Predictor = Callable[[Tensor], Tensor]
 
 
-def concepts(model: Any, **options: Any) -> ConceptRecord:
+def concepts(model: Any, **options: Unpack[ConceptKeywords]) -> ConceptRecord:
     """`model` is the folder of a trained concept model, `file.py:factory`, or a live module."""
     asked = ConceptOptions.parse(options)
     corpus, source = open_corpus(asked), None
@@ -81,7 +81,7 @@ def record_of(
             through_windows(copy.deepcopy(model).to(device, torch.float32).eval(), ctx, stride, device), documents
         )
         baselines = {name: evaluate(predictor, documents) for name, predictor in baseline_predictors(documents).items()}
-        run = finished_run(time.perf_counter() - start, peak.read(), device)
+        run = devices.describe_run(time.perf_counter() - start, device, peak_memory_bytes=peak.read())
     record = ConceptRecord(
         key=digest("concepts", fingerprint, source, corpus.sha256, settings),
         model=ModelInfo(

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import nn
 
 from evalkit.corpus.documents import Corpus
-from evalkit.engine.progress import Progress
 from evalkit.errors import EvalkitError, first_line
 from evalkit.kernels import operators
 from evalkit.models.adapted import require_package
 from evalkit.models.location import locate
 from evalkit.records.schema import TextInfo
+from evalkit.run.progress import Progress
 
 Embeddings = NDArray[np.float32]  # [sentences, width], for one document.
 # In characters. Shorter ones are mostly headings and fragments; longer ones, lists that no encoder holds whole.

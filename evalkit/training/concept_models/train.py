@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from transformers import TrainerCallback, set_seed
 
+from evalkit.backends.local.devices import choose_devices
 from evalkit.corpus.documents import Corpus
-from evalkit.engine.devices import choose_devices
 from evalkit.measures.protocols import sliding
 from evalkit.options import ConceptOptions, TrainOptions
 from evalkit.records.schema import ConceptRecord, TextInfo

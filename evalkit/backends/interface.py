@@ -1,0 +1,122 @@
+"""What a back end is: a model that scores tokens or continues prompts, and says which of these it can do."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Generic, TypeVar
+
+from evalkit import host
+from evalkit.backends.requests import Batch, Divergences, GenerateRequest, Reply, ScoreRequest, Scores
+from evalkit.corpus.documents import Corpus
+from evalkit.errors import EvalkitError
+from evalkit.methods.interface import Method, Target
+from evalkit.models.tokens import Tokenizer
+from evalkit.options import Dtype, MeasureOptions
+from evalkit.outdated import why_outdated
+from evalkit.records.schema import BaseRecord, ModelFacts, ModelInfo, Run, Settings
+
+AnySettings = TypeVar("AnySettings", bound=Settings, covariant=True)
+
+
+class Capability(Enum):
+    """Each value ends the sentence "This back end cannot ..."."""
+
+    SCORE = "give the losses of a text's tokens"
+    GENERATE = "continue a prompt"
+    THINK = "let a model think first, which --think needs"
+    PIECES = "read a document in pieces, which --ctx full needs"
+    METHODS = "change its model, which --extend needs"
+    COMPARE = "give two models' whole distributions side by side"
+
+
+@dataclass(frozen=True)
+class SetUp(Generic[AnySettings]):
+    """One way to run a model: the settings that its record keeps, and the method that those settings name."""
+
+    settings: AnySettings
+    method: Method = field(hash=False)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What one run will ask. It is known before the text is tokenised, so a run that cannot work fails at once."""
+
+    set_up: SetUp[Any]
+    needs: frozenset[Capability]
+    longest: int  # The most tokens in one sequence, with any reply.
+    memory: int | None  # The budget for the whole process, in bytes.
+    host_bytes: int  # The part of it that the measure needs for its text and results.
+    piece: int | None = None  # Read each sequence so many tokens at a time.
+    second: "tuple[Backend, Workload] | None" = None  # What `compare` sets beside this model.
+
+
+class Backend:
+    """A subclass sets the first three attributes, and writes the call for each capability. The rest is optional."""
+
+    info: ModelInfo
+    tokenizer: Tokenizer
+    capabilities: frozenset[Capability]
+    dtype: Dtype = "f32"
+    # Whether equal fingerprints mean equal results. Only then are stored records and unfinished runs used again.
+    is_reproducible = False
+    # Whether every process under `torchrun` makes the same call, so that they can share the work.
+    spans_ranks = False
+
+    def score(self, requests: Sequence[ScoreRequest]) -> Sequence[Scores]:
+        raise NotImplementedError
+
+    def generate(self, requests: Sequence[GenerateRequest]) -> Sequence[Reply]:
+        raise NotImplementedError
+
+    def compare(self, requests: Sequence[ScoreRequest]) -> Sequence[Divergences]:
+        raise NotImplementedError
+
+    def batches(self, requests: Sequence[ScoreRequest]) -> list[Batch]:
+        """Which requests go into one call, and in what order. Neighbouring batches should cost about the same."""
+        return [Batch([index], len(request.tokens)) for index, request in enumerate(requests)]
+
+    def set_up(self, options: MeasureOptions, method: Method, ctx: int) -> SetUp[Settings]:
+        """Resolve what the options left open, for inputs of up to `ctx` tokens."""
+        return resolve(self.info, self.target(options, ctx), method, self.dtype, options.bos)
+
+    def target(self, options: MeasureOptions, ctx: int) -> Target:
+        return Target(ctx, options.trained_ctx or self.info.trained_ctx, self.info.rope, self.info.sliding_window)
+
+    def known_length(self, options: MeasureOptions) -> int | None:
+        """The longest input on which the unpatched model is known to work."""
+        return self.target(options, 0).trained_ctx
+
+    def check(self, workload: Workload) -> None:
+        """Refuse what cannot work. It is called for all of a command's runs before the first one starts."""
+        changes_model = not workload.set_up.settings.extension.is_unpatched
+        needs = workload.needs | {Capability.METHODS} if changes_model else workload.needs
+        if lacking := sorted(need.value for need in needs - self.capabilities):
+            raise EvalkitError(f"The back end of {self.info.name} cannot {lacking[0]}.")
+
+    def load(self, workload: Workload) -> AbstractContextManager[object]:
+        """Requests come only inside this context."""
+        return nullcontext()
+
+    def describe_run(self, seconds: float) -> Run:
+        return Run.ending_now(seconds, device=type(self).__name__, peak_memory_bytes=host.resident_bytes())
+
+    def require_unchanged(self) -> None:
+        """Fail if the model is no longer the one that `info` describes. No result is kept before this has passed."""
+
+    def why_outdated(self, record: BaseRecord, corpus: Corpus) -> str | None:
+        """Why a stored record must be measured again. None if it is still right."""
+        return why_outdated(record)
+
+
+def resolve(facts: ModelFacts, target: Target, method: Method, dtype: Dtype, bos: str) -> SetUp[Settings]:
+    with method.explaining_failures():
+        method = method.resolve(target)
+        extension = method.describe()
+    if facts.max_ctx is not None and target.ctx > facts.max_ctx:
+        raise EvalkitError(
+            f"This model has positions for {facts.max_ctx} tokens only, so it cannot read {target.ctx}. "
+            f"Use --ctx {facts.max_ctx} or less."
+        )
+    uses_bos = facts.uses_bos if bos == "auto" else bos == "yes"
+    return SetUp(Settings(dtype=dtype, bos=uses_bos, trained_ctx=target.trained_ctx, extension=extension), method)

@@ -1,0 +1,99 @@
+"""The local back end as measures see it. It imports torch only to check or to run, so a stored record comes at once."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from evalkit.backends.interface import Backend, Capability, SetUp, Workload, resolve
+from evalkit.backends.local.recheck import fault_of
+from evalkit.backends.requests import Batch, ScoreRequest
+from evalkit.corpus.documents import Corpus
+from evalkit.errors import EvalkitError
+from evalkit.methods.interface import ACTIVE, Method, NoMethod, Target
+from evalkit.models.spec import ModelSpec
+from evalkit.options import Dtype, MeasureOptions, ModelOptions
+from evalkit.records.schema import BaseRecord, ModelFacts, Run, Settings
+
+if TYPE_CHECKING:
+    from evalkit.backends.local.engine import Allowance
+
+_BF16_FROM_PARAMETERS = 2_000_000_000
+
+
+def choose_dtype(facts: ModelFacts, options: ModelOptions) -> Dtype:
+    by_size: Dtype = "f32" if facts.parameters < _BF16_FROM_PARAMETERS else "bf16"
+    return by_size if options.dtype == "auto" else options.dtype
+
+
+class LocalBackend(Backend):
+    capabilities = frozenset(Capability)
+
+    def __init__(self, spec: ModelSpec, options: MeasureOptions) -> None:
+        self.spec, self.options = spec, options
+        self.info, self.is_reproducible = spec.info, spec.can_be_keyed
+        self.dtype = choose_dtype(self.info, options)
+        # A live model is often scored by one rank of a training run, while the others wait elsewhere.
+        self.spans_ranks = not spec.is_callers
+        self._active: tuple[Method, Target] | None = getattr(spec.live, ACTIVE, None)
+
+    @cached_property
+    def tokenizer(self) -> Any:  # type: ignore[override]
+        return self.spec.tokenizer
+
+    def set_up(self, options: MeasureOptions, method: Method, ctx: int) -> SetUp[Settings]:
+        if self._active and method != NoMethod():
+            raise EvalkitError("The model is already under `self_extend`. Leave out `extend`.")
+        method = self._active[0] if self._active else method
+        return resolve(self.info, self.target(options, ctx), method, self.dtype, options.bos)
+
+    def target(self, options: MeasureOptions, ctx: int) -> Target:
+        """Inside `self_extend` a model's sliding window is lifted, so what it was before is taken from there."""
+        return self._active[1]._replace(ctx=ctx) if self._active else super().target(options, ctx)
+
+    def known_length(self, options: MeasureOptions) -> int | None:
+        _, trained, _, window = self.target(options, 0)
+        return min(trained, window) if self._active and trained and window else trained
+
+    @cached_property
+    def allowance(self) -> "Allowance":
+        """Taken once, before the command's first run. All its runs are planned from this one baseline."""
+        from evalkit.backends.local import devices
+        from evalkit.backends.local.engine import Allowance
+
+        _ = self.spec.source.structure, self.tokenizer  # Both stay in memory, so they belong to the baseline.
+        chosen = devices.choose_devices(self.options.device, self.spec.source.storage(fetch=False).loaded_on)
+        devices.release(chosen[0])
+        return Allowance(chosen, baseline=devices.used_bytes(chosen[0]))
+
+    def check(self, workload: Workload) -> None:
+        from evalkit.backends.local.worker import require_budget
+
+        require_budget(self, workload)
+
+    @contextmanager
+    def load(self, workload: Workload) -> Iterator[None]:
+        from evalkit.backends.local.worker import Worker
+
+        try:
+            with Worker(self, workload).loaded() as self._worker:
+                yield
+        finally:
+            vars(self).pop("_worker", None)  # It holds the weights, and the next run needs their memory.
+
+    def batches(self, requests: Sequence[ScoreRequest]) -> list[Batch]:
+        return self._worker.batches(requests)
+
+    def score(self, requests: Sequence[ScoreRequest]) -> list[Any]:
+        return self._worker.run(requests)
+
+    generate = compare = score  # The workload has told the worker which of the three to do.
+
+    def describe_run(self, seconds: float) -> Run:
+        return self._worker.describe_run(seconds)
+
+    def require_unchanged(self) -> None:
+        self.spec.require_unchanged()
+
+    def why_outdated(self, record: BaseRecord, corpus: Corpus) -> str | None:
+        return fault_of(record, self.spec, corpus)

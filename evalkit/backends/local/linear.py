@@ -1,0 +1,108 @@
+"""The one linear layer, and the weight behind it, which owns storage, widening and packing."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import Enum, auto
+
+import torch
+from torch import Tensor, nn
+
+from evalkit.errors import EvalkitError
+from evalkit.kernels import operators
+from evalkit.models.weights import Fetch
+
+_is_installing = ContextVar("is_installing", default=False)
+
+
+@contextmanager
+def weights_out_of_reach() -> Iterator[None]:
+    """While a method is installed. `Weight.get` may give a passing copy, and a change to that would be lost unseen."""
+    before = _is_installing.set(True)
+    try:
+        yield
+    finally:
+        _is_installing.reset(before)
+
+
+class Keep(Enum):
+    READY = auto()  # On the device, in the dtype that it is used in.
+    STORED = auto()  # On the device as the checkpoint has it; widened for each use.
+    NOTHING = auto()  # Fetched for each use.
+
+
+class Weight:
+    def __init__(
+        self, fetch: Fetch, dtype: torch.dtype, device: torch.device, keep: Keep, pack: bool = False, copy: bool = False
+    ) -> None:
+        """`pack` allows oneDNN's blocked layout. `copy` says that `fetch` gives a view of a file, not to be kept."""
+        self.dtype, self.device = dtype, device
+        self._fetch = fetch
+        self._ready: Tensor | None = None
+        self._holders = 0
+        if keep is Keep.STORED:
+            self._fetch = fetch().to(device, copy=copy).detach
+        elif keep is Keep.READY:
+            packs = pack and operators.has_onednn(device, dtype)
+            ready = fetch().to(device).to(dtype, copy=copy and device.type == "cpu" and not packs)
+            self._ready = operators.pack(ready) if packs else ready
+            self._holders = 1
+
+    def get(self) -> Tensor:
+        if _is_installing.get():
+            raise EvalkitError("A method that reads or changes the model's weights must have `needs_weights = True`.")
+        if self._ready is not None:
+            return self._ready
+        # Moved first and converted second: the narrow form crosses the bus, and the device does the work.
+        ready = self._fetch().to(self.device).to(self.dtype)
+        if self._holders:
+            self._ready = ready
+        return ready
+
+    def hold(self) -> None:
+        self._holders += 1
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._ready = None
+
+
+@contextmanager
+def held(weights: Iterable[Weight]) -> Iterator[None]:
+    """Fetch and widen each weight once, however often it is used inside the block."""
+    weights = list(weights)
+    for weight in weights:
+        weight.hold()
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.release()
+
+
+class Linear(nn.Module):
+    """Multiplies in the weight's dtype, and returns `stream_dtype`."""
+
+    def __init__(self, matrix: Weight, shape: tuple[int, int], bias: Tensor | None, stream_dtype: torch.dtype) -> None:
+        super().__init__()
+        self.matrix, self.bias, self.stream_dtype = matrix, bias, stream_dtype
+        self.out_features, self.in_features = shape
+        self.training = False
+
+    @property
+    def weight(self) -> Tensor:
+        """For the few models that multiply by a layer's weight themselves."""
+        return self.matrix.get().to_dense().to(self.stream_dtype)
+
+    def forward(
+        self, x: Tensor, activation: str | None = None, times: Tensor | None = None, narrow: bool = False
+    ) -> Tensor:
+        """`narrow` says that the result only feeds another product, so it need not be widened."""
+        x = x.to(self.matrix.dtype)
+        if narrow or activation or times is not None or x.dtype == self.stream_dtype:
+            result = operators.linear(x, self.matrix.get(), self.bias, activation, times)
+            return result if narrow else result.to(self.stream_dtype)
+        # Some biases are far larger than the product, whose digits a sum in 16 bits would lose.
+        result = operators.linear(x, self.matrix.get()).to(self.stream_dtype)
+        return result if self.bias is None else result.add_(self.bias)

@@ -1,0 +1,28 @@
+"""Runs a user's model itself on a few tokens, as the reference for the copy that evalkit rebuilds from it."""
+
+from contextlib import ExitStack
+
+from torch import Tensor, nn
+
+from evalkit.backends.local.body import logits_of, without_cache
+from evalkit.backends.local.head import HeadReachedError
+from evalkit.kernels.operators import InFloat32
+from evalkit.models import rope
+from evalkit.models.weights import evaluating
+
+
+def own_output(model: nn.Module, head: str | None, ids: Tensor) -> Tensor:
+    """What the module named `head` is given; without a name, the logits. The model is left as it was."""
+
+    def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        raise HeadReachedError(inputs[0])
+
+    devices = (weight.device for weight in model.parameters() if not weight.is_meta)
+    with evaluating(model), ExitStack() as stack, InFloat32():
+        stack.callback(rope.restorer(model))
+        if head:
+            stack.enter_context(model.get_submodule(head).register_forward_pre_hook(stop, prepend=True))
+        try:
+            return logits_of(model(ids.to(next(devices, ids.device)), **without_cache(model)))
+        except HeadReachedError as reached:
+            return reached.hidden

@@ -1,0 +1,104 @@
+"""What users and libraries have put on a live model's modules, and how that carries over to a copy."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType, MethodType
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from evalkit.errors import EvalkitError
+from evalkit.models.internals import forward_hooks, global_forward_hooks, own_buffers, own_parameters, users_forward
+from evalkit.usercode import LIBRARIES, is_from_library
+
+_IN_ANY_FORWARD = {*LIBRARIES, *sys.stdlib_module_names, "evalkit", "huggingface_hub", "numpy", "packaging"}
+
+
+def has_user_code(module: nn.Module) -> bool:
+    return users_forward(module) is not None or bool(forward_hooks(module))
+
+
+def foreign_code(model: nn.Module) -> str | None:
+    """Names some code in the model that is not its libraries' own, if there is any.
+
+    Such code may act only on long inputs, where no check on a few tokens would see it.
+    """
+    hooks = global_forward_hooks()
+    for module in model.modules():
+        hooks += forward_hooks(module)
+        if users_forward(module) is not None:
+            return "a replaced forward"
+        if not is_from_library(type(module).forward) and not is_quantised(module):
+            return "a module of its own"
+    return None if all(map(is_from_library, hooks)) else "a hook"
+
+
+def calls_foreign_code(forward: Callable[[], object]) -> bool:
+    """Watches which functions are called, and so also finds those that were patched into transformers' own files."""
+    packages, tracer_before = set(), sys.gettrace()
+
+    def note(frame: FrameType, *_: object) -> None:
+        # Generated code, such as a named tuple's, has no file and may have no module.
+        if (name := frame.f_globals.get("__name__", "")) in sys.modules or frame.f_code.co_filename[:1] != "<":
+            packages.add(name.partition(".")[0])
+
+    sys.settrace(note)
+    try:
+        forward()
+    finally:
+        sys.settrace(tracer_before)
+    return not packages <= _IN_ANY_FORWARD
+
+
+class SharedCode:
+    """The functions that all models of a type share. Leaving the context undoes what a user's method patched there.
+
+    Otherwise the patch would also act in the command's next run, whose record does not name it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        classes = {type(module) for module in model.modules()}
+        owners = [*classes, *{sys.modules.get(kind.__module__, kind) for kind in classes}]
+        self._saved = [(owner, *item) for owner in owners for item in vars(owner).items() if callable(item[1])]
+
+    def changes(self) -> list[tuple[Any, str, Any]]:
+        return [(owner, name, value) for owner, name, value in self._saved if vars(owner).get(name) is not value]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for owner, name, value in self.changes():
+            setattr(owner, name, value)
+
+
+def rebound(value: Any, module: nn.Module, copy: nn.Module) -> Any:
+    """A method of `module` as the same method of `copy`. Anything else comes back as it is."""
+    if isinstance(value, MethodType) and value.__self__ is module:
+        return MethodType(value.__func__, copy)
+    if isinstance(value, partial) and value.args and value.args[0] is module:
+        return partial(value.func, copy, *value.args[1:], **value.keywords)
+    return value
+
+
+def require_runs_as_it_is(module: nn.Module, dtype: str) -> None:
+    """For a forward that is a closure over the module itself, and so runs that, whatever was planned."""
+    dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+    if dtype != "f32" or dtypes - {torch.float32} or module.training:
+        raise EvalkitError(
+            f"The forward of a {type(module).__name__} was replaced by a plain function, which evalkit can only run "
+            "as it is: in F32, after `model.eval()`. Or bind the function with `types.MethodType`."
+        )
+
+
+def is_quantised(module: nn.Module) -> bool:
+    """Its weights and their scales only make sense to its own kernels."""
+    parameters = [parameter for parameter in own_parameters(module).values() if parameter is not None]
+    if parameters:
+        return any(
+            type(p) is not nn.Parameter or p.element_size() == 1 or not p.is_floating_point() for p in parameters
+        )
+    matrices = [b for b in own_buffers(module).values() if b is not None and b.ndim == 2 and min(b.shape) > 1]
+    return hasattr(module, "in_features") and not all(matrix.is_floating_point() for matrix in matrices)

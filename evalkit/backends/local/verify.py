@@ -1,0 +1,274 @@
+"""Proves each fast path on a few tokens, against the model's own forward in F32, before it is used."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from evalkit.backends.local.body import Body, CacheSupport, FastPaths
+from evalkit.backends.local.devices import is_out_of_memory
+from evalkit.backends.local.head import LogitTransform, head_name
+from evalkit.backends.local.memory.plan import Plan
+from evalkit.backends.local.own_forward import own_output
+from evalkit.backends.local.patches import calls_foreign_code, foreign_code, has_user_code
+from evalkit.backends.local.prefix_cache import PrefixCache, has_own_state
+from evalkit.errors import EvalkitError, first_line
+from evalkit.kernels.interface import has_users_attention
+from evalkit.methods.interface import ACTIVE, Method, NoMethod
+from evalkit.models.internals import takes_custom_attention
+from evalkit.models.limits import decoder_layers, picks_keys
+from evalkit.models.rope import rotary_modules
+from evalkit.models.weights import Loaded, from_module, materialise
+
+log = logging.getLogger(__name__)
+
+# The reference reads 16 tokens. Fast paths are asked for those from the 7th on, with 4 more after them as padding.
+_LENGTH, _FIRST, _EXTRA = 16, 6, 4
+# Rounding alone reaches 1e-3 in Pythia, whose attention scores are huge.
+_TOLERANCE = 5e-3
+# A model that was cast to 16 bits has coarse RoPE frequencies, which the rebuilt one makes afresh.
+_TOLERANCE_IF_CAST = 0.1
+_IN_WORDS = {
+    "attention": "evalkit's attention",
+    "fuses": "fused feed-forward blocks",
+    "skips_unscored": "skipping unscored positions",
+    "batches": "batches",
+    "pads": "padding and shared prefixes",
+}
+
+
+class Verifier:
+    """After `verify`, the model to run is `loaded` with `method` installed, and it has `vocabulary` logits."""
+
+    def __init__(self, loaded: Loaded, device: torch.device, tokens: int, trained: int | None) -> None:
+        """Token ids are below `tokens`."""
+        self.loaded, self._device, self._tokens, self._trained = loaded, device, tokens, trained
+        self.method: Method = NoMethod()
+        self._ids = torch.randint(tokens, (2, _LENGTH + _EXTRA), generator=torch.Generator().manual_seed(0))
+        self._short = self._ids[:1, :_LENGTH]
+
+    def verify(self, method: Method, wants_cache: bool = False) -> FastPaths:
+        """The fast paths that hold for this model under this method."""
+        stock = self.loaded.structure
+        own_code = "its own attention" if has_users_attention(stock) else foreign_code(stock)
+        if method.needs_weights:
+            self.loaded = self._changed_copy(method)
+        model = self.loaded.structure
+        plain = FastPaths(
+            stubs_head=head_name(model) is not None,
+            # A model that multiplies by its table itself would get NaN from one that is read by rows.
+            reads_rows=isinstance(model, PreTrainedModel),
+            keeps_attention=has_users_attention(model),
+        )
+        plain = self._take_reference(plain)
+        if self.loaded.is_users and not hasattr(model, ACTIVE):
+            plain = self._hold_to_original(plain)
+        if method.replaces_attention:  # It lives in evalkit's attention, which is then part of the reference.
+            if (
+                plain.keeps_attention
+                or not takes_custom_attention(model)
+                or self._fault(plain := replace(plain, attention=True))
+            ):
+                name, kind = method.describe().method, type(model).__name__
+                raise EvalkitError(f"{name} cannot be applied: evalkit's attention does not reproduce {kind}'s.")
+            watched = self._rebuild(plain)
+            method = method.calibrate(watched.module, watched.hidden, self._trained)
+        if method.is_users and not method.needs_weights:  # Built-in methods are held to dense forms by the tests.
+            self.method = method
+            plain = self._take_reference(
+                replace(plain, keeps_attention=has_users_attention(self._rebuild(plain).module))
+            )
+
+        own_code = own_code or ("its own attention" if plain.keeps_attention and not method.is_users else None)
+        barred = self._barred(plain, own_code, method)
+        fast_paths = self._try_all(
+            replace(plain, depends_on_length=bool(own_code) or "skips_unscored" in barred), barred
+        )
+        dropped = {words: barred[name] for name, words in _IN_WORDS.items() if barred.get(name)}
+        if fast_paths.transform is None:
+            dropped["the tiled head"] = "the model's head is not a plain linear layer with at most a scale and a cap"
+        if wants_cache:
+            cache, reason = (CacheSupport.NONE, barred["cache"]) if "cache" in barred else self._try_cache(fast_paths)
+            fast_paths = replace(fast_paths, cache=cache)
+            if reason:
+                dropped["the cache" if cache is CacheSupport.NONE else "rewinding the cache"] = reason
+        self.method = NoMethod() if method.needs_weights else method
+        by_reason = {why: [words for words in dropped if dropped[words] == why] for why in dropped.values()}
+        return replace(fast_paths, dropped=tuple(f"{', '.join(names)}: {why}" for why, names in by_reason.items()))
+
+    def _rebuild(self, fast_paths: FastPaths) -> Body:
+        """Every weight is streamed, so that verifying fits any budget."""
+        plan = Plan(device=self._device, streamed_layers=len(decoder_layers(self.loaded.structure)), streamed_head=True)
+        return Body(self.loaded, plan, fast_paths, self.method, self._trained)
+
+    def _changed_copy(self, method: Method) -> Loaded:
+        model = materialise(self.loaded, self._device).eval()
+        with method.explaining_failures():
+            returned = method.install(model, self._trained)
+        if not isinstance(changed := model if returned is None else returned, nn.Module):
+            name, kind = method.describe().method, type(changed).__name__
+            raise EvalkitError(f"{name} must change the model in place or return a model, not a {kind}.")
+        return Loaded(changed, from_module(changed), is_users=True)
+
+    def _take_reference(self, plain: FastPaths) -> FastPaths:
+        """Keep the plain copy's output as what is expected, and settle how its table and its head can be used."""
+        self._expected = _output(body := self._rebuild(plain), self._short)
+        if plain.reads_rows and self._expected.isnan().any():
+            return self._take_reference(replace(plain, reads_rows=False))
+        if body.stub and not body.stub.was_called:  # Some forwards multiply by the head's weight themselves.
+            return self._take_reference(replace(plain, stubs_head=False))
+        if not self._expected.isfinite().all():
+            raise EvalkitError("The model's output is not finite. Its weights may hold NaN or infinity.")
+        found = _find_transform(body, self.loaded.structure) if body.stub else (None, self._expected.shape[-1])
+        transform, self.vocabulary = found
+        return replace(plain, transform=transform)
+
+    def _hold_to_original(self, plain: FastPaths) -> FastPaths:
+        """The fast paths are held to the rebuilt model, so first hold that to the object that the user gave."""
+        model = self.loaded.structure
+        try:
+            original = own_output(model, head_name(model) if plain.stubs_head else None, self._short).to(self._expected)
+        except Exception as error:  # Such as a kernel that takes only 16 bits, or weights that are spread over devices.
+            log.warning("The model's own forward fails in F32 (%s), so its copy is not held to it.", first_line(error))
+            log.debug("Its error:", exc_info=error)
+            return plain
+        buffers = (buffer for module in rotary_modules(model) for buffer in module.buffers())
+        tolerance = _TOLERANCE_IF_CAST if any(buffer.element_size() == 2 for buffer in buffers) else _TOLERANCE
+        if not _close(self._expected, original, tolerance):
+            plain = self._take_reference(replace(plain, keeps_attention=True))
+        if not _close(self._expected, original, tolerance):
+            raise EvalkitError(
+                f"evalkit's copy of this {type(model).__name__} does not give what the model itself gives. Some of its "
+                "code may be random, keep state, or depend on which object it runs in. Remove that, or save the model."
+            )
+        return plain
+
+    def _barred(self, plain: FastPaths, own_code: str | None, method: Method) -> dict[str, str]:
+        """Fast paths that a few tokens cannot prove, each with the reason. An empty one: there is nothing to gain."""
+        model, barred = self.loaded.structure, dict[str, str]()
+        if own_code:
+            reason = f"the model has {own_code}, which may depend on the length"
+            barred |= dict.fromkeys(("skips_unscored", "pads"), reason)
+        if picks_keys(model):  # It keeps only the best keys of a long input, and how many there are decides ties.
+            barred |= dict.fromkeys(("batches", "pads", "cache"), "the model's attention is sparse")
+        if method.is_users and calls_foreign_code(partial(self._rebuild(plain).hidden, self._short)):
+            reason = "the method adds code to the forward pass, and has no `supports_{} = True`"
+            if not method.supports_cache:
+                barred["cache"] = reason.format("cache")
+            if not method.supports_padding:
+                barred |= dict.fromkeys(("skips_unscored", "batches", "pads"), reason.format("padding"))
+            if not (method.supports_padding or method.supports_cache or plain.attention):  # It may edit the mask.
+                barred["attention"] = reason.format("padding")
+        if plain.keeps_attention:
+            barred["attention"] = "the model is set to an attention function of its own"
+        elif not takes_custom_attention(model):
+            has_attention = any("Attention" in type(module).__name__ for module in model.modules())
+            barred["attention"] = "the model does not use transformers' attention interface" if has_attention else ""
+        return barred
+
+    def _try_all(self, plain: FastPaths, barred: dict[str, str]) -> FastPaths:
+        """All at once, which usually holds. If not, one at a time, and those that fail are added to `barred`."""
+        wanted: dict[str, Any] = {name: True for name in _IN_WORDS if name not in barred}
+        failed = self._fault(fast_paths := replace(plain, **wanted))
+        if failed or not fast_paths.pads:  # Padding that changes nothing has shown causality already.
+            self._require_causal(self._rebuild(plain))
+        if failed:
+            fast_paths = plain
+            for name in wanted:
+                if reason := self._fault(tried := replace(fast_paths, **{name: wanted[name]})):
+                    barred[name] = reason
+                else:
+                    fast_paths = tried
+        return fast_paths
+
+    def _fault(self, fast_paths: FastPaths) -> str | None:
+        ids = self._ids[: 2 if fast_paths.batches else 1, : None if fast_paths.pads else _LENGTH]
+        expected = self._expected[0, _FIRST:]
+        return _fault(lambda: self._rebuild(fast_paths).hidden(ids, _FIRST)[0, : len(expected)], expected)
+
+    def _require_causal(self, body: Body) -> None:
+        changed = self._short.clone()
+        changed[:, -_EXTRA:] = (changed[:, -_EXTRA:] + 1) % self._tokens
+        if not _close(body.hidden(changed)[0, :-_EXTRA], self._expected[0, :-_EXTRA]):
+            raise EvalkitError(
+                f"{type(body.module).__name__} sees the future: changing the last tokens changed its earlier "
+                "predictions, so its loss would mean nothing. Give a causal language model."
+            )
+
+    def _try_cache(self, fast_paths: FastPaths) -> tuple[CacheSupport, str | None]:
+        """The best support that holds, and why the next better one does not."""
+        if has_own_state(self.loaded.structure):  # It defines what reading in pieces means: there is nothing to check.
+            return CacheSupport.PIECES, None
+        body, tokens, reason = self._rebuild(fast_paths), self._short[0].numpy().astype("int32"), None
+
+        def read_in_pieces(support: CacheSupport) -> Tensor:
+            cache = PrefixCache(body, support, capacity=_LENGTH)
+            cache.read(tokens[:-_EXTRA], 0)
+            if support is CacheSupport.REWINDS:  # Take a detour, which the next call must undo.
+                cache.read(np.append(tokens[:_FIRST], tokens[:_EXTRA]), _FIRST)
+            return cache.read(tokens, _LENGTH - _EXTRA)
+
+        for support in (CacheSupport.REWINDS, CacheSupport.PIECES, CacheSupport.TOKENS):
+            if not (fault := _fault(partial(read_in_pieces, support), self._expected[0, -_EXTRA:])):
+                return support, reason
+            reason = fault
+        return CacheSupport.NONE, reason
+
+
+def _fault(run: Callable[[], Tensor], expected: Tensor) -> str | None:
+    """Why a fast path does not hold; None if it does. Records keep this, so it quotes no error's text."""
+    try:
+        return None if _close(run(), expected) else "it changed the model's output"
+    except Exception as error:
+        if is_out_of_memory(error):  # That says nothing about the fast path.
+            raise
+        log.debug("A fast path failed.", exc_info=error)
+        cause = error.__cause__ if isinstance(error, EvalkitError) and error.__cause__ else error
+        return "the model is beyond it" if isinstance(cause, EvalkitError) else f"it raised {type(cause).__name__}"
+
+
+def _output(body: Body, ids: Tensor) -> Tensor:
+    try:
+        output = body.hidden(ids)
+    except Exception as error:
+        if isinstance(error, EvalkitError) or is_out_of_memory(error):
+            raise
+        kind = type(body.module).__name__
+        raise EvalkitError(f"{kind} does not run on token ids alone: {first_line(error)}.") from error
+    if output.ndim != 3 or output.shape[:2] != ids.shape:
+        raise EvalkitError(
+            f"The model gave an output of shape {list(output.shape)} for token ids of shape {list(ids.shape)}. "
+            "It must give logits for every position: [batch, length, vocabulary]."
+        )
+    return output
+
+
+def _close(got: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
+    # Measured against how much the positions differ. A large part that they all share would hide an error.
+    spread = (expected - expected.mean(-2, keepdim=True)).norm()
+    return got.shape == expected.shape and bool((got - expected).norm() <= tolerance * spread)
+
+
+def _find_transform(body: Body, model: nn.Module) -> tuple[LogitTransform | None, int]:
+    """Feed known logits through what follows the head, and see whether a scale and a cap explain the result.
+
+    They span a wide range, so a cap shows even in a model whose own logits are too small to feel it.
+    """
+    head = model.get_submodule(head_name(model) or "")
+    assert isinstance(head.weight, Tensor)
+    vocabulary = len(head.weight)
+    ramp = torch.linspace(-200, 200, vocabulary, device=body.plan.device)
+    given = torch.stack([torch.full_like(ramp, 2.0**-20), torch.full_like(ramp, 2.0**40), ramp, ramp.flip(0)])
+    got = body.after_head(given.clone()).float()
+    if got.shape != given.shape or type(head) is not nn.Linear or has_user_code(head):
+        return None, got.shape[-1]
+    scale, ceiling = float(got[0, 0]) * 2**20, float(got[1, 0])
+    transform = LogitTransform(scale, ceiling if ceiling < 2**20 else None)
+    explained = scale > 0 and ceiling > 0 and torch.allclose(transform.apply_(given[2:]), got[2:], rtol=1e-5, atol=1e-5)
+    return (transform if explained else None), vocabulary

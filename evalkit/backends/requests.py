@@ -1,0 +1,71 @@
+"""What a measure asks of a back end, and what comes back. All of it is token ids and NumPy arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from evalkit.corpus.documents import Ids
+
+Losses = NDArray[np.float32]  # In nats, one for each target.
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreRequest:
+    """The model reads `tokens`, and its output at position `first + i` is to predict `targets[i]`."""
+
+    tokens: Ids
+    first: int
+    targets: Ids
+
+    @cached_property
+    def id(self) -> bytes:
+        """A hash of its content, so that finished work is recognised whatever the batches or ranks were."""
+        header = np.array([len(self.tokens), self.first, len(self.targets)], np.int64)
+        return xxhash.xxh3_128_digest(b"".join(part.tobytes() for part in (header, self.tokens, self.targets)))
+
+
+class Thinking(NamedTuple):
+    """Before it answers, the model writes freely: until `is_over` says so, or for `most_tokens`."""
+
+    most_tokens: int
+    is_over: Callable[[list[int]], bool]
+    closed: Callable[[list[int]], list[int]]  # What it wrote, ended properly and with the answer's opening words.
+
+
+@dataclass(frozen=True, eq=False)
+class GenerateRequest(ScoreRequest):
+    """Continue `tokens` greedily, until `is_settled(ids so far)`. `targets` is the right answer, which is scored."""
+
+    is_settled: Callable[[list[int]], bool]
+    max_new_tokens: int
+    thinking: Thinking | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    losses: Losses
+
+
+@dataclass(frozen=True, slots=True)
+class Reply(Scores):
+    ids: Ids
+    thought: Ids
+
+
+@dataclass(frozen=True, slots=True)
+class Divergences(Scores):
+    """Two models on the same targets. `losses` are the first model's."""
+
+    second_losses: Losses
+    kl: Losses  # KL(first || second) between their whole distributions.
+    agrees: NDArray[np.bool_]  # Whether both find the same token likeliest.
+
+
+class Batch(NamedTuple):
+    requests: list[int]  # Indexes into the list that was batched.
+    cost: float  # In any unit. It deals equal work to ranks, and gives the time left.

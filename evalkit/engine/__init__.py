@@ -1,1 +1,0 @@
-"""Token ids to losses or continuations: precision, the head, the budget, batches and ranks."""

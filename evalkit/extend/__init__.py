@@ -1,1 +1,0 @@
-"""Self-Extend and RoPE scaling."""

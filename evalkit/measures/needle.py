@@ -1,0 +1,142 @@
+"""`evalkit needle`: asks a grid's questions, and reduces the replies to a record."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+from evalkit.backends.interface import Capability, SetUp, Workload
+from evalkit.backends.requests import GenerateRequest, Reply, Thinking
+from evalkit.errors import EvalkitError
+from evalkit.measures.grid import Grid, Question, reply_tokens
+from evalkit.methods import NoMethod, parse_method
+from evalkit.options import NeedleOptions
+from evalkit.records.retrieval import found_at, with_effective_length
+from evalkit.records.schema import Cell, Extension, NeedleMetrics, NeedleRecord, NeedleSettings, Trial
+from evalkit.records.statistics import wilson_interval
+from evalkit.run.lifecycle import Measure
+from evalkit.run.session import Session
+from evalkit.tasks.replies import Replies
+
+
+class Needle(Measure[NeedleSettings, NeedleRecord]):
+    """One record for each method."""
+
+    kind = "needle"
+
+    def __init__(self, model: Any, tokenizer: Any, options: NeedleOptions) -> None:
+        methods = list(map(parse_method, options.extend))
+        self.grid = Grid(model, tokenizer, options)
+        self.session, self._task = self.grid.session, self.grid.task
+        self.wanted = list(dict.fromkeys(map(self.grid.set_up, methods)))
+
+    def prerequisites(self) -> list[SetUp[NeedleSettings]]:
+        """The effective length is measured against the unpatched model at the shortest length."""
+        first = self.wanted[0].settings
+        if not first.depths or any(set_up.settings.extension.is_unpatched for set_up in self.wanted):
+            return []
+        return [SetUp(first.model_copy(update={"extension": Extension(), "ctx": first.ctx[:1]}), NoMethod())]
+
+    def workloads(self, run: list[SetUp[NeedleSettings]]) -> list[tuple[Session, Workload]]:
+        settings = run[0].settings
+        longest = settings.ctx[-1] + reply_tokens(settings.max_new_tokens, settings.think)
+        needs = [Capability.GENERATE, *[Capability.THINK] * bool(settings.think)]
+        return [(self.session, self.session.workload(run[0], longest, self.grid.host_bytes(), *needs))]
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        return list(self.grid.questions())
+
+    @cached_property
+    def replies(self) -> Replies:
+        return Replies(self.grid.framer)
+
+    def measure(self, run: list[SetUp[NeedleSettings]], scope: list[str]) -> list[NeedleRecord]:
+        ((session, workload),), settings = self.workloads(run), run[0].settings
+        questions = [question for question in self.questions if question.ctx in settings.ctx]
+        requests = [self.requests(question, settings) for question in questions]
+        with session.running(workload, scope) as runner:
+            done = iter(runner.generate([request for aliases in requests for request in aliases]))
+            how_it_ran = runner.describe_run()
+        replies = iter([[next(done).result for _ in aliases] for aliases in requests])
+
+        cells: list[Cell] = []
+        controls: list[Cell] = []
+        for (ctx, depth), asked in groupby(questions, lambda question: (question.ctx, question.depth)):
+            cell = _cell(ctx, depth, [self._trial(question, next(replies), settings) for question in asked])
+            (controls if settings.depths and depth is None else cells).append(cell)
+        unpatched = next((record for record in self.records.values() if record.settings.extension.is_unpatched), None)
+        record = NeedleRecord(
+            key=self.key(run[0]),
+            model=session.backend.info,
+            text=session.text,
+            run=how_it_ran,
+            settings=settings,
+            metrics=_metrics(settings, cells, controls, unpatched),
+            cells=cells,
+            controls=controls,
+        )
+        return [with_effective_length(record, found_at(unpatched or record, settings.ctx[0])) if controls else record]
+
+    def requests(self, question: Question, settings: NeedleSettings) -> list[GenerateRequest]:
+        """The first gets the reply. The others only score another alias of the answer."""
+        most, thinking = settings.max_new_tokens, None
+        if settings.think:
+            closed = partial(
+                self.replies.closed_thought, question.sample.opening.lstrip(), reply_tokens(0, settings.think)
+            )
+            thinking = Thinking(settings.think, self.replies.thought_is_over, closed)
+        first, *others = {answer[:most].tobytes(): answer[:most] for answer in question.answer_ids}.values()
+        is_settled = partial(self._is_settled, question)
+        request = GenerateRequest(question.ids, len(question.ids) - 1, first, is_settled, most, thinking)
+        return [request, *(replace(request, targets=alias, max_new_tokens=0) for alias in others)]
+
+    def _is_settled(self, question: Question, ids: list[int]) -> bool:
+        text, has_ended = self.replies.read(ids)
+        with self._task.explaining_failures():
+            return has_ended or self._task.is_settled(question.sample, text)
+
+    def _trial(self, question: Question, replies: list[Reply], settings: NeedleSettings) -> Trial:
+        ids, thought = replies[0].ids.tolist(), replies[0].thought.tolist()
+        text = self.replies.read(ids)[0]
+        with self._task.explaining_failures():
+            score, is_right = float(self._task.grade(question.sample, text)), self._task.is_right(question.sample, text)
+        if not 0 <= score <= 1:
+            raise EvalkitError(f"{settings.task} gave a reply the grade {score}. Grades go from 0 to 1.")
+        return Trial(
+            expected=list(question.sample.references),
+            answer=text,
+            # A reply that ran out of room is right if what it has said is, and otherwise cut off rather than wrong.
+            outcome="right" if is_right else "wrong" if self._is_settled(question, ids) else "cut off",
+            answer_loss=round(min(float(reply.losses.sum(dtype=float)) for reply in replies), 5),
+            score=score,
+            ruler_score=score if settings.ruler_match else None,
+            thought=self.replies.thought_text(thought) if thought else None,
+            thought_was_cut=bool(thought) and not self.replies.thought_is_over(thought),
+        )
+
+
+def _cell(ctx: int, depth: float | None, trials: list[Trial]) -> Cell:
+    right, loss = sum(trial.outcome == "right" for trial in trials), fmean(trial.answer_loss for trial in trials)
+    interval = wilson_interval(right, len(trials))
+    return Cell(ctx=ctx, depth=depth, accuracy=right / len(trials), interval=interval, answer_loss=loss, trials=trials)
+
+
+def _metrics(
+    settings: NeedleSettings, cells: list[Cell], controls: list[Cell], unpatched: NeedleRecord | None
+) -> NeedleMetrics:
+    by_ctx = {ctx: fmean(cell.accuracy for cell in cells if cell.ctx == ctx) for ctx in settings.ctx}
+    baseline = (unpatched.metrics.accuracy_by_ctx if unpatched else by_ctx)[settings.ctx[0]] if controls else None
+    trials = [trial for cell in cells for trial in cell.trials]
+    score = fmean(trial.score or 0 for trial in trials)
+    return NeedleMetrics(
+        accuracy=fmean(cell.accuracy for cell in cells),
+        accuracy_by_ctx=by_ctx,
+        control_accuracy=fmean(cell.accuracy for cell in controls) if controls else None,
+        baseline_accuracy=baseline,
+        effective_ctx=None,
+        cut_off=sum(trial.outcome == "cut off" for trial in trials),
+        score=score,
+        ruler_score=100 * score if settings.ruler_match else None,
+    )

@@ -1,1 +1,0 @@
-"""Needle-in-a-haystack probes."""

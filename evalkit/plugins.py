@@ -1,0 +1,113 @@
+"""What methods and tasks have in common: settings that a command line can give, and a name that a record can keep."""
+
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from difflib import get_close_matches
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from evalkit import usercode
+from evalkit.errors import EvalkitError
+from evalkit.records.privacy import WITHHELD, public_argument
+from evalkit.records.schema import Extension, digest
+
+
+class Plugin(BaseModel):
+    """A method or a task. Its fields are its settings, as `group` is in `--extend self-extend:group=8`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    name: ClassVar[str] = ""  # A built-in one is chosen by it. For a user's, it is the default label.
+    label: Annotated[str, Field(pattern=r"^[^,\x00-\x1f]{1,60}$")] | None = None  # What tables and plots call it.
+    _reference: str | None = None  # `file.py:name`, if it was loaded from a user's file.
+
+    @property
+    def is_users(self) -> bool:
+        """Users' code can change in ways that no hash shows, so its results are never reused."""
+        return self._reference is not None or not type(self).__module__.startswith("evalkit.")
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name != "label" and value is not None}
+
+    def with_settings(self, **settings: Any) -> Self:
+        return self.model_copy(update=settings)
+
+    def describe(self) -> Extension:
+        """As a record names it. Records get published, so it has no folder and no setting that may be a secret."""
+        kind, settings = type(self), self.settings()
+        if not self.is_users:
+            return Extension(method=self.name, **settings)
+        withheld = {name: repr(value) for name, value in settings.items() if not self._is_harmless(name, value)}
+        code = usercode.code_hash(self._reference) if self._reference else usercode.class_hash(kind)
+        return Extension(
+            method=usercode.without_folders(self._reference) if self._reference else kind.__name__,
+            code=digest(code, withheld) if withheld else code,  # Rows that differ only in these must stay apart.
+            settings=settings | dict.fromkeys(withheld, WITHHELD) or None,
+            label=self.label or vars(kind).get("name"),
+        )
+
+    def _is_harmless(self, name: str, value: Any) -> bool:
+        field = type(self).model_fields.get(name)
+        is_choice = field is not None and get_origin(field.annotation) is Literal
+        return isinstance(value, int | float | str) and (
+            is_choice or WITHHELD not in public_argument(f"{name}={value}")
+        )
+
+    def explaining_failures(self) -> AbstractContextManager[None]:
+        """Put it round each call into the plugin, so that an error in a user's code becomes one message."""
+        return usercode.explained(self._reference or type(self).__name__) if self.is_users else nullcontext()
+
+    @classmethod
+    def from_text(cls, listed: str, flag: str, reference: str | None = None) -> Self:
+        """`listed` is settings as a command line has them: `group=8,window=1k`. `flag` names them in messages."""
+        takes = [name for name in cls.model_fields if reference or name != "label"]
+        settings: dict[str, str] = {}
+        for item in listed.split(",") if listed else []:
+            name, equals, value = (part.strip() for part in item.partition("="))
+            if not equals or name in settings or not (name in takes or cls.model_config["extra"] == "allow"):
+                raise EvalkitError(f"{item!r} does not fit {flag}, which takes {', '.join(takes) or 'no settings'}.")
+            settings[name] = value
+        try:
+            plugin = cls.model_validate(settings)
+        except ValidationError as invalid:
+            fault = invalid.errors()[0]
+            reason = str(fault.get("ctx", {}).get("error", fault["msg"])).rstrip(".")
+            raise EvalkitError(f"{flag}, {'.'.join(map(str, fault['loc'])) or 'settings'}: {reason}.") from invalid
+        plugin._reference = reference
+        return plugin
+
+
+AnyPlugin = TypeVar("AnyPlugin", bound=Plugin)
+
+
+def choose(
+    given: object,
+    flag: str,
+    base: type[AnyPlugin],
+    built_in: Mapping[str, type[AnyPlugin]],
+    for_functions: Any = None,
+) -> AnyPlugin:
+    """The plugin that a flag names: `NAME[:SETTINGS]` or `file.py:Class[:SETTINGS]`, or in Python the object itself.
+
+    `for_functions` makes a plugin's class from a plain function, where the flag takes those too.
+    """
+    if isinstance(given, base):
+        return given
+    if not isinstance(given, str):
+        raise EvalkitError(f"{flag} takes a name or an evalkit.{base.__name__}, not a {type(given).__name__}.")
+    if parts := re.fullmatch(r"(.*?\.py:[^:]*)(?::(.*))?", given, re.DOTALL):
+        found: Any = usercode.load_function(parts[1])
+        if not isinstance(found, type) and for_functions:
+            found = for_functions(found)
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise EvalkitError(f"{parts[1]} is no subclass of evalkit.{base.__name__}, which {flag} needs.")
+        with usercode.explained(parts[1]):
+            return found.from_text(parts[2] or "", f"{flag} {parts[1]}", parts[1])
+    name, _, listed = given.strip().lower().partition(":")
+    if name not in built_in:
+        close = get_close_matches(name, built_in, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"Choose {', '.join(built_in)} or a file of your own."
+        raise EvalkitError(f"Unknown {base.__name__.lower()} {given!r}. {hint}")
+    return built_in[name].from_text(listed, f"{flag} {name}")

@@ -1,0 +1,110 @@
+"""Stored records for a notebook: `evalkit.load` reads them, and `evalkit.table` lays them out."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args, overload
+
+from evalkit.errors import EvalkitError
+from evalkit.outdated import why_outdated
+from evalkit.records.comparison import pieces
+from evalkit.records.schema import CompareRecord, ConceptRecord, CurveRecord, NeedleRecord, Record, ScoreRecord
+from evalkit.records.statistics import Resampled
+from evalkit.records.store import Store, read_record
+from evalkit.report import describe
+from evalkit.suite.lock import Lock
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Kind = Literal["score", "curve", "needle", "compare", "concepts"]
+
+
+@overload
+def load(path: str | Path = ..., *, kind: None = ...) -> list[Record]: ...
+@overload
+def load(path: str | Path = ..., *, kind: Literal["score"]) -> list[ScoreRecord]: ...
+@overload
+def load(path: str | Path = ..., *, kind: Literal["curve"]) -> list[CurveRecord]: ...
+@overload
+def load(path: str | Path = ..., *, kind: Literal["needle"]) -> list[NeedleRecord]: ...
+@overload
+def load(path: str | Path = ..., *, kind: Literal["compare"]) -> list[CompareRecord]: ...
+@overload
+def load(path: str | Path = ..., *, kind: Literal["concepts"]) -> list[ConceptRecord]: ...
+def load(path: str | Path = "results", *, kind: Kind | None = None) -> list[Any]:
+    """A list of the records in a folder, or of the one in a file. `kind` keeps those of one command.
+
+    They have their private parts, if those are on this machine. As in the tables, a folder's records of weights or
+    texts that its suite has since replaced are left out.
+    """
+    path = Path(path).expanduser()
+    if kind not in (None, *get_args(Kind)):
+        raise EvalkitError(f"There are no records of the kind {kind!r}. Choose {', '.join(get_args(Kind))}.")
+    if path.is_dir():
+        store, superseded = Store(path), Lock.read(path).superseded
+        found = [record for record in store.records() if record.key not in superseded]
+    else:
+        store, found = Store(path.parent), [read_record(path)]
+    return [store.whole(record) for record in found if kind in (None, record.kind)]
+
+
+def table(records: Record | Iterable[Record] | str | Path = "results") -> "pd.DataFrame":
+    """A tidy DataFrame: a row for each score, point of a curve, needle cell, side of a comparison or concept model.
+
+    It takes records, or what `load` takes. `docs/python.md` lists the columns.
+    """
+    import pandas as pd
+
+    given: list[Any] = (
+        load(records) if isinstance(records, str | Path) else [records] if hasattr(records, "kind") else [*records]
+    )
+    if not all(isinstance(record, get_args(get_args(Record)[0])) for record in given):
+        raise EvalkitError("`table` takes records, or a folder of them. For a comparison's, use `evalkit.load`.")
+    names = describe.display_names(given)
+    rows = [
+        {"kind": record.kind, "model": names[describe.identity(record.model)], "text": record.text.label}
+        | row
+        | {"outdated": why_outdated(record), "key": record.key}
+        for record in given
+        for row in _rows(record)
+    ]
+    columns = dict.fromkeys(name for row in rows for name in row if name not in ("outdated", "key"))
+    return pd.DataFrame(rows, columns=[*(columns or ["kind", "model", "text"]), "outdated", "key"])
+
+
+def _rows(record: Record) -> Iterator[dict[str, Any]]:
+    if isinstance(record, ScoreRecord):
+        (sums,) = pieces([record])
+        margin = Resampled(sums.nats, sums.bytes).estimate().margin if any(sums.bytes) else None
+        in_bits = {"bits_per_byte_margin": margin and margin / math.log(2)}
+        yield _windows(record.settings) | {"text": record.text_label} | record.metrics.model_dump() | in_bits
+    elif isinstance(record, CurveRecord):
+        for point in record.points:
+            loss = {"loss": point.loss.value, "loss_margin": point.loss.margin}
+            gain = {"gain": point.gain.value, "gain_margin": point.gain.margin, "long_ppl": point.long_ppl}
+            yield _set_up(record.settings) | {"ctx": point.ctx} | loss | gain
+    elif isinstance(record, NeedleRecord):
+        for is_control, cell in [*((False, c) for c in record.cells), *((True, c) for c in record.controls)]:
+            place = {"ctx": cell.ctx, "task": record.settings.task_title, "depth": cell.depth, "control": is_control}
+            grades = [trial.ruler_score if trial.score is None else trial.score for trial in cell.trials]
+            score = cell.accuracy if None in grades else sum(grade or 0 for grade in grades) / len(grades)
+            found = {"accuracy": cell.accuracy, "accuracy_low": cell.interval[0], "accuracy_high": cell.interval[1]}
+            found |= {"score": score, "answer_loss": cell.answer_loss, "trials": len(cell.trials)}
+            yield _set_up(record.settings) | place | found
+    elif isinstance(record, CompareRecord):
+        for name, side in (("A", record.comparison.first), ("B", record.comparison.second)):
+            metrics = {"side": name, "loss": side.loss, "bits_per_byte": side.bits_per_byte}
+            yield {"model": side.name} | _windows(side.settings) | metrics
+    else:
+        yield {"ctx": record.settings.ctx, "stride": record.settings.stride} | record.metrics.model_dump()
+
+
+def _set_up(settings: Any) -> dict[str, Any]:
+    method = settings.extension.title + (f" ({settings.extension.code[:6]})" if settings.extension.code else "")
+    return {"method": method, "dtype": settings.dtype, "bos": settings.bos}
+
+
+def _windows(settings: Any) -> dict[str, Any]:
+    protocol = settings.protocol if settings.window else "whole documents"
+    return _set_up(settings) | {"protocol": protocol, "ctx": settings.window, "stride": settings.stride}

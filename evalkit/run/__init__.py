@@ -1,0 +1,1 @@
+"""Running a measure: its one lifecycle, and the runner that resumes work and shares it among ranks."""

@@ -1,0 +1,111 @@
+"""One model on one text: its back end, its stored records and its unfinished work."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from evalkit.backends.choose import open_backend
+from evalkit.backends.interface import Capability, SetUp, Workload
+from evalkit.corpus.documents import Corpus
+from evalkit.errors import EvalkitError
+from evalkit.methods import Method
+from evalkit.options import OF_ONE_MODEL, MeasureOptions
+from evalkit.records.privacy import AnyRecord, is_withheld
+from evalkit.records.schema import SCORING_VERSION, Settings, TextInfo, digest
+from evalkit.records.store import LOCAL, Store
+from evalkit.run import ranks
+from evalkit.run.journal import Journal
+from evalkit.run.progress import Progress
+from evalkit.run.runner import Runner
+
+log = logging.getLogger(__name__)
+
+_JOURNAL = "journal.sqlite"
+
+
+class Session:
+    def __init__(self, model: Any, tokenizer: Any, options: MeasureOptions, corpus: Corpus) -> None:
+        self.options, self.corpus, self.text = options, corpus, TextInfo.of(corpus)
+        store = Store(options.out.expanduser()) if options.out else None
+        self.backend = open_backend(model, tokenizer, options, store)
+        self.ranks = ranks.join() if self.backend.spans_ranks else ranks.Ranks()
+        self.store = store if self.ranks.leads else None
+        self.has_public_text = corpus.origin == "built in"
+        self.runs_users_code = False  # In something other than the model and its method, such as the task.
+        self.companions: list[Session] = []  # Other models that its records depend on.
+
+    def for_other_model(self, model: str) -> "Session":
+        """The same text, budget and folder, without the options that describe this model."""
+        own = (*OF_ONE_MODEL, "tokenizer", "bos")
+        options = self.options.model_copy(update={name: MeasureOptions.model_fields[name].default for name in own})
+        self.companions.append(other := Session(model, None, options, self.corpus))
+        return other
+
+    def set_up(self, method: Method, ctx: int) -> SetUp[Settings]:
+        return self.backend.set_up(self.options, method, ctx)
+
+    def workload(self, set_up: SetUp[Any], longest: int, host_bytes: int, *needs: Capability) -> Workload:
+        return Workload(set_up, frozenset(needs or [Capability.SCORE]), longest, self.options.memory, host_bytes)
+
+    def can_reuse(self, method: Method) -> bool:
+        is_reproducible = all(session.backend.is_reproducible for session in (self, *self.companions))
+        return is_reproducible and not (method.is_users or self.runs_users_code)
+
+    def stored(self, key: str, method: Method, renamed: Callable[[Any], dict[str, Any]]) -> Any:
+        """The record with this key, if it is there and can be trusted."""
+        if len(set(self.ranks.gather(key))) > 1:
+            raise EvalkitError("The ranks do not have the same model, text and options. Give each the same.")
+        may_reuse, info = self.can_reuse(method) and not self.options.force, self.backend.info
+        if not (record := self.ranks.from_leader(self.store.find(key) if self.store and may_reuse else None)):
+            return None
+        for session in (self, *self.companions):
+            if fault := session.backend.why_outdated(record, self.corpus):
+                log.info("The stored record of %s is outdated: %s. Measuring again.", info.name, fault)
+                return None
+        if self.options.publish_text and is_withheld(record):
+            log.info("The stored record of %s has lost its text. Measuring again.", info.name)
+            return None
+        log.info("Using the stored record of %s; --force measures again.", info.name)
+        # It may be of the same content by another name, or of an older version whose faults it is free of.
+        model = info.model_copy(update={"asked_revision": record.model.asked_revision})
+        names = {"model": model, "text": self.text, "scoring_version": SCORING_VERSION}
+        current = record.model_copy(update=names | renamed(record))
+        if self.store and not (current == record and self.store.has(current, self._quotes_text)):
+            with suppress(OSError):  # A read-only folder still answers.
+                self.save(current, method)
+        return current
+
+    @property
+    def _quotes_text(self) -> bool:
+        return self.has_public_text or self.options.publish_text
+
+    def save(self, record: AnyRecord, method: Method) -> AnyRecord:
+        """Returns it as it was stored."""
+        if self.store:
+            record = record if self.can_reuse(method) else self.store.beside_earlier(record)
+            self.store.save(record, self._quotes_text)
+        return record
+
+    @contextmanager
+    def running(self, workload: Workload, scope: list[str]) -> Iterator[Runner]:
+        """Load the model, and yield a runner. The journal keeps its work under `scope` until `forget_work`."""
+        path = self.store.local(_JOURNAL) if self.store else None
+        journal = Journal(path if self.can_reuse(workload.set_up.method) else None, digest(SCORING_VERSION, scope))
+        extension = workload.set_up.settings.extension
+        label = self.backend.info.name + ("" if extension.is_unpatched else f", {extension.title}")
+        try:
+            with self.backend.load(workload), Progress(label, self.options.progress and self.ranks.leads) as progress:
+                yield Runner(self.backend, journal, self.ranks, progress, self._require_unchanged)
+        except Exception:
+            self._require_unchanged()  # A file that is being written breaks in many ways, and that is the cause.
+            raise
+
+    def forget_work(self, scope: list[str]) -> None:
+        if self.store:
+            with suppress(EvalkitError):  # The result stands, whatever state the journal is in.
+                Journal(self.store.folder / LOCAL / _JOURNAL, digest(SCORING_VERSION, scope)).clear()
+
+    def _require_unchanged(self) -> None:
+        for session in (self, *self.companions):
+            session.backend.require_unchanged()

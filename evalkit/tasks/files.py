@@ -1,0 +1,167 @@
+"""Tasks from a file: a user's own needles, or ready-made samples in RULER's format."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from evalkit.corpus.documents import Corpus
+from evalkit.corpus.sources import BUILT_IN
+from evalkit.corpus.tables import read_rows
+from evalkit.errors import EvalkitError
+from evalkit.options import NeedleOptions
+from evalkit.tasks.draws import Draws
+from evalkit.tasks.grading import NUMBER, canonical, names_whole_words, whole_words
+from evalkit.tasks.interface import Cell, Layout, ReadyTask, Sample, Task
+from evalkit.tasks.needles import NeedleTask, Puzzle
+
+_PLACEHOLDER = "{answer}"
+_DEFAULT_ENCODING = NeedleOptions.model_fields["encoding"].default
+# How many tokens RULER lets each family of tasks generate.
+_RULER_TOKENS = {"vt": 30, "cwe": 120, "fwe": 50, "qa": 32, "niah": 128}
+_RULER_FOLDER = re.compile(rf"({'|'.join(_RULER_TOKENS)})(_single|_multi(key|value|query))?(_[0-9]+)?")
+_ANSWER_TOKENS, _SPARE_TOKENS = 48, 16
+
+
+def task_from_file(path: Path, options: NeedleOptions) -> Task:
+    if (first := next(_rows(path, options.encoding), None)) is None:
+        raise EvalkitError(f"{path.name} has no rows. Each needs a needle, a question and an answer.")
+    if {"input", "outputs"} <= first.keys():
+        return RulerSamples(path=path, encoding=options.encoding, asked_rule=options.ruler_match)
+    return OwnNeedles(path=path, encoding=options.encoding)
+
+
+def _rows(path: Path, encoding: str) -> Iterator[dict[str, Any]]:
+    """Read afresh each time: RULER's samples for long contexts fill hundreds of megabytes."""
+    for row in read_rows(path, ("needle", "input"), encoding):
+        yield {str(name).strip().lower(): value for name, value in row.items()}
+
+
+class _FileTask(Task):
+    path: Path
+    encoding: str
+
+    @property
+    def is_public(self) -> bool:
+        return False
+
+    def identity(self) -> dict[str, Any]:
+        return {"task": self.path.name, "task_sha256": self._sha256}
+
+    @cached_property
+    def _sha256(self) -> str:
+        """The `digest` of all rows as one JSON string, taken a row at a time."""
+        hasher = hashlib.sha256(b'["[')
+        for number, row in enumerate(_rows(self.path, self.encoding)):
+            text = (", " if number else "") + json.dumps(row, sort_keys=True, default=str)
+            hasher.update(json.dumps(text)[1:-1].encode())
+        hasher.update(b']"]')
+        return hasher.hexdigest()[:16]
+
+    def open_text(self, options: NeedleOptions) -> Corpus:
+        """`--encoding` is this file's, and also that of any haystack which is read from the user's files."""
+        has_no_other_file = not options.data or options.data in BUILT_IN
+        corpus = super().open_text(
+            options.model_copy(update={"encoding": _DEFAULT_ENCODING} if has_no_other_file else {})
+        )
+        return replace(corpus, encoding=None if self.encoding == _DEFAULT_ENCODING else self.encoding)
+
+
+class RulerSamples(_FileTask, ReadyTask):
+    """RULER's rule looks for each output anywhere in the reply. The accuracy is stricter: it wants whole words."""
+
+    uses_template = False  # RULER's generators can put a template in themselves.
+    asked_rule: str | None
+
+    @cached_property
+    def _family(self) -> str:
+        words = re.split(r"[^a-z]+", f"{self.path.resolve().parent.name} {self.path.name}".lower())
+        return next((family for family in _RULER_TOKENS if family in words), "niah")
+
+    @property
+    def _rule(self) -> str:
+        return self.asked_rule or ("part" if self._family == "qa" else "all")
+
+    def identity(self) -> dict[str, Any]:
+        """RULER names every file alike, and its folder after the task. Any other folder's name may be private."""
+        folder = self.path.resolve().parent.name
+        return super().identity() | ({"task": f"{folder}/{self.path.name}"} if _RULER_FOLDER.fullmatch(folder) else {})
+
+    def layout(self, options: NeedleOptions, corpus: Corpus, cell: Callable[[], Cell]) -> Layout:
+        new_tokens = options.max_new_tokens or _RULER_TOKENS[self._family]
+        return super().layout(options, corpus, cell)._replace(max_new_tokens=new_tokens, ruler_match=self._rule)
+
+    def read(self) -> Iterator[Sample]:
+        for number, row in enumerate(_rows(self.path, self.encoding), 1):
+            answers = row.get("outputs")
+            if not isinstance(row.get("input"), str) or not isinstance(answers, list) or not all(answers or [""]):
+                raise EvalkitError(f"{self.path.name}, row {number} needs an input and a list of outputs.")
+            opening = str(row.get("answer_prefix") or "")
+            yield Sample(row["input"], tuple(map(str, answers)), opening, are_aliases=self._rule == "part")
+
+    def samples(self, cell: Cell) -> Iterator[Sample]:
+        framer = cell.builder.framer
+        marks = [mark for mark in framer.tokenizer.special_tokens().values() if mark in framer.before]
+        for sample in self.read():
+            if mark := next((mark for mark in marks if mark in sample.prompt), None):
+                raise EvalkitError(f"The samples hold a chat template already: they have {mark}. Leave out --chat.")
+            yield sample
+
+    def grade(self, sample: Sample, reply: str) -> float:
+        found = [answer.lower() in reply.lower() for answer in sample.references]
+        return float(any(found)) if sample.are_aliases else sum(found) / len(found)
+
+    def is_right(self, sample: Sample, reply: str) -> bool:
+        return (any if sample.are_aliases else all)(names_whole_words(reply, sample.references, finished=True))
+
+    def is_settled(self, sample: Sample, reply: str) -> bool:
+        return (any if sample.are_aliases else all)(names_whole_words(reply, sample.references, finished=False))
+
+
+class OwnNeedles(_FileTask, NeedleTask):
+    """A row for each trial. Rows whose answers are all drawn take turns, for any number of trials."""
+
+    @cached_property
+    def _table(self) -> list[dict[str, str]]:
+        return [self._checked(number, row) for number, row in enumerate(_rows(self.path, self.encoding), 1)]
+
+    @cached_property
+    def _fixed_answers(self) -> list[str]:
+        return [row["answer"] for row in self._table if _PLACEHOLDER not in row["needle"]]
+
+    def layout(self, options: NeedleOptions, corpus: Corpus, cell: Callable[[], Cell]) -> Layout:
+        layout, rows = super().layout(options, corpus, cell), len(self._table)
+        if self._fixed_answers and (options.trials or 0) > rows:
+            raise EvalkitError(
+                f"The file has {rows} needles, too few for {options.trials} different trials. "
+                "Add rows, or write {answer} in the needles to have answers drawn."
+            )
+        # In a script that the tokenizer hardly knows, each byte is a token.
+        longest = max((len(answer.encode()) for answer in self._fixed_answers if not answer.isascii()), default=0)
+        new_tokens = options.max_new_tokens or max(_ANSWER_TOKENS, longest + _SPARE_TOKENS)
+        trials = options.trials or (rows if self._fixed_answers else layout.trials)
+        return layout._replace(trials=trials, max_new_tokens=new_tokens)
+
+    def puzzle(self, draws: Draws) -> Puzzle:
+        row, fixed = self._table[draws.trial % len(self._table)], self._fixed_answers
+        answer = draws.number() if _PLACEHOLDER in row["needle"] else row["answer"]
+        # The other rows' answers are the wrong candidates.
+        candidates = whole_words(fixed) + f"|{NUMBER}" * answer.isdigit() if answer in fixed else NUMBER
+        needle = row["needle"].replace(_PLACEHOLDER, answer)
+        given = "\n".join([needle, row["question"], row["opening"]])
+        return Puzzle((needle,), row["question"], row["opening"] or "Answer:", (answer,), candidates, given=given)
+
+    def _checked(self, number: int, given: dict[str, Any]) -> dict[str, str]:
+        fields = ("needle", "question", "answer", "opening")
+        row = {name: "" if given.get(name) is None else str(given[name]).strip() for name in fields}
+        place = f"{self.path.name}, row {number}"
+        drawn = _PLACEHOLDER in row["needle"]
+        if lacking := [name for name in fields[: 2 if drawn else 3] if not row[name]]:
+            raise EvalkitError(f"{place} has no {lacking[0]}. Each row needs a needle, a question and an answer.")
+        if not drawn and not re.search(whole_words([row["answer"]]), canonical(row["needle"])):
+            raise EvalkitError(f"{place}: the answer {row['answer']!r} is not in the needle. Put it there.")
+        return row

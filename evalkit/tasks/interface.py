@@ -1,0 +1,134 @@
+"""What a task is: it makes samples, and grades a reply from 0 to 1. `docs/extending.md` shows how to write one."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic.dataclasses import dataclass
+
+from evalkit.corpus.documents import Corpus, Message
+from evalkit.errors import EvalkitError
+from evalkit.options import NeedleOptions
+from evalkit.plugins import Plugin
+from evalkit.tasks import haystack
+from evalkit.tasks.draws import Draws
+from evalkit.tasks.prompts import PromptBuilder
+
+_DEFAULT_TRIALS = 10
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str | tuple[Message, ...]  # A text, or a chat that ends with the user's message.
+    references: tuple[str, ...]  # The parts of the right answer. Their loss is measured too.
+    opening: str = ""  # The answer's first words. Without a chat template they follow the prompt directly.
+    are_aliases: bool = False  # Any one of the references is a whole answer.
+    evidence: str = ""  # The sentence of the prompt that holds the answer. It shows whether a space comes before it.
+    details: Any = None  # Whatever else `grade` needs.
+
+
+class Cell:
+    """What samples are wanted for: one length, and for needles one depth."""
+
+    def __init__(self, ctx: int, depth: float | None, seed: int, builder: PromptBuilder) -> None:
+        self.ctx, self.depth, self.builder = ctx, depth, builder
+        self.haystack = builder.haystack  # Filler: generated text or `--data`, at 12 characters for each token.
+        self.draws = Draws(seed, self.haystack)  # The same in every cell, so that trials are paired.
+
+    def tokens(self, sample: Sample) -> int:
+        """The length of its prompt as the model will read it, with any template and BOS."""
+        return len(self.builder.framer.frame(sample.prompt, sample.opening).ids)
+
+
+class Task(Plugin):
+    """A subclass writes `samples` and `grade`. Its prompts must have from 80% to 100% of `cell.ctx` tokens."""
+
+    max_new_tokens: ClassVar[int] = 24
+    uses_template: ClassVar[bool] = True  # Under `--chat auto`, if the tokenizer has one.
+    has_depths: ClassVar[bool] = False  # Its cells are crossed with `--depths`, and with a control whose depth is None.
+
+    @abstractmethod
+    def samples(self, cell: Cell) -> Iterator[Sample]:
+        """It may go on without end: evalkit takes as many as there are trials."""
+
+    @abstractmethod
+    def grade(self, sample: Sample, reply: str) -> float:
+        """From 0 to 1."""
+
+    def is_right(self, sample: Sample, reply: str) -> bool:
+        """Whether the reply counts towards the accuracy."""
+        return self.grade(sample, reply) == 1
+
+    def is_settled(self, sample: Sample, reply: str) -> bool:
+        """Whether more text could no longer change the grade, so that decoding can stop."""
+        return False
+
+    def filler(self, seed: int) -> Iterator[str]:
+        """Pieces of the haystack, without end, for when there is no `--data`."""
+        return haystack.village(seed)
+
+    @property
+    def is_public(self) -> bool:
+        """Whether a published record may quote its answers and the replies."""
+        return not self.is_users
+
+    def identity(self) -> dict[str, Any]:
+        """How a record's settings name it."""
+        described = self.describe()
+        return {
+            "task": str(described),
+            "task_sha256": described.code,
+            "task_label": described.label and described.title,
+        }
+
+    def open_text(self, options: NeedleOptions) -> Corpus:
+        """The text behind its prompts, whose hash goes into the record's key. Options that do nothing are refused."""
+        if not options.ctx:
+            raise EvalkitError("--ctx is needed: the prompt lengths, as in 2k,4k,8k.")
+        options.refuse(["ruler_match"], "without a file of RULER's samples")
+        options.refuse([] if self.has_depths else ["depths"], "for a task without needles")
+        return haystack.open_haystack(options, self.filler(options.seed))
+
+    def layout(self, options: NeedleOptions, corpus: Corpus, cell: Callable[[], Cell]) -> "Layout":
+        """`cell` makes one of no length, for a task that must count its samples' tokens."""
+        depths, trials = options.depths if self.has_depths else (), options.trials or _DEFAULT_TRIALS
+        return Layout(options.ctx or (), depths, trials, options.max_new_tokens or self.max_new_tokens)
+
+
+class Layout(NamedTuple):
+    """A task's grid, as a record's settings keep it."""
+
+    ctx: tuple[int, ...]
+    depths: tuple[float, ...]
+    trials: int
+    max_new_tokens: int
+    ruler_match: str | None = None
+
+
+class ReadyTask(Task):
+    """Samples that exist already, and so have lengths of their own. A subclass writes `read` and `grade`."""
+
+    @abstractmethod
+    def read(self) -> Iterator[Sample]:
+        """All the samples, and the same ones at each call."""
+
+    def samples(self, cell: Cell) -> Iterator[Sample]:
+        return self.read()
+
+    def open_text(self, options: NeedleOptions) -> Corpus:
+        options.refuse(["ctx", "data", "depths", "seed", "split", "limit", "field"], "for whole prompts")
+        options.refuse(["ruler_match", "encoding"] if self.is_users else [], "for a task of your own")
+
+        def texts() -> Iterator[str]:
+            return (str(sample.prompt) + sample.opening for sample in islice(self.read(), options.trials))
+
+        corpus = Corpus.survey(self.identity()["task"], None, None, texts)
+        if corpus.documents < (options.trials or 0):
+            raise EvalkitError(f"There are {corpus.documents} samples, too few for --trials {options.trials}.")
+        return replace(corpus, origin="path")
+
+    def layout(self, options: NeedleOptions, corpus: Corpus, cell: Callable[[], Cell]) -> Layout:
+        longest = max(map((counter := cell()).tokens, islice(self.samples(counter), corpus.documents)))
+        return Layout((longest,), (), corpus.documents, options.max_new_tokens or self.max_new_tokens)
