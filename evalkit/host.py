@@ -31,7 +31,7 @@ def trim_heap() -> None:
 
 
 class PassingMemory:
-    """Measures what some work holds only while it runs. The work calls `sample` as often as it likes."""
+    """Measures the memory that some work frees again when it ends. The work calls `sample` as often as it likes."""
 
     def __init__(self) -> None:
         self._highest, self._sampled = 0, 0.0
@@ -42,27 +42,26 @@ class PassingMemory:
 
     def read(self) -> int:
         """Call it once the work is over."""
-        before = resident_bytes()
+        highest = max(self._highest, resident_bytes())
         trim_heap()
-        after = resident_bytes()
-        return max(0, max(self._highest, before) - after)
+        return max(0, highest - resident_bytes())
 
 
 def tightest_limit(processes: int = 1) -> Limit:
-    """`processes` like this one share the machine and its control groups. A `ulimit` is each one's own."""
+    """Free memory and cgroup limits are divided among `processes`, but a `ulimit` applies to each on its own."""
     held = resident_bytes()
     shared = [Limit(psutil.virtual_memory().available + held, "free memory"), *cgroup_limits(held)]
     return min([*(Limit(size // processes, source) for size, source in shared), *ulimits()])
 
 
 def ulimits() -> Iterator[Limit]:
-    """They bound what is mapped, which is more than what is resident, so only the room that is left carries over."""
+    """A ulimit bounds mapped memory, not resident, so each limit is what is resident plus the room left under it."""
     process = psutil.Process()
     if hasattr(process, "rlimit"):  # Other systems do not enforce these.
-        now = process.memory_info()
-        for kind, used, flag in ((psutil.RLIMIT_AS, now.vms, "-v"), (psutil.RLIMIT_DATA, now.data, "-d")):
+        usage = process.memory_info()
+        for kind, used, flag in ((psutil.RLIMIT_AS, usage.vms, "-v"), (psutil.RLIMIT_DATA, usage.data, "-d")):
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                yield Limit(max(0, now.rss + limit - used), f"ulimit {flag}")
+                yield Limit(max(0, usage.rss + limit - used), f"ulimit {flag}")
 
 
 def ran_out(when: str) -> EvalkitError:
@@ -76,7 +75,7 @@ def ran_out(when: str) -> EvalkitError:
 
 
 def cgroup_limits(held: int, root: Path = Path("/")) -> Iterator[Limit]:
-    """Of this process's control group and each one above it, less what other processes hold there.
+    """The limits of this process's cgroup and its parents, less what others use there. `held` is this one's use.
 
     A container has its limit at the top. Slurm and systemd put theirs on a group some levels down.
     """

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from evalkit.errors import first_line
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 class HubError(Exception):
-    """The Hub did not give a file. `absent`: it has no such thing. `lacks_file`: it does have the repository."""
+    """The Hub did not give a file. `absent`: the file or its repository does not exist. `lacks_file`: just the file."""
 
     def __init__(self, reason: str, absent: bool = False, lacks_file: bool = False) -> None:
         super().__init__(reason)
@@ -30,7 +30,7 @@ def look_up(repo: str, filename: str, revision: str | None) -> HubError | None:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
-        get_hf_file_metadata(hf_hub_url(repo, filename, revision=revision), timeout=_PATIENCE_SECONDS)
+        get_hf_file_metadata(hf_hub_url(repo, filename, revision=revision), timeout=_TIMEOUT_SECONDS)
     except Exception as error:
         return _explained(error, filename, revision)
     return None

@@ -1,1 +1,1 @@
-"""Names and paths to documents. No torch."""
+"""Turns what `--data` names, such as a file, a folder or a Hub data set, into documents. Imports no torch."""

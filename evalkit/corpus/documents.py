@@ -16,15 +16,15 @@ from evalkit.units import MIB
 
 Ids = NDArray[np.int32]
 Message = dict[str, Any]
-# What a corpus's name is good for: it is the whole `--data`, of a text that anyone can have or of a Hub data set;
-# it is the end of a path or glob; or no command can name the text by it.
+# How a printed command can name the text again. For "built in" and "hub", the corpus's name is the whole `--data`.
+# For "path" it is only the end of the path or glob. An "unnamed" text, such as standard input, has no such name.
 Origin = Literal["built in", "hub", "path", "unnamed"]
 LARGEST_DOCUMENT = 32 * MIB
 _BYTES_A_DOCUMENT = 128  # Counted towards a chunk's size, because even the shortest document takes memory.
 
 
 class Page(str):
-    """A text that was tidied for the model, and remembers what it was."""
+    """A WikiText page as lm-eval detokenises it. `raw` is the original, whose words and bytes lm-eval counts."""
 
     raw: str
 
@@ -88,33 +88,35 @@ class Corpus:
     ) -> Self:
         """Read the text once, to learn its hash and size. Blank documents are dropped."""
 
-        def filled() -> Iterator[Named]:
-            named = (one if isinstance(one, Named) else Named(str(number), one) for number, one in enumerate(read(), 1))
-            return (one for one in named if len(its := one.document) and not (isinstance(its, str) and its.isspace()))
+        def non_blank() -> Iterator[Named]:
+            for number, item in enumerate(read(), 1):
+                named = item if isinstance(item, Named) else Named(str(number), item)
+                if len(named.document) and not (isinstance(named.document, str) and named.document.isspace()):
+                    yield named
 
-        documents, digest, memory = filled(), hashlib.sha256(), PassingMemory()
+        documents, digest, memory = non_blank(), hashlib.sha256(), PassingMemory()
         names, kinds, total, longest = [], set(), 0, 0
-        for its_name, document in islice(documents, limit):
+        for document_name, document in islice(documents, limit):
             memory.sample()
-            size = _absorb(digest, document, name)
-            names.append(its_name.encode(errors="replace").decode())
+            size = _hash_document(digest, document, name)
+            names.append(document_name.encode(errors="replace").decode())
             kinds.add(_KINDS.get(type(document), "text"))
             total, longest = total + size, max(longest, size)
         if not names:
             raise EvalkitError(f"{name} holds no text. Give --data something that does.")
 
-        def unchanged() -> Iterator[Document]:
-            again = hashlib.sha256()
-            for _, one in islice(filled(), len(names)):
-                _absorb(again, one, name)
-                yield one
-            if again.digest() != digest.digest():
+        def read_again() -> Iterator[Document]:
+            second_digest = hashlib.sha256()
+            for _, document in islice(non_blank(), len(names)):
+                _hash_document(second_digest, document, name)
+                yield document
+            if second_digest.digest() != digest.digest():
                 raise EvalkitError(f"{name} changed while it was being read. Run the command again.")
 
         cut = limit if _has_more(documents) else None
         del documents, document
         sizes = len(names), total, longest
-        return cls(name, split, cut, digest.hexdigest(), *sizes, unchanged, names, frozenset(kinds), memory.read())
+        return cls(name, split, cut, digest.hexdigest(), *sizes, read_again, names, frozenset(kinds), memory.read())
 
     @property
     def has_unscored_parts(self) -> bool:
@@ -160,7 +162,8 @@ def _has_more(documents: Iterator[Named]) -> bool:
         return True
 
 
-def _absorb(digest: "hashlib._Hash", document: Document, name: str) -> int:
+def _hash_document(digest: "hashlib._Hash", document: Document, name: str) -> int:
+    """Add the document to the hash, and return its size in bytes."""
     try:
         data = as_bytes(document)
     except UnicodeEncodeError as error:

@@ -22,16 +22,18 @@ _NEVER_TABLES = (".md", ".markdown", ".rst", *CODE_SUFFIXES)
 def read_file(
     path: Path, field: str | None, encoding: str, tidy_cells: bool = True, tidy_prose: bool = True
 ) -> Iterator[Named]:
-    """Tidy text has no byte-order mark, and newlines for line ends. A whole file's name is left empty."""
+    """The documents in a file. A text file is one document, with an empty name for the caller to fill in.
+
+    Tidying drops a byte-order mark and makes every line end a newline, in a table's cells or in a text file.
+    """
     columns, suffix = columns_named(field) if field else KNOWN_COLUMNS, format_suffix(path)
     if suffix in _OTHER_PROGRAMS:
         raise EvalkitError(f"{path.name} is a {suffix} file. Save its text as .txt, .csv or .jsonl first.")
     if suffix not in TABLE_SUFFIXES:
         with open_text(path, encoding, verbatim=not tidy_prose) as file:
             text = file.read(2**12)
-            suffix = (suffix not in _NEVER_TABLES and table_suffix_of(tidied(text), columns)) or (
-                ".csv" if field else ""
-            )
+            detected = None if suffix in _NEVER_TABLES else table_suffix_of(tidied(text), columns)
+            suffix = detected or (".csv" if field else "")
             text += "" if suffix else file.read(LARGEST_DOCUMENT)
         if not suffix:
             if len(text) > LARGEST_DOCUMENT:
@@ -58,7 +60,7 @@ def standard_input() -> Path:
 
 
 def spool(rows: Iterable[Row]) -> Path:
-    """A JSON Lines copy of rows that can be read only once. Of a picture or a date, only a stand-in is kept."""
+    """Copy a stream of rows to a file that can be read again. Values that JSON cannot hold become `false`."""
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl", dir=_scratch().name, delete=False) as file:
         file.writelines(json.dumps(row, default=lambda _: False) + "\n" for row in rows)
     return Path(file.name)

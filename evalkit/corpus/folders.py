@@ -41,7 +41,7 @@ def find_files(pattern: str) -> list[Path]:
     if not path.is_dir():
         matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
         return sorted((match for match in matches if not match.is_dir()), key=natural_order)
-    if shards := _listed(path / _SHARDS, "_data_files"):  # One split, as `save_to_disk` writes it.
+    if shards := _json_list(path / _SHARDS, "_data_files"):  # One split, as `save_to_disk` writes it.
         return [path / shard["filename"] for shard in shards]
     visible = list(_visible_files(path, set()))
     chosen = _choose(path, visible)
@@ -52,11 +52,11 @@ def find_files(pattern: str) -> list[Path]:
 
 
 def saved_splits(pattern: str) -> list[str]:
-    """Those of a folder that a `DatasetDict` was saved to. Each is a folder inside it."""
-    return _listed(Path(pattern).expanduser() / _SPLITS, "splits")
+    """The splits in a folder that `DatasetDict.save_to_disk` wrote, each a subfolder. Empty for any other path."""
+    return _json_list(Path(pattern).expanduser() / _SPLITS, "splits")
 
 
-def _listed(file: Path, name: str) -> list:
+def _json_list(file: Path, name: str) -> list:
     try:
         return list(json.loads(file.read_bytes())[name])
     except (OSError, ValueError, KeyError, TypeError):  # It is not the file that `datasets` writes under this name.
@@ -64,19 +64,22 @@ def _listed(file: Path, name: str) -> list:
 
 
 def _choose(folder: Path, files: list[Path]) -> list[Path]:
+    """The files that are a folder's text: its prose, code, tables or token ids, judged by their sizes."""
     prose, code, tables, ids = (
         [file for file in files if format_suffix(file) in suffixes]
         for suffixes in (PROSE_SUFFIXES, CODE_SUFFIXES, TABLE_SUFFIXES, TOKEN_SUFFIXES)
     )
-    if saved := next((file for file in files if file.name == _SHARDS and _listed(file, "_data_files")), None):
+    if saved := next((file for file in files if file.name == _SHARDS and _json_list(file, "_data_files")), None):
         raise EvalkitError(f"{saved.parent} is a data set from `save_to_disk`. Give --data that folder itself.")
-    prose_bytes, code_bytes, table_bytes = (sum(file.stat().st_size for file in its) for its in (prose, code, tables))
+    prose_bytes, code_bytes, table_bytes = (
+        sum(file.stat().st_size for file in group) for group in (prose, code, tables)
+    )
     has_code = code_bytes > _STRAY_CODE_SHARE * (prose_bytes + table_bytes)
     if has_code and code_bytes >= table_bytes:  # A repository, whose tables are settings and fixtures.
         return code + prose
     texts = code if has_code else prose
     if texts and tables:
-        globs = [f"'{folder / '**' / ('*' + ''.join(its[0].suffixes[-2:]))}'" for its in (texts, tables)]
+        globs = [f"'{folder / '**' / ('*' + ''.join(group[0].suffixes[-2:]))}'" for group in (texts, tables)]
         raise EvalkitError(
             f"{folder} holds both texts ({texts[0].name}) and tables ({tables[0].name}). "
             f"Choose with a glob: --data {' or '.join(globs)}."

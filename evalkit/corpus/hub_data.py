@@ -50,7 +50,7 @@ def stream_data_set(name: str, split: str | None, default_split: str) -> tuple[s
 
 def choose_split(name: str, splits: Collection[str], asked: str | None, default: str) -> str:
     preferred = (default, *(splits if len(splits) == 1 else ["validation"]))
-    split = asked or next((one for one in preferred if one in splits), default)
+    split = asked or next((candidate for candidate in preferred if candidate in splits), default)
     if split not in splits:
         raise EvalkitError(f"{name} has no split {split!r}. Give --split one of: {', '.join(splits)}.")
     return split

@@ -15,13 +15,13 @@ from evalkit.errors import EvalkitError
 
 _LONGEST_ROW = 4 * LARGEST_DOCUMENT  # In characters. Escapes can make a document three times as long.
 _READ_AHEAD = 2**16
-_NEAR_THE_END = 64  # A number or an escape this close to the end of what was read may go on.
+_NEAR_THE_END = 64  # A number or an escape this close to the end of the buffer may continue in the next read.
 _NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")
 _decode = json.JSONDecoder().raw_decode
 
 
 def json_lines(path: Path, encoding: str) -> Iterator[tuple[Any, str]]:
-    """Each line's value, and its place for a message."""
+    """Each line's value, with the file and line to name in an error message."""
     with open_text(path, encoding) as file:
         for number, line in enumerate(iter(partial(file.readline, _LONGEST_ROW), ""), 1):
             place = f"{path.name}, line {number}"
@@ -59,6 +59,8 @@ def json_values(path: Path, wanted: Sequence[str], encoding: str) -> Iterator[tu
 
 
 class _Member(NamedTuple):
+    """The shape of one value in the file's top-level object, found without keeping the value."""
+
     opening: str  # Its first character, which gives its type.
     length: int
     holds_objects: bool
@@ -81,11 +83,9 @@ def _rows_of_object(path: Path, encoding: str, members: dict[Any, _Member], want
                 _Member.read(scanner)
 
     folded = {name.casefold() for name in wanted}
-    is_one_row = any(member.opening == '"' and name.casefold() in folded for name, member in members.items())
-    is_one_row |= any(
-        its.opening == "[" and its.holds_objects and name in CHAT_COLUMNS for name, its in members.items()
-    )
     wrapped = [name for name, member in members.items() if member.opening == "[" and member.holds_objects]
+    has_text = any(member.opening == '"' and name.casefold() in folded for name, member in members.items())
+    is_one_row = has_text or any(name in CHAT_COLUMNS for name in wrapped)
     lengths = {member.length if member.opening in "[{" else None for member in members.values()}
     has_column = any(name.casefold() in folded and not member.holds_objects for name, member in members.items())
     if not is_one_row and not has_column and len(wrapped) == 1:
@@ -122,10 +122,11 @@ class _Scanner:
         return found[0]
 
     def expect(self, *marks: str) -> str:
-        if (mark := self.peek()) not in marks:
-            raise self._fault(f"expecting {' or '.join(repr(one) if one else 'the end' for one in marks)}", self._at)
-        self._at += len(mark)
-        return mark
+        if (found := self.peek()) not in marks:
+            expected = " or ".join(repr(mark) if mark else "the end" for mark in marks)
+            raise self._syntax_error(f"expecting {expected}", self._at)
+        self._at += len(found)
+        return found
 
     def value(self) -> Any:
         self.peek()
@@ -135,16 +136,16 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _NEAR_THE_END
                 if not (may_go_on and self._read_more()):
-                    raise self._fault(error.msg.lower().removesuffix(" at"), error.pos) from error
+                    raise self._syntax_error(error.msg.lower().removesuffix(" at"), error.pos) from error
             except (ValueError, RecursionError) as error:
-                raise self._fault("a value is too deep or too long", self._at) from error
+                raise self._syntax_error("a value is too deep or too long", self._at) from error
             else:
                 if end <= len(self._text) - _NEAR_THE_END or not self._read_more():
                     self._at = end
                     return value
 
     def entries(self) -> Iterator[str | None]:
-        """Stops before each value of the list or object that comes next, for the caller to read. Gives its name."""
+        """Step through the next list or object. Yields each key (None in a list); the caller reads its value."""
         closing = "]" if self.expect("[", "{") == "[" else "}"
         mark = self.expect(closing) if self.peek() == closing else ","
         while mark == ",":
@@ -157,12 +158,12 @@ class _Scanner:
             mark = self.expect(",", closing)
 
     def contents(self) -> Iterator[Any]:
-        """The values of the list or object that comes next; of anything else, itself."""
+        """Each value in the next list or object. If a string or a number comes next, just that."""
         for _ in self.entries() if self.peek() in ("[", "{") else [None]:
             yield self.value()
 
     def _read_more(self) -> bool:
-        """As much again as the value in hand has, so that decoding a long one again and again stays linear."""
+        """Double the unread text. A long value is decoded anew after each read, and doubling keeps that linear."""
         held = len(self._text) - self._at
         if held > _LONGEST_ROW:
             raise too_large(self._path.name)
@@ -171,7 +172,7 @@ class _Scanner:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 
-    def _fault(self, reason: str, at: int) -> EvalkitError:
+    def _syntax_error(self, reason: str, at: int) -> EvalkitError:
         if "\0" in self._text:
             return wrong_encoding(self._path, self._encoding)
         line = self._lines_before + self._text.count("\n", 0, at) + 1

@@ -10,14 +10,14 @@ _OPENING, _CLOSING = "([{\"'", ")]}\"'"
 
 
 def pages(lines: Iterable[str]) -> Iterator[Page]:
-    """Any line that looks like a top-level title starts one, two formulas in the test split among them."""
-    held: list[str] = []
+    """A page starts at any line that looks like a top-level title, as two formulas in the test split do."""
+    page_lines: list[str] = []
     for line in lines:
         if _HEADING.fullmatch(line):
-            yield _page("".join(held).removesuffix("\n"))
-            held = []
-        held.append(line)
-    yield _page("".join(held))
+            yield _page("".join(page_lines).removesuffix("\n"))
+            page_lines = []
+        page_lines.append(line)
+    yield _page("".join(page_lines))
 
 
 def _page(raw: str) -> Page:

@@ -1,4 +1,4 @@
-"""A row's chat, from the many forms that data sets use, in the one that chat templates take: OpenAI's."""
+"""Converts a row's chat from the many forms that data sets use to OpenAI's, which chat templates take."""
 
 import ast
 import json
@@ -25,7 +25,7 @@ _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\
 
 
 class RowError(Exception):
-    """What is wrong with a row, to follow its number in a message."""
+    """What is wrong with a row, worded to follow "row 3" in an error message."""
 
 
 def parsed(value: Any) -> Any:
@@ -38,7 +38,7 @@ def parsed(value: Any) -> Any:
 
 
 def holds_messages(value: Any) -> bool:
-    """Also in a cell that does not parse, which is then refused and not scored as text."""
+    """True even for a cell that starts like messages but does not parse, so that it is refused, not scored as text."""
     return isinstance(value, list) or (isinstance(value, str) and bool(_OPENS_MESSAGES.match(value)))
 
 
@@ -55,37 +55,33 @@ def text_of(column: str, tidy: Tidy, row: Row) -> str:
 
 
 def chat_of(column: str, tidy: Tidy, row: Row) -> Chat:
-    """The first or the last turn may stand in a column of its own."""
+    """The chat in `column`, joined with a prompt or a final reply that the row keeps in another column."""
     messages = _messages(row, column, tidy)
     if messages and messages[0]["role"] == "assistant" and row.get("prompt"):
         return pair_of("prompt", column, tidy, row)
     reply = next((name for name in ("completion", "response") if row.get(name)), None)
     if messages and messages[-1]["role"] != "assistant" and reply:
         return pair_of(column, reply, tidy, row)
-    return _with_extras(messages, row, tidy)
+    return _with_system_and_tools(messages, row, tidy)
 
 
 def pair_of(prompt: str, completion: str, tidy: Tidy, row: Row) -> Chat:
-    """Each of the two is a text or a list of messages. Only the completion is scored."""
+    """A chat from a prompt column and a completion column, each text or messages. Only the completion is scored."""
     asked, answered = (
         _messages(row, column, tidy)
         if holds_messages(cell(row, column))
         else [_message({"role": role, "content": text_of(column, str, row)}, tidy)]
         for column, role in ((prompt, "user"), (completion, "assistant"))
     )
-    if not holds_messages(row[prompt]):  # Alpaca's and Dolly's rows give what it is about in a third column.
-        about = (
-            text_of(name, tidy, row)
-            for name in ("input", "context")
-            if name not in (prompt, completion) and row.get(name)
-        )
-        asked[0]["content"] = "\n\n".join([asked[0]["content"], *about])
+    if not holds_messages(row[prompt]):  # Alpaca and Dolly keep the instruction's input in a third column.
+        inputs = [name for name in ("input", "context") if name not in (prompt, completion) and row.get(name)]
+        asked[0]["content"] = "\n\n".join([asked[0]["content"], *(text_of(name, tidy, row) for name in inputs)])
         asked = _history(row, tidy) + asked
-    if asked and asked[-1]["role"] == "user" and asked[-1] in answered:  # Preference sets repeat the prompt there.
+    if asked and asked[-1]["role"] == "user" and asked[-1] in answered:  # Preference sets repeat the prompt.
         asked, answered = answered[:-1], answered[-1:]
     unscored = [message | {"weight": 0} if message["role"] == "assistant" else message for message in asked]
     is_text = not holds_messages(row[prompt]) and not holds_messages(row[completion])
-    return replace(_with_extras(unscored + answered, row, tidy), is_text_pair=is_text)
+    return replace(_with_system_and_tools(unscored + answered, row, tidy), is_text_pair=is_text)
 
 
 def _history(row: Row, tidy: Tidy) -> list[Message]:
@@ -97,21 +93,20 @@ def _history(row: Row, tidy: Tidy) -> list[Message]:
     return [_message({"role": role, "content": content}, tidy) for role, content in turns]
 
 
-def _with_extras(messages: list[Message], row: Row, tidy: Tidy) -> Chat:
+def _with_system_and_tools(messages: list[Message], row: Row, tidy: Tidy) -> Chat:
     if row.get("image") or parsed(row.get("images")):
         raise RowError("has a picture, and only text can be scored")
     system = row.get("system") or row.get("system_prompt")
     if messages and messages[0]["role"] != "system" and isinstance(system, str) and system:
         messages = [{"role": "system", "content": tidy(system)}, *messages]
-    tools = _objects(row.get("tools")) or [
-        {"type": "function", "function": one} for one in _objects(row.get("functions"))
-    ]
+    functions = ({"type": "function", "function": function} for function in _objects(row.get("functions")))
+    tools = _objects(row.get("tools")) or list(functions)
     return Chat(messages, tools or None)
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
     value = parsed(value)
-    return value if isinstance(value, list) and all(isinstance(one, dict) for one in value) else []
+    return value if isinstance(value, list) and all(isinstance(item, dict) for item in value) else []
 
 
 def _messages(row: Row, column: str, tidy: Tidy) -> list[Message]:
@@ -119,8 +114,8 @@ def _messages(row: Row, column: str, tidy: Tidy) -> list[Message]:
     if given != _objects(given):
         raise RowError(f"has no list of messages in {column!r}")
     return [
-        _message({str(name).casefold(): value for name, value in one.items() if value is not None}, tidy)
-        for one in given
+        _message({str(name).casefold(): value for name, value in message.items() if value is not None}, tidy)
+        for message in given
     ]
 
 
@@ -130,7 +125,7 @@ def _message(given: dict[str, Any], tidy: Tidy) -> Message:
         raise RowError(f"has a message whose role is {role[:40]!r}, and not user, assistant, system or tool")
     texts = [given.pop(key) for key in _TEXT_KEYS if key in given]
     others = [key for key, value in given.items() if isinstance(value, str) and key not in _LABEL_KEYS + REASONING_KEYS]
-    if calls := _calls(given):
+    if calls := _pop_tool_calls(given):
         given["tool_calls"] = calls
     elif others and not texts:
         raise RowError(f"has a message without 'content'. If its text is in {others[0][:40]!r}, rename that")
@@ -151,17 +146,17 @@ def _joined(content: Any) -> str:
     return content
 
 
-def _calls(given: dict[str, Any]) -> list[dict[str, Any]]:
-    """Takes a message's calls to tools out of it. OpenAI keeps their arguments as JSON text; templates want objects."""
+def _pop_tool_calls(given: dict[str, Any]) -> list[dict[str, Any]]:
+    """Remove and return a message's tool calls. OpenAI keeps their arguments as JSON text; templates want objects."""
     calls, single = given.pop("tool_calls", None), given.pop("function_call", None)
     calls = parsed(calls) or ([{"function": single}] if single else [])
     if calls != _objects(calls) or not all(isinstance(call.get("function", {}), dict) for call in calls):
         raise RowError("has a call to a tool that is no object")
     calls = [call if "function" in call else {"function": call} for call in calls]
-    return [{"type": "function"} | call | {"function": _with_arguments(call["function"])} for call in calls]
+    return [{"type": "function"} | call | {"function": _with_parsed_arguments(call["function"])} for call in calls]
 
 
-def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:
+def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
     with suppress(TypeError, ValueError, RecursionError):  # They are an object already, or text that a model got wrong.
         return function | {"arguments": json.loads(function.get("arguments", "{}"))}
     return function

@@ -45,7 +45,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 @contextmanager
 def open_text(path: Path, encoding: str, verbatim: bool = False) -> Iterator[TextIO]:
-    """Every kind of line end reads as a newline, unless `verbatim`, which also keeps UTF-8's byte-order mark."""
+    """Line ends become newlines and a UTF-8 byte-order mark is dropped, unless `verbatim`."""
     codec, newline = (encoding.removesuffix("-sig"), "") if verbatim else (encoding, None)
     try:
         with open_bytes(path) as file, io.TextIOWrapper(file, codec, newline=newline) as text:

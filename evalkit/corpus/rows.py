@@ -13,6 +13,7 @@ from evalkit.corpus.messages import Row, RowError, Tidy, cell, chat_of, holds_me
 from evalkit.errors import EvalkitError
 
 log = logging.getLogger(__name__)
+_warn_once = cache(log.warning)  # A table is read several times in one run.
 
 TEXT_COLUMNS = ("text", "content", "document", "body", "article", "page")
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
@@ -29,7 +30,7 @@ def tidied(text: str) -> str:
 
 
 def documents_of(rows: Iterable[Row], field: str | None, place: str, tidy: bool = True) -> Iterator[Named]:
-    """Each row's document, named by its id or else its number. Which columns make it, the first row decides."""
+    """Each row's document, named by its id or else its number. The first row decides which columns are read."""
     read = None
     for number, row in enumerate(rows, 1):
         if not row:
@@ -40,9 +41,9 @@ def documents_of(rows: Iterable[Row], field: str | None, place: str, tidy: bool 
         read = read or _reader(folded, field, place, tidied if tidy else str)
         try:
             document = read(folded)
-        except RowError as fault:
+        except RowError as error:
             raise EvalkitError(
-                f"{place}, row {number} {fault}. Mend the row, or name another column with --field."
+                f"{place}, row {number} {error}. Mend the row, or name another column with --field."
             ) from None
         ids = (folded.get(column) for column in _NAME_COLUMNS)
         name = next((id for id in ids if isinstance(id, str | int) and id != ""), f"row {number}")
@@ -64,14 +65,14 @@ def _reader(row: Row, field: str | None, place: str, tidy: Tidy) -> Callable[[Ro
         return _reader_of(columns, row, tidy)
     texts = ["text"] if "text" in row else [name for name in row if name in TEXT_COLUMNS]
     chats = [[name] for name in CHAT_COLUMNS if holds_messages(row.get(name))]
-    others = [*chats, *(list(columns) for columns in (*_PAIRS, ["input_ids"]) if row.keys() >= set(columns))]
+    structured = [*chats, *(list(columns) for columns in (*_PAIRS, ["input_ids"]) if row.keys() >= set(columns))]
     if len(texts) == 1:
-        if others:
-            better = ",".join(others[0])
-            _note(f"{place} is scored as plain text, by its column {texts[0]!r}. It also has --field {better}.")
+        if structured:
+            better = ",".join(structured[0])
+            _warn_once(f"{place} is scored as plain text, by its column {texts[0]!r}. It also has --field {better}.")
         return partial(text_of, texts[0], tidy)
-    if others:
-        return _reader_of(others[0], row, tidy)
+    if structured:
+        return _reader_of(structured[0], row, tidy)
     strings = [name for name, value in row.items() if isinstance(value, str)]
     if len(strings) == 1 and not texts and not any(isinstance(value, list | dict | None) for value in row.values()):
         return _reader_of(strings, row, tidy)
@@ -90,12 +91,6 @@ def _reader_of(columns: list[str], first: Row, tidy: Tidy) -> Callable[[Row], Do
     return partial(chat_of if is_chat else text_of, column, tidy)
 
 
-@cache
-def _note(text: str) -> None:
-    """Once, though a table is read several times."""
-    log.warning(text)
-
-
 def _is_list_of(value: Any, *kinds: type) -> bool:
     return isinstance(value, list) and bool(value) and type(value[0]) in kinds
 
@@ -107,13 +102,13 @@ def _ids(column: str, row: Row) -> Document:
         for name in (column, "attention_mask", "labels", "completion_mask", "assistant_masks", "loss_mask")
         if name == column or isinstance(parsed(row.get(name)), list)
     }
-    if not all(isinstance(its, list) and all(type(one) in (int, bool) for one in its) for its in columns.values()):
+    if not all(isinstance(values, list) and set(map(type, values)) <= {int, bool} for values in columns.values()):
         raise RowError(f"has something other than whole numbers in {' or '.join(map(repr, columns))}")
     if not all(0 <= id < 2**31 for id in columns[column]):
         raise RowError("holds a number that is no token id")
-    if len({len(its) for its in columns.values()}) > 1:
+    if len({len(values) for values in columns.values()}) > 1:
         raise RowError(f"has lists of different lengths in {' and '.join(map(repr, columns))}")
     ids = np.array(columns.pop(column), np.int32)
-    real = np.array(columns.pop("attention_mask", [1] * len(ids)), bool)
-    masks = [[one >= 0 for one in its] if name == "labels" else its for name, its in columns.items()]
-    return MaskedIds(ids[real], np.logical_and.reduce(np.array(masks, bool))[real]) if masks else ids[real]
+    attended = np.array(columns.pop("attention_mask", [1] * len(ids)), bool)
+    masks = [[label >= 0 for label in values] if name == "labels" else values for name, values in columns.items()]
+    return MaskedIds(ids[attended], np.logical_and.reduce(np.array(masks, bool))[attended]) if masks else ids[attended]

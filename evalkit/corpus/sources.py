@@ -1,4 +1,4 @@
-"""What `--data` names."""
+"""Resolves `--data` to a corpus: a built-in text, local files, standard input or a Hub data set."""
 
 import glob
 import math
@@ -25,12 +25,13 @@ from evalkit.options import TextOptions
 from evalkit.units import MIB
 
 BUILT_IN = ("wikitext-103", "pg19", "python-docs")
-# How a protocol wants its text. Only WikiText has pages of its own; `rows` and `raw` are one document.
+# The form in which a protocol wants its text. "pages" is WikiText as lm-eval cuts it. "rows" and "raw" join the whole
+# text into one document, as the Hugging Face guide and llama.cpp do.
 View = Literal["documents", "pages", "rows", "raw"]
 Reader = Callable[[], Iterable[Document | Named]]
 
 
-class _Found(NamedTuple):
+class _Source(NamedTuple):
     name: str
     origin: Origin
     read: Reader
@@ -40,24 +41,24 @@ class _Found(NamedTuple):
 
 def open_corpus(options: TextOptions, view: View = "documents", default_split: str = "validation") -> Corpus:
     one_document = view in ("rows", "raw")
-    found = _find(options, view, default_split)
-    options.refuse({"split", "field", "encoding"}.difference(found.takes), f"for {found.name}")
+    source = _find(options, view, default_split)
+    options.refuse({"split", "field", "encoding"}.difference(source.takes), f"for {source.name}")
     is_joined = one_document and options.data != "wikitext-103"
-    read = partial(_joined, found.read, view, found.name, bool(options.limit)) if is_joined else found.read
-    corpus = Corpus.survey(found.name, found.split, None if one_document else options.limit, read)
+    read = partial(_joined, source.read, view, source.name, bool(options.limit)) if is_joined else source.read
+    corpus = Corpus.survey(source.name, source.split, None if one_document else options.limit, read)
     encoding = None if options.encoding == "utf-8-sig" else options.encoding
-    return replace(corpus, origin=found.origin, field=options.field, encoding=encoding)
+    return replace(corpus, origin=source.origin, field=options.field, encoding=encoding)
 
 
-def _find(options: TextOptions, view: View, default_split: str) -> _Found:
+def _find(options: TextOptions, view: View, default_split: str) -> _Source:
     data, split = options.data, options.split or default_split
     if not isinstance(data, str):
-        return _Found("texts", "unnamed", lambda: data)
+        return _Source("texts", "unnamed", lambda: data)
     if data == "python-docs":
-        return _Found(data, "built in", _python_docs)
+        return _Source(data, "built in", _python_docs)
     if data in ("wikitext-103", "pg19"):
         read = hub_data.pg19 if data == "pg19" else partial(_titled, wikitext.VIEWS[view])
-        return _Found(data, "built in", partial(read, split), split, ("split",))
+        return _Source(data, "built in", partial(read, split), split, ("split",))
     if splits := folders.saved_splits(data):
         split = hub_data.choose_split(data, splits, options.split, default_split)
         found = _local(data, folders.find_files(str(Path(data, split))), options, view)
@@ -70,12 +71,12 @@ def _find(options: TextOptions, view: View, default_split: str) -> _Found:
         raise EvalkitError(f"There is no file {data}. {hint}")
     split, rows = hub_data.stream_data_set(data, options.split, default_split)
     bounds = (None, LARGEST_DOCUMENT) if view in ("rows", "raw") else (options.limit, math.inf)
-    copy = files.spool(_enough(rows, options.field, data, *bounds))
+    copy = files.spool(_rows_within(rows, options.field, data, *bounds))
     read_copy = partial(files.read_file, copy, options.field, "utf-8", view == "documents")
-    return _Found(data, "hub", read_copy, split, ("split", "field"))
+    return _Source(data, "hub", read_copy, split, ("split", "field"))
 
 
-def _local(data: str, paths: list[Path], options: TextOptions, view: View) -> _Found:
+def _local(data: str, paths: list[Path], options: TextOptions, view: View) -> _Source:
     if not all(path.is_file() for path in paths):
         raise EvalkitError(f"{data} is a pipe or a broken link. Pipe text to standard input with --data -.")
 
@@ -85,7 +86,7 @@ def _local(data: str, paths: list[Path], options: TextOptions, view: View) -> _F
         for path in paths:
             if path.suffix.lower() in TOKEN_SUFFIXES:
                 documents = read_token_file(path)
-            else:  # The peers take a row's text as it is, and llama.cpp a file's bytes too.
+            else:  # To match other evaluators, their protocols leave rows untidied, and llama.cpp's whole files too.
                 documents = files.read_file(path, options.field, options.encoding, view == "documents", view != "raw")
             file = Path(os.path.relpath(path, top or ".")).as_posix()
             for part, document in documents:
@@ -93,7 +94,7 @@ def _local(data: str, paths: list[Path], options: TextOptions, view: View) -> _F
 
     suffixes = {format_suffix(path) for path in paths}.difference(TOKEN_SUFFIXES)
     takes = ("field", "encoding") if suffixes - {".parquet", ".arrow"} else ("field",) if suffixes else ()
-    return _Found(*((paths[0].name, "unnamed") if data == "-" else _public_name(data)), read, None, takes)
+    return _Source(*((paths[0].name, "unnamed") if data == "-" else _public_name(data)), read, None, takes)
 
 
 def _public_name(data: str) -> tuple[str, Origin]:
@@ -107,8 +108,8 @@ def _public_name(data: str) -> tuple[str, Origin]:
     return f".../{parts[-1]}", "unnamed"
 
 
-def _enough(rows: Iterable[Row], field: str | None, name: str, limit: int | None, size: float) -> Iterator[Row]:
-    """A stream up to just past either bound. Blank rows stay, because the peers join them too."""
+def _rows_within(rows: Iterable[Row], field: str | None, name: str, limit: int | None, size: float) -> Iterator[Row]:
+    """The rows up to just past `limit` documents or `size`. Blank rows stay, because other tools join them too."""
     kept, read = tee(row for row in rows if row)
     documents = 0
     for row, (_, document) in zip(kept, documents_of(read, field, name), strict=True):
@@ -120,10 +121,11 @@ def _enough(rows: Iterable[Row], field: str | None, name: str, limit: int | None
 
 
 def _joined(read: Reader, view: View, name: str, first_windows_only: bool) -> list[Document]:
+    """The text as one document. With `first_windows_only`, a text that is too large is cut short, not refused."""
     documents: list[Any] = []
     size = 0
-    for one in read():
-        document = one.document if isinstance(one, Named) else one
+    for item in read():
+        document = item.document if isinstance(item, Named) else item
         size += len(document) if isinstance(document, str) else len(as_bytes(document))
         if size > LARGEST_DOCUMENT and not (first_windows_only and documents):
             raise EvalkitError(

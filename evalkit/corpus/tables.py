@@ -21,10 +21,8 @@ _SEPARATORS = "\t;,|"
 _HEADER_WITHIN_LINES = 30
 
 
-def read_rows(
-    path: Path, columns: Sequence[str], encoding: str = "utf-8-sig", suffix: str | None = None
-) -> Iterator[Row]:
-    """`columns` are names of which a CSV file's header has one; whatever stands above the header is skipped."""
+def read_rows(path: Path, columns: Sequence[str], encoding: str, suffix: str | None = None) -> Iterator[Row]:
+    """A CSV file's header is the first line that names one of `columns`. Lines above it are skipped."""
     suffix = suffix or format_suffix(path)
     if suffix == ".parquet":
         return parquet_rows(path)
@@ -86,11 +84,11 @@ def _arrow_rows(path: Path) -> Iterator[Row]:
 
 
 def without_absent_fields(row: Row) -> Row:
-    """Arrow gives an object every field that any row's has, as null. A tool's call would gain arguments so."""
+    """Drop the nulls that Arrow adds for fields that only other rows have, or a tool call would gain arguments."""
 
     def pruned(value: Any) -> Any:
         if isinstance(value, dict):
-            return {name: pruned(its) for name, its in value.items() if its is not None}
+            return {name: pruned(item) for name, item in value.items() if item is not None}
         return list(map(pruned, value)) if isinstance(value, list) and value and isinstance(value[0], dict) else value
 
     return {name: pruned(value) for name, value in row.items()}
@@ -112,34 +110,34 @@ def _separator_of(line: str, columns: Sequence[str]) -> str | None:
     splits = {mark: _cells(line, mark) for mark in _SEPARATORS}
     headers = [mark for mark, cells in splits.items() if wanted & {cell.strip(' "').casefold() for cell in cells}]
     best = max(headers, key=lambda mark: len(splits[mark]), default=None)
-    # In a file of one column nothing separates, whichever marks its writer thought needed no quotes.
+    # A file of one column may leave its commas unquoted, so it gets a separator that text does not contain.
     return "\x1f" if best and len(splits[best]) == 1 else best
 
 
-def _rival_header(lines: list[str], mark: str) -> str | None:
-    """A line above the supposed header that is as wide, and so no title: the header may be a row of data."""
-    above, header = lines[:-1], [cell for cell in _cells(lines[-1], mark) if cell]
+def _rival_header(lines: list[str], separator: str) -> str | None:
+    """An earlier line with as many cells as the last, or more. It may be the real header, and the last one data."""
+    above, header = lines[:-1], [cell for cell in _cells(lines[-1], separator) if cell]
     for line in above:
         # A row of one cell may stand below a header of any separator.
-        for its_mark in mark if len(header) > 1 else _SEPARATORS:
-            cells = [cell for cell in _cells(line, its_mark) if cell]
+        for candidate in separator if len(header) > 1 else _SEPARATORS:
+            cells = [cell for cell in _cells(line, candidate) if cell]
             if max(2, len(header)) <= len(cells) and not any(cell[0] == " " for cell in cells):
-                return its_mark.join(cells)[:120]
+                return candidate.join(cells)[:120]
     return None
 
 
 def _inside_quotes(lines: list[str]) -> set[int]:
-    """The numbers, from 0, of the lines that go on with a quoted cell. They are its text, and never a header."""
+    """The indices of the lines that continue a quoted cell. They are that cell's text, and never a header."""
     inside: set[int] = set()
-    for mark in _SEPARATORS:
-        # A line's middle is left out, to stay under the reader's limit for a cell; its quotation marks are not.
-        reader = csv.reader((re.sub(rf'[^"{mark}\n]+', "x", line)[:4000] for line in lines), delimiter=mark)
+    for separator in _SEPARATORS:
+        # Only quotes and separators matter here. The rest shrinks to "x", to stay under csv's limit for a cell.
+        reader = csv.reader((re.sub(rf'[^"{separator}\n]+', "x", line)[:4000] for line in lines), delimiter=separator)
         inside |= set(range(1, len(lines))) - {reader.line_num for _ in reader}
     return inside
 
 
-def _cells(line: str, mark: str) -> list[str]:
-    return next(csv.reader([line.rstrip("\n")[:10_000]], delimiter=mark), [])
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line.rstrip("\n")[:10_000]], delimiter=separator), [])
 
 
 def _separated_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterator[Row]:
@@ -149,24 +147,24 @@ def _separated_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterat
             raise wrong_encoding(path, encoding)
         quoted = _inside_quotes(lines)
         marks = [None if at in quoted else _separator_of(line.rstrip("\n"), columns) for at, line in enumerate(lines)]
-        top = next((number for number, mark in enumerate(marks) if mark), None)
-        if top is None:
+        header_at = next((number for number, mark in enumerate(marks) if mark), None)
+        if header_at is None:
             first = next((line.strip()[:120] for line in lines if line.strip()), "")
             raise EvalkitError(
                 f"{path.name} has no header with a column named {columns[0]!r}: it begins {first!r}. "
                 "Name the column of the text with --field, or add a header if there is none."
             )
-        mark = marks[top] or ""
-        if len(columns) > 1 and (rival := _rival_header(lines[: top + 1], mark)):
+        mark = marks[header_at] or ""
+        if len(columns) > 1 and (rival := _rival_header(lines[: header_at + 1], mark)):
             raise EvalkitError(
-                f"{path.name} has no plain header: it may be {rival!r}, or line {top + 1}. "
+                f"{path.name} has no plain header: it may be {rival!r}, or line {header_at + 1}. "
                 "Name the column with --field."
             )
         # Spaces after separators are padding only if the header has them too.
-        padded = mark + " " in lines[top]
-        reader = csv.reader(chain(lines[top:], file), delimiter=mark, strict=True, skipinitialspace=padded)
+        padded = mark + " " in lines[header_at]
+        reader = csv.reader(chain(lines[header_at:], file), delimiter=mark, strict=True, skipinitialspace=padded)
         header: list[str] = []
-        while (cells := _next_cells(reader, path, top)) is not None:
+        while (cells := _next_cells(reader, path, header_at)) is not None:
             trimmed = [cell.strip().lstrip("\ufeff") for cell in cells]
             if not header:
                 header = trimmed
@@ -175,7 +173,7 @@ def _separated_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterat
             elif any(trimmed) and trimmed != header:
                 if any(header[len(cells) :]) or any(trimmed[len(header) :]):
                     raise EvalkitError(
-                        f"{path.name}, line {top + reader.line_num} has {len(cells)} cells, but the header has "
+                        f"{path.name}, line {header_at + reader.line_num} has {len(cells)} cells, but the header has "
                         f"{len(header)}. Put quotes round text that holds the separator, or remove the line."
                     )
                 yield {name: cell for name, cell in zip(header, cells, strict=False) if name}

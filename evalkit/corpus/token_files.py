@@ -18,28 +18,29 @@ PART_TOKENS = 2**20
 
 
 def read_token_file(path: Path) -> Iterator[Named]:
-    """Each row of a table is a document, less any negative padding at its end.
+    """Each row of a 2-D array is a document, without any negative padding at its end.
 
-    A flat array is one too; if it is too long for that, each `PART_TOKENS` of it are one.
+    A flat array is one document, or one for every `PART_TOKENS` if it is too long for that.
     """
     try:
         # The file is mapped afresh for each part, because the pages of a mapping that is kept count as memory in use.
-        shape = (array := (mapped := _mapper(path))()).shape
+        mapped = _mapper(path)
+        array = mapped()
     except (ValueError, EOFError, OSError) as error:
         raise EvalkitError(f"{path.name} cannot be read as token ids: {first_line(error)}.") from error
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
         raise EvalkitError(f"{path.name} must hold integers in one or two dimensions.")
     if array.ndim == 2:
-        if shape[1] > _MOST_TOKENS:
-            raise EvalkitError(f"{path.name} has rows of {shape[1]:,} tokens, and the limit is {_MOST_TOKENS:,}.")
-        at_once = max(1, PART_TOKENS // max(1, shape[1]))
-        for start in range(0, shape[0], at_once):
+        if (width := array.shape[1]) > _MOST_TOKENS:
+            raise EvalkitError(f"{path.name} has rows of {width:,} tokens, and the limit is {_MOST_TOKENS:,}.")
+        at_once = max(1, PART_TOKENS // max(1, width))
+        for start in range(0, len(array), at_once):
             for number, row in enumerate(mapped()[start : start + at_once], start + 1):
                 yield Named(f"row {number}", _checked(row, path))
-    elif shape[0] <= _MOST_TOKENS:
+    elif len(array) <= _MOST_TOKENS:
         yield Named("", _checked(mapped(), path))
     else:
-        for start in range(0, shape[0], PART_TOKENS):
+        for start in range(0, len(array), PART_TOKENS):
             yield Named(f"from token {start:,}", _checked(mapped()[start : start + PART_TOKENS], path))
 
 
@@ -62,7 +63,7 @@ def _mapper(path: Path) -> Callable[[], np.ndarray]:
         if promised != found:
             raise ValueError(f"its header promises {promised:,} tokens, but it has {found:,}")
         return partial(np.memmap, path, dtype, "r", offset=_HEADER_BYTES)
-    # Nothing says how wide the ids are. But no vocabulary has a million, so in 32 bits every second half is tiny.
+    # Without a header the ids' width is guessed. No vocabulary has 2**20 tokens, so a 32-bit id's high half is < 16.
     halves = np.frombuffer(start[: len(start) // 2 * 2], "<u2")
     is_wide = len(halves) >= 8 and (halves[1::2] < 16).all()
     if is_wide and not np.frombuffer(start[: len(start) // 4 * 4], "<u4")[1::2].any():

@@ -23,11 +23,11 @@ SHA256 = {
 }
 _TITLE = re.compile(r" = [^=].* = \n")
 
-_CLOSE_UP = [
+_DETOKENISING_RULES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"= =", "=="),
-        (r"= =", "=="),
+        (r"= =", "=="),  # Again, because matches cannot overlap: one pass leaves "= = =" as "== =".
         (r" ([',:;.])", r"\1"),
         (r"\[ ", "["),
         (r" \]", "]"),
@@ -87,24 +87,24 @@ def _from_hub(split: str) -> Iterator[str]:
 
 def articles(split: str) -> Iterator[str]:
     """Detokenised articles. One starts at a top-level title with a blank line on both sides."""
-    held: list[str] = []
+    article: list[str] = []
     started = False
     for line in lines(split):
-        held.append(line)
-        if line == BLANK and len(held) >= 3 and held[-3] == BLANK and _TITLE.fullmatch(held[-2]):
+        article.append(line)
+        if line == BLANK and len(article) >= 3 and article[-3] == BLANK and _TITLE.fullmatch(article[-2]):
             if started:
-                yield detokenise(held[:-2])
-            held, started = held[-2:], True
+                yield detokenise(article[:-2])
+            article, started = article[-2:], True
     if started:
-        yield detokenise(held)
+        yield detokenise(article)
 
 
 def detokenise(article: list[str]) -> str:
-    return "\n".join(_close_up(line.strip()) for line in article)
+    return "\n".join(_detokenise_line(line.strip()) for line in article)
 
 
-def _close_up(line: str) -> str:
-    for pattern, replacement in _CLOSE_UP:
+def _detokenise_line(line: str) -> str:
+    for pattern, replacement in _DETOKENISING_RULES:
         line = pattern.sub(replacement, line)
     return line
 

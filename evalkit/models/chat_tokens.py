@@ -20,15 +20,15 @@ _PLACEHOLDER = "EVALKITTURN"
 
 class Rendered(NamedTuple):
     text: str
-    scored: list[tuple[int, int]]  # Stretches of its characters.
+    scored: list[tuple[int, int]]  # The start and stop of each scored span, in characters.
 
 
 class ChatRenderer:
-    """`template` is None for a prompt and completion that are simply joined. `marks` are the special tokens."""
+    """Renders a chat and finds its scored spans. Without a `template`, a prompt and completion are simply joined."""
 
-    def __init__(self, template: ChatTemplate | None, marks: list[str], everything: bool) -> None:
+    def __init__(self, template: ChatTemplate | None, special_tokens: list[str], everything: bool) -> None:
         self._template, self._everything = template, everything
-        longest_first = sorted(marks, key=len, reverse=True)
+        longest_first = sorted(special_tokens, key=len, reverse=True)
         self._end_of_turn = re.compile(rf"\s?(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def render(self, chat: Chat) -> Rendered:
@@ -58,8 +58,8 @@ class ChatRenderer:
         for number, message in enumerate(chat.messages):
             if message["role"] == "assistant" and message.get("weight") != 0:
                 calls = message.get("tool_calls", ())
-                by_start = self._turn_by_start(chat, number, text) if calls else None
-                start, stop = by_start or self._turn_by_change(chat, number, text)
+                by_prefix = self._span_by_prefix(chat, number, text) if calls else None
+                start, stop = by_prefix or self._span_by_placeholder(chat, number, text)
                 if calls and str(calls[0]["function"].get("name", "")) not in text[start:stop]:
                     raise EvalkitError(
                         f"The chat template leaves out calls to tools, as in message {number + 1} of a chat. Give such "
@@ -67,31 +67,31 @@ class ChatRenderer:
                     )
                 yield start, stop
 
-    def _turn_by_change(self, chat: Chat, number: int, text: str) -> tuple[int, int]:
-        """Templates trim, drop and move text, so a turn is found as what changes when another takes its place."""
-        messages = [
-            *chat.messages[:number],
-            {"role": "assistant", "content": _PLACEHOLDER},
-            *chat.messages[number + 1 :],
-        ]
+    def _span_by_placeholder(self, chat: Chat, number: int, text: str) -> tuple[int, int]:
+        """Find a turn as what changes when a placeholder replaces it, since templates trim, drop and move text."""
+        messages = list(chat.messages)
+        messages[number] = {"role": "assistant", "content": _PLACEHOLDER}
         before, found, after = self._render(chat, messages).partition(_PLACEHOLDER)
         if not found:
             raise EvalkitError(f"The chat template leaves out message {number + 1} of a chat, an assistant's turn.")
-        start = _shared_start(before, text)
-        same_after = _shared_start(after[::-1], text[start:][::-1])
+        start = _common_prefix_length(before, text)
+        same_after = _common_prefix_length(after[::-1], text[start:][::-1])
         end = self._end_of_turn.match(text, len(text) - same_after) if same_after == len(after) else None
         return start, end.end() if end else len(text) - same_after
 
-    def _turn_by_start(self, chat: Chat, number: int, text: str) -> tuple[int, int] | None:
-        """For a call to a tool, which the tool's answer depends on. None if later turns change how this one reads."""
+    def _span_by_prefix(self, chat: Chat, number: int, text: str) -> tuple[int, int] | None:
+        """Find a turn by rendering the chat up to it. None if later turns change how this one is rendered.
+
+        It is for tool calls, which a placeholder cannot replace: how the tool's answer is rendered depends on the call.
+        """
         so_far = self._render(chat, chat.messages[: number + 1]).rstrip()
         if not number or not text.startswith(so_far):
             return None
-        return _shared_start(self._render(chat, chat.messages[:number], prompt=True), text), len(so_far)
+        return _common_prefix_length(self._render(chat, chat.messages[:number], prompt=True), text), len(so_far)
 
 
 def _has_reasoning(chat: Chat) -> bool:
-    """With thinking switched off, some templates drop a thought, and others tell the model not to have one."""
+    """Whether to render with thinking on. With it off, some templates drop a thought or tell the model to have none."""
     return any(
         any(map(message.get, REASONING_KEYS)) or "</think>" in message["content"]
         for message in chat.messages
@@ -108,10 +108,10 @@ def _with_arguments_as_text(message: Message) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _shared_start(one: str, other: str) -> int:
-    if other.startswith(one):
-        return len(one)
-    return next((at for at, (mine, theirs) in enumerate(zip(one, other, strict=False)) if mine != theirs), len(other))
+def _common_prefix_length(first: str, second: str) -> int:
+    if second.startswith(first):
+        return len(first)
+    return next((at for at, (left, right) in enumerate(zip(first, second, strict=False)) if left != right), len(second))
 
 
 def scored_part(

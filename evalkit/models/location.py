@@ -48,7 +48,7 @@ class Location:
         return digest([(file.name, hash_file(file)) for file in files])
 
     def stamps(self, also: str | None = None) -> dict[str, tuple[int, ...]]:
-        """For each file that loading reads, and the one named `also`: what changes when it is written or replaced."""
+        """The inode, size and times of each file that loading reads, and of `also`, to notice when one changes."""
         folder = Path(self.path)
         found: dict[str, tuple[int, ...]] = {}
         for file in () if self.commit or not folder.is_dir() else folder.iterdir():
@@ -61,30 +61,30 @@ class Location:
     @cached_property
     def is_offline(self) -> bool:
         """Whether it is a Hub model of which only the cache can be had: there is no network, or no token for it."""
-        fault = hub.look_up(self.path, "config.json", self.commit) if self.commit else None
-        if fault is None or fault.lacks_file:
+        error = hub.look_up(self.path, "config.json", self.commit) if self.commit else None
+        if error is None or error.lacks_file:
             return False
         log.info("The Hub does not serve %s now, so it is read from the cache.", self.path)
         return True
 
     @property
     def load_path(self) -> str:
-        """What libraries are given. Offline it is the cache's folder, where they take a missing file for absent."""
+        """The path for `from_pretrained`. Offline it is the cached snapshot, so that no missing file is requested."""
         return self.snapshot if self.snapshot and self.is_offline else self.path
 
     def has(self, name: str) -> bool:
-        """Without fetching the file."""
-        if self._at_hand(name) or not self.commit or self.is_offline:
-            return bool(self._at_hand(name))
-        fault = hub.look_up(self.path, name, self.commit)
-        return not (fault and fault.absent)
+        """Whether the model has this file, found out without downloading it."""
+        if self._on_disk(name) or not self.commit or self.is_offline:
+            return bool(self._on_disk(name))
+        error = hub.look_up(self.path, name, self.commit)
+        return not (error and error.absent)
 
     def first_of(self, *names: str) -> Path | None:
         return next(filter(None, map(self.file, names)), None)
 
     def file(self, name: str) -> Path | None:
         """A file of the model, fetched if need be; None if it has no such file."""
-        if (path := self._at_hand(name)) or not self.commit:
+        if (path := self._on_disk(name)) or not self.commit:
             return path
         from huggingface_hub import try_to_load_from_cache
 
@@ -97,7 +97,7 @@ class Location:
                 return None
             raise EvalkitError(f"{name} of {self.path} cannot be had: {error}.") from error
 
-    def _at_hand(self, name: str) -> Path | None:
+    def _on_disk(self, name: str) -> Path | None:
         return path if (path := Path(self.snapshot or self.path, name)).is_file() else None
 
 

@@ -36,7 +36,7 @@ class Saved:
         return self.adapter if self.adapter and self.adapter.file("tokenizer_config.json") else self.checkpoint
 
     def borrows_code(self) -> bool:
-        """Whether its config takes code from another repository, which transformers fetches from that one's main."""
+        """Whether its `auto_map` names code in another repository, which transformers fetches at no fixed revision."""
         config = None if self.gguf else self.checkpoint.file("config.json")
         return bool(config and re.search(r'"[\w.-]+/[\w.-]+--\w+\.\w+"', config.read_text("utf-8", "replace")))
 
@@ -49,24 +49,16 @@ class Saved:
 
 def find_saved(name: str, revision: str | None) -> Saved:
     if name.lower().endswith(".gguf"):
-        parts = Path(name).parts
-        folder, file = (
-            (Path(name).parent, parts[-1])
-            if Path(name).expanduser().exists()
-            else (Path(*parts[:2]), "/".join(parts[2:]))
-        )
+        path = Path(name)
+        if path.expanduser().exists():
+            folder, file = path.parent.expanduser().resolve(), path.name
+        else:
+            folder, file = Path(*path.parts[:2]), "/".join(path.parts[2:])
         if not file:
             raise EvalkitError(f"There is no file {name}. Give a path, or owner/name/file.gguf on the Hub.")
-        return Saved(
-            locate(
-                str(folder.expanduser().resolve() if Path(name).expanduser().exists() else folder),
-                revision,
-                (file,),
-            ),
-            gguf=file,
-        )
+        return Saved(locate(str(folder), revision, (file,)), gguf=file)
     location = locate(name, revision, ("config.json", ADAPTER_CONFIG))
-    # On the Hub a config settles it, without a request for a file that is seldom there.
+    # A Hub repository with a config.json is taken for a full model, which saves a request for the adapter's config.
     adapter_config = None if location.commit and location.file("config.json") else location.file(ADAPTER_CONFIG)
     if adapter_config is None:
         return Saved(location)
@@ -80,7 +72,7 @@ def find_saved(name: str, revision: str | None) -> Saved:
 
 
 def base_named_in(adapter_config: Path) -> str | None:
-    """None if the file does not say, which loading the adapter will explain."""
+    """The name of an adapter's base model. None if its config gives none: loading the adapter reports that."""
     try:
         return str(json.loads(adapter_config.read_bytes())["base_model_name_or_path"])
     except (ValueError, KeyError, TypeError):

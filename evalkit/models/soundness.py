@@ -30,11 +30,11 @@ def harmful_unused(names: Iterable[str], config: Any) -> list[str]:
     layers = getattr(text, "num_hidden_layers", None) or 0
     # DeepSeek and GLM keep the layers that draft later tokens after the others.
     drafts = [f"layers.{layers + extra}." for extra in range(getattr(text, "num_nextn_predict_layers", None) or 0)]
-    return sorted(name for name in names if not _HARMLESS.search(name) and not any(one in name for one in drafts))
+    return sorted(name for name in names if not _HARMLESS.search(name) and not any(draft in name for draft in drafts))
 
 
 def require_one_rope(saved: dict[str, Any], name: str) -> None:
-    """`saved` is config.json as it stands.
+    """Refuse a config with conflicting RoPE settings. `saved` is config.json as the file has it.
 
     transformers 5 saves `rope_parameters`, and model cards advise pasting in `rope_scaling` or `rope_theta`. With both
     in a file, it keeps one and silently drops the other.

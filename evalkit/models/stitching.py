@@ -34,38 +34,36 @@ def _starts(text: str) -> range:
 
 
 def stitch(text: str, pieces: Iterator[Piece], tokenise: Callable[[Iterable[str]], Iterator[Piece]]) -> Iterator[Piece]:
-    """The whole text's tokens, a part at a time. It takes from `pieces` those of `cut(text)`, and no more."""
+    """The whole text's tokens, a part at a time. Consumes from `pieces` only the tokenised pieces of `cut(text)`."""
 
-    def afresh(start: int, stop: int) -> Piece:
+    def retokenise(start: int, stop: int) -> Piece:
         return next(tokenise([text[start:stop]])).placed_at(start)
 
-    held, held_start, given = next(pieces), 0, 0  # The first `given` tokens of `held` came out with the last part.
+    current, current_start, yielded = next(pieces), 0, 0  # `yielded` counts the tokens of `current` already given out.
     for start in _starts(text)[1:]:
         stop, following = start + PIECE + _OVERLAP, next(pieces).placed_at(start)
-        seam = _seam(held, following, start)
-        if seam is None and len(held.rows):
+        seam, token_start = _seam(current, following, start), start
+        if seam is None and len(current.rows):
             # In a long run, such as a rule of dashes, the tokens depend on where the piece starts.
             # So start it where a token does.
-            token_start = int(held.rows[max(0, int(np.searchsorted(held.rows[:, 1], start, "right")) - 1), 1])
-            seam = _seam(held, following := afresh(token_start, stop), start)
-        else:
-            token_start = start
+            token_start = int(current.rows[max(0, int(np.searchsorted(current.rows[:, 1], start, "right")) - 1), 1])
+            seam = _seam(current, following := retokenise(token_start, stop), start)
         if seam is None:
-            if stop - held_start > _LONGEST_UNCUT:
+            if stop - current_start > _LONGEST_UNCUT:
                 raise EvalkitError(
-                    f"From character {held_start:,}, a document has over {_LONGEST_UNCUT:,} characters that the "
+                    f"From character {current_start:,}, a document has over {_LONGEST_UNCUT:,} characters that the "
                     "tokenizer takes only as a whole, such as one sign repeated. Remove them, or break them up."
                 )
-            held = afresh(held_start, stop)
+            current = retokenise(current_start, stop)
             continue
-        yield Piece(held.rows[given : seam[0]], held.lossless)
-        held, held_start, given = following, token_start, seam[1]
-    yield Piece(held.rows[given:], held.lossless)
+        yield Piece(current.rows[yielded : seam[0]], current.lossless)
+        current, current_start, yielded = following, token_start, seam[1]
+    yield Piece(current.rows[yielded:], current.lossless)
 
 
 def _seam(left: Piece, right: Piece, overlap_start: int) -> tuple[int, int] | None:
-    """One token's place in each piece, if they agree on all tokens in the middle of their overlap."""
+    """Where to join two pieces, as one token's index in each. None if they differ in the middle of their overlap."""
     middle = overlap_start + np.array([_OVERLAP // 4, 3 * _OVERLAP // 4])
-    mine, theirs = (slice(*np.searchsorted(side.rows[:, 2], middle)) for side in (left, right))
-    agree = mine.start < mine.stop and np.array_equal(left.rows[mine], right.rows[theirs])
-    return (mine.start, theirs.start) if agree else None
+    in_left, in_right = (slice(*np.searchsorted(side.rows[:, 2], middle)) for side in (left, right))
+    agree = in_left.start < in_left.stop and np.array_equal(left.rows[in_left], right.rows[in_right])
+    return (in_left.start, in_right.start) if agree else None

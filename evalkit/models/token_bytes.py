@@ -1,7 +1,7 @@
 """The bytes of text that ready token ids stand for."""
 
 import re
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,31 +20,32 @@ def _byte_of_symbol() -> dict[str, int]:
     return {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
 
-class Speller:
-    """Decoding alone miscounts: it gives three bytes for each part of a character, and may drop a leading space."""
+class TokenBytes:
+    """Each token's exact bytes. `decode` gives U+FFFD for a part of a character, and may drop a leading space."""
 
     def __init__(self, tokenizer: Any, special: dict[int, str]) -> None:
         self._tokenizer, self._special = tokenizer, special
-        self._word = tokenizer("a", add_special_tokens=False)["input_ids"]
-        self._spell = cache(self._spell)  # type: ignore[method-assign]
+        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._prefix = tokenizer("a", add_special_tokens=False)["input_ids"]
+        self._bytes_of = cache(self._bytes_of)  # type: ignore[method-assign]
 
     def text_of(self, ids: Ids) -> tuple[bytes, NDArray[np.int32]]:
         """The text, and where each token's bytes begin and the last one's end. Special tokens have none."""
         parts, edges, opens_text = [], np.zeros(len(ids) + 1, np.int32), True
         for start in range(0, len(ids), _AT_ONCE):
-            spelt = []
+            token_bytes = []
             for id in ids[start : start + _AT_ONCE].tolist():
-                spelt.append(self._spell(id, opens_text))
+                token_bytes.append(self._bytes_of(id, opens_text))
                 opens_text = id in self._special
-            edges[start + 1 : start + 1 + len(spelt)] = edges[start] + np.cumsum([len(one) for one in spelt])
-            parts.append(b"".join(spelt))
+            edges[start + 1 : start + 1 + len(token_bytes)] = edges[start] + np.cumsum(list(map(len, token_bytes)))
+            parts.append(b"".join(token_bytes))
         return b"".join(parts), edges
 
-    def _spell(self, id: int, opens_text: bool) -> bytes:
-        """SentencePiece puts a space before a text's first word, which was not in the text."""
+    def _bytes_of(self, id: int, opens_text: bool) -> bytes:
+        """SentencePiece drops the space before a text's first token, so any other is decoded after a dummy word."""
         if id in self._special:
             return b""
-        before = [] if opens_text else self._word
+        before = [] if opens_text else self._prefix
         text = self._decode([*before, id]).removeprefix(self._decode(before))
         if "\ufffd" not in text:
             return text.encode()
@@ -53,6 +54,3 @@ class Speller:
             return bytes.fromhex(fallback[1])
         symbols = _byte_of_symbol()
         return bytes(symbols[symbol] for symbol in name) if symbols.keys() >= set(name) else text.encode()
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)

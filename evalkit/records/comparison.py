@@ -13,7 +13,7 @@ from evalkit.records.statistics import ENOUGH_DOCUMENTS, Resampled
 _DOCUMENTS_SHOWN = 5
 
 
-def describe(record: ScoreRecord) -> Side:
+def _side(record: ScoreRecord) -> Side:
     return Side(
         name=record.model.name,
         key=record.key,
@@ -29,8 +29,9 @@ def pieces(records: Sequence[ScoreRecord]) -> list[Sums]:
     Scoring version 1 cut up to 19 documents into passages. Where such a record takes part, whole documents stand in.
     """
     documents = records[0].text.documents
-    cut_too_fine = documents >= ENOUGH_DOCUMENTS and any(len(one.blocks.nats) > documents for one in records)
-    return [one.documents if cut_too_fine else one.blocks for one in records]
+    is_cut_finer = any(len(record.blocks.nats) > documents for record in records)
+    use_documents = documents >= ENOUGH_DOCUMENTS and is_cut_finer
+    return [record.documents if use_documents else record.blocks for record in records]
 
 
 def compare_records(first: ScoreRecord, second: ScoreRecord) -> Comparison:
@@ -48,21 +49,21 @@ def compare_records(first: ScoreRecord, second: ScoreRecord) -> Comparison:
     same_tokens &= first.documents.bytes == second.documents.bytes
     unit: Literal["nats a token", "bits a byte"] = "nats a token" if same_tokens else "bits a byte"
     if not same_tokens:
-        require_same_coverage(first, second)
+        _require_same_coverage(first, second)
     factor = 1.0 if same_tokens else 1 / math.log(2)
 
     def sizes(part: Sums) -> list[int]:
         return part.tokens if same_tokens else part.bytes
 
-    blocks = Resampled([np.multiply(one.nats, factor) for one in sums], [sizes(one) for one in sums])
+    blocks = Resampled([np.multiply(part.nats, factor) for part in sums], [sizes(part) for part in sums])
     difference = blocks.difference(1, 0)
-    if same_tokens:  # The blocks leave out each document's first word, which these two can be compared on.
+    if same_tokens:  # Blocks omit each document's first word, but with the same tokens the whole losses compare.
         difference = difference.model_copy(update={"value": second.metrics.loss - first.metrics.loss})
-    rates = [factor * np.divide(one.documents.nats, np.maximum(sizes(one.documents), 1)) for one in pair]
+    rates = [factor * np.divide(record.documents.nats, np.maximum(sizes(record.documents), 1)) for record in pair]
     gaps = np.where(np.minimum(first.documents.tokens, second.documents.tokens) > 0, np.abs(rates[1] - rates[0]), 0)
     return Comparison(
-        first=describe(first),
-        second=describe(second),
+        first=_side(first),
+        second=_side(second),
         text=first.text,
         unit=unit,
         difference=difference,
@@ -82,16 +83,16 @@ def compare_records(first: ScoreRecord, second: ScoreRecord) -> Comparison:
 
 
 def covers_same_text(first: ScoreRecord, second: ScoreRecord) -> bool:
-    """Protocols that skip text skip other bytes for each tokenizer, and a window limit ends at another place."""
-    mine, theirs = (sums.bytes for sums in pieces([first, second]))
-    if len(mine) != len(theirs):
+    """Whether both scored about the same bytes. What a protocol skips, or a limit cuts, depends on the tokenizer."""
+    first_bytes, second_bytes = (sums.bytes for sums in pieces([first, second]))
+    if len(first_bytes) != len(second_bytes):
         return False
-    apart = np.abs(np.subtract(mine, theirs)).sum()
+    apart = np.abs(np.subtract(first_bytes, second_bytes)).sum()
     skips_half = "llama-cpp" in (first.settings.protocol, second.settings.protocol)
-    return bool(apart <= (0 if skips_half else 0.05 * sum(mine)))
+    return bool(apart <= (0 if skips_half else 0.05 * sum(first_bytes)))
 
 
-def require_same_coverage(first: ScoreRecord, second: ScoreRecord) -> None:
+def _require_same_coverage(first: ScoreRecord, second: ScoreRecord) -> None:
     for record in (first, second):
         if not record.metrics.lossless:
             raise EvalkitError(f"{record.model.name}'s tokenizer drops or changes text, so its bytes do not compare.")

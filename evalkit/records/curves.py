@@ -13,7 +13,7 @@ TOLERANCE = 0.1  # Nats a token, which is about 10% of perplexity.
 
 
 def resample_spans(nats: ArrayLike, documents: list[int], targets: int) -> Resampled:
-    """[rows, spans] sums, resampled by document; by span where documents are too few."""
+    """Resample `nats`, of shape [rows, spans], by document, or by span if there are too few documents."""
     distinct, starts, counts = np.unique(documents, return_index=True, return_counts=True)
     if len(distinct) < ENOUGH_DOCUMENTS:
         return Resampled(nats, targets)
@@ -25,7 +25,7 @@ class Excess(NamedTuple):
 
     nats: Estimate
     baseline_ctx: int
-    times_to_tell: int | None  # About how many times the spans would place it on one side of the tolerance.
+    times_to_tell: int | None  # About how many times as many spans would show which side of the tolerance it is on.
 
     @property
     def holds(self) -> bool | None:
@@ -35,22 +35,22 @@ class Excess(NamedTuple):
 
 
 def excesses(record: CurveRecord) -> dict[int, Excess]:
-    """By context. Each is set against the unpatched model's best loss with no more context than it has itself.
+    """For each context, how far its loss exceeds the unpatched model's best at the same or a shorter context.
 
-    The unpatched model's shortest context is the yardstick for the others, and has none of its own.
+    An unpatched record is compared with strictly shorter contexts, so its shortest has no entry.
     """
     rows = [*record.points, *record.baseline]
     resampled = resample_spans([row.span_nats for row in rows], record.span_documents, record.settings.targets)
     is_unpatched = record.settings.extension.is_unpatched
     found = {}
     for row, point in enumerate(record.points):
-        yardsticks = [
+        baselines = [
             other
             for other in range(len(record.points), len(rows))
             if rows[other].ctx < point.ctx or (rows[other].ctx == point.ctx and not is_unpatched)
         ]
-        if yardsticks:
-            best = min(yardsticks, key=lambda other: resampled.values[other])
+        if baselines:
+            best = min(baselines, key=lambda other: resampled.values[other])
             nats = resampled.difference(row, best)
             needed = None if nats.margin is None else resampled.times_for(row, best, abs(nats.value - TOLERANCE))
             found[point.ctx] = Excess(nats, rows[best].ctx, needed)
@@ -58,7 +58,7 @@ def excesses(record: CurveRecord) -> dict[int, Excess]:
 
 
 def loss_verdict(record: CurveRecord) -> Verdict:
-    """A context holds if its excess is under the tolerance with 95% confidence, and fails if it is over it so."""
+    """A context holds if its excess's 95% interval is wholly under the tolerance, and fails if wholly over it."""
     if not record.baseline or len(record.span_documents) < 2:
         return Verdict.of(dict.fromkeys(record.settings.ctx))
     found = excesses(record)

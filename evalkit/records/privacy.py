@@ -13,13 +13,13 @@ _SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password|pin)$", re.IGNORECAS
 
 
 def public_argument(argument: str) -> str:
-    """A factory's NAME=VALUE."""
+    """A model factory's NAME=VALUE argument, with the value withheld unless it is plainly harmless."""
     name, _, value = argument.partition("=")
     return argument if _HARMLESS_VALUE.fullmatch(value) and not _SECRET_NAME.search(name) else f"{name}={WITHHELD}"
 
 
 def published(record: AnyRecord, quotes_text: bool) -> AnyRecord:
-    """`quotes_text` keeps excerpts, replies and documents' names. Returns the same object if all can stay."""
+    """The record without what is private, or the same object if nothing is. `quotes_text` keeps quoted text."""
     changes: dict[str, Any] = {}
     arguments = tuple(map(public_argument, record.model.arguments))
     if arguments != record.model.arguments:
@@ -51,7 +51,7 @@ def _without_excerpts(comparison: Comparison) -> Comparison:
 
 
 def _without_replies(cell: Cell) -> Cell:
-    """A model that misses the needle often goes on with the haystack instead."""
+    """Replies may quote private text: a model that misses the needle often continues the haystack instead."""
     withheld = {"expected": [WITHHELD], "answer": WITHHELD}
-    trials = [one.model_copy(update=withheld | {"thought": one.thought and WITHHELD}) for one in cell.trials]
+    trials = [trial.model_copy(update=withheld | {"thought": trial.thought and WITHHELD}) for trial in cell.trials]
     return cell.model_copy(update={"trials": trials})

@@ -8,7 +8,7 @@ from evalkit.records.statistics import wilson_interval
 from evalkit.records.verdicts import Verdict
 
 KEPT_SHARE, LOWEST_BASELINE = 0.85, 0.5
-# A trial asks for one answer at every depth, so however many depths there are, one or two trials may be a fluke.
+# A trial uses the same answer at every depth, so more depths cannot make up for too few trials.
 _FEWEST_TRIALS = 3
 
 
@@ -40,12 +40,12 @@ def found_at(record: NeedleRecord, ctx: int) -> Found:
 
 
 def baseline_of(record: NeedleRecord) -> Found:
-    """The unpatched model's, at the shortest length."""
+    """The unpatched model's counts at the shortest length, which the other lengths are compared with."""
     return Found(*record.metrics.baseline_found or (0, 0))
 
 
 def retrieval_verdict(record: NeedleRecord, times: int = 1) -> Verdict | None:
-    """None where it is undefined. `times` supposes that many times the trials, with the same shares."""
+    """None without controls, or if the baseline is too low. `times` supposes that many times the trials."""
     baseline, settings = baseline_of(record).times(times), record.settings
     if not record.controls or baseline.share < LOWEST_BASELINE:
         return None
@@ -62,7 +62,10 @@ def retrieval_verdict(record: NeedleRecord, times: int = 1) -> Verdict | None:
 
 
 def _keeps_share(found: Found, baseline: Found) -> bool | None:
-    """By Newcombe's interval for a difference, which joins the two shares' Wilson intervals."""
+    """Whether `found` keeps `KEPT_SHARE` of the baseline's accuracy. None if the trials cannot tell.
+
+    It uses Newcombe's interval for a difference, which joins the two shares' Wilson intervals.
+    """
     (low, high), (baseline_low, baseline_high) = wilson_interval(*found), wilson_interval(*baseline)
     lead = found.share - KEPT_SHARE * baseline.share
     if lead > math.hypot(found.share - low, KEPT_SHARE * (baseline_high - baseline.share)):
@@ -72,9 +75,9 @@ def _keeps_share(found: Found, baseline: Found) -> bool | None:
 
 def trials_to_tell(record: NeedleRecord) -> int | None:
     """About how many trials would settle the first length that is unclear, if the shares stayed as they are."""
-    now = retrieval_verdict(record)
+    verdict = retrieval_verdict(record)
     for times in range(2, 101):
-        if now and (then := retrieval_verdict(record, times)) and then.unclear_at != now.unclear_at:
+        if verdict and (projected := retrieval_verdict(record, times)) and projected.unclear_at != verdict.unclear_at:
             return times * record.settings.trials
     return None
 

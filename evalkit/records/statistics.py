@@ -9,17 +9,17 @@ from numpy.typing import ArrayLike, NDArray
 from evalkit.records.schema import Estimate
 from evalkit.units import counted
 
-# From this many on, whole documents are the pieces. Passages of one document resemble each other, so an interval
-# over passages is too narrow to say anything of other documents.
+# With at least this many documents, whole documents are left out instead of passages. Passages of one document
+# resemble each other, so an interval over passages is too narrow to say anything of other documents.
 ENOUGH_DOCUMENTS = 3
 _ERROR_RATE = 0.05
 _Z = NormalDist().inv_cdf(1 - _ERROR_RATE / 2)
 
 
-def _t_quantile(freedom: float) -> float:
+def _t_quantile(dof: float) -> float:
     from scipy.special import stdtrit  # Imported late: a stored record is printed without it.
 
-    return float(stdtrit(freedom, 1 - _ERROR_RATE / 2))
+    return float(stdtrit(dof, 1 - _ERROR_RATE / 2))
 
 
 class Resampled:
@@ -30,18 +30,18 @@ class Resampled:
     """
 
     def __init__(self, numerators: ArrayLike, denominators: ArrayLike) -> None:
-        top = np.atleast_2d(np.asarray(numerators, np.float64))
-        bottom = np.broadcast_to(np.asarray(denominators, np.float64), top.shape)
-        filled = (bottom > 0).all(axis=0)
-        top, bottom = top[:, filled], bottom[:, filled]
-        self.units = units = top.shape[1]
-        self.values: NDArray[np.float64] = top.sum(axis=1) / np.maximum(bottom.sum(axis=1), 1e-300)
-        self._spread: NDArray[np.float64] | None = None  # [rows, pieces]. A row's norm is its standard error.
+        sums = np.atleast_2d(np.asarray(numerators, np.float64))
+        sizes = np.broadcast_to(np.asarray(denominators, np.float64), sums.shape)
+        filled = (sizes > 0).all(axis=0)
+        sums, sizes = sums[:, filled], sizes[:, filled]
+        self.units = units = sums.shape[1]
+        self.values: NDArray[np.float64] = sums.sum(axis=1) / np.maximum(sizes.sum(axis=1), 1e-300)
+        self._deviations: NDArray[np.float64] | None = None  # [rows, pieces]. A row's norm is its standard error.
         if units > 1:
-            rest = np.maximum(bottom.sum(axis=1, keepdims=True) - bottom, 1e-9)
-            without_each = (top.sum(axis=1, keepdims=True) - top) / rest
-            self._spread = (without_each - without_each.mean(axis=1, keepdims=True)) * math.sqrt(1 - 1 / units)
-            self._freedom = _degrees_of_freedom(bottom.mean(axis=0))
+            rest = np.maximum(sizes.sum(axis=1, keepdims=True) - sizes, 1e-9)
+            without_each = (sums.sum(axis=1, keepdims=True) - sums) / rest
+            self._deviations = (without_each - without_each.mean(axis=1, keepdims=True)) * math.sqrt(1 - 1 / units)
+            self._dof = _degrees_of_freedom(sizes.mean(axis=0))
 
     def estimate(self, row: int = 0) -> Estimate:
         return Estimate(value=float(self.values[row]), margin=self._margin(row, None))
@@ -53,16 +53,16 @@ class Resampled:
         """About how many times as many pieces would bring the difference's margin down to `wanted_margin`."""
         margin = self._margin(row, other)
         assert margin is not None
-        error, times = margin / _t_quantile(self._freedom), 2
-        while times < 1024 and _t_quantile(self._freedom * times) * error / math.sqrt(times) > wanted_margin:
+        error, times = margin / _t_quantile(self._dof), 2
+        while times < 1024 and _t_quantile(self._dof * times) * error / math.sqrt(times) > wanted_margin:
             times *= 2
         return times
 
     def _margin(self, row: int, other: int | None) -> float | None:
-        if self._spread is None:
+        if self._deviations is None:
             return None
-        spread = self._spread[row] if other is None else self._spread[row] - self._spread[other]
-        return _t_quantile(self._freedom) * float(np.linalg.norm(spread))
+        deviations = self._deviations[row] if other is None else self._deviations[row] - self._deviations[other]
+        return _t_quantile(self._dof) * float(np.linalg.norm(deviations))
 
     def beaten_by(self) -> NDArray[np.bool_]:
         """[row, other]: whether the other row is significantly lower.
@@ -73,13 +73,13 @@ class Resampled:
         from scipy.special import stdtr
 
         beaten = np.zeros((len(self.values),) * 2, bool)
-        if self._spread is None:
+        if self._deviations is None:
             return beaten
         first, second = np.triu_indices(len(self.values), 1)
-        products = self._spread @ self._spread.T
+        products = self._deviations @ self._deviations.T
         variances = products[first, first] + products[second, second] - 2 * products[first, second]
         gaps = self.values[first] - self.values[second]
-        p_values = 2 * stdtr(self._freedom, -np.abs(gaps) / np.sqrt(np.maximum(variances, 1e-18)))
+        p_values = 2 * stdtr(self._dof, -np.abs(gaps) / np.sqrt(np.maximum(variances, 1e-18)))
         order = np.argsort(p_values)
         passed = np.logical_and.accumulate(p_values[order] <= _ERROR_RATE / np.arange(len(order), 0, -1))
         pairs = order[passed]
@@ -103,7 +103,7 @@ def _degrees_of_freedom(sizes: NDArray[np.float64]) -> float:
 
 
 def interval_scope(units: int, documents: int, piece: str = "passage") -> str:
-    """What the intervals are over, to follow the word "over"."""
+    """What the intervals were resampled over, such as "60 documents". It follows the word "over" in a message."""
     if documents >= ENOUGH_DOCUMENTS:
         return counted(units, "document")
     these = "this one document" if documents == 1 else f"these {documents} documents"
@@ -111,7 +111,7 @@ def interval_scope(units: int, documents: int, piece: str = "passage") -> str:
 
 
 def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
-    """95%, for a share of independent trials. Unlike the usual one, it has a width at 0% and 100% too."""
+    """The 95% interval of a share of independent trials. Unlike the normal one, it has a width at 0% and 100% too."""
     middle = (successes + _Z**2 / 2) / (trials + _Z**2)
     margin = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4) / (trials + _Z**2)
     return max(0.0, round(middle - margin, 6)), min(1.0, round(middle + margin, 6))

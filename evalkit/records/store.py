@@ -87,7 +87,7 @@ class Store:
         return ignore.parent / name
 
     def save(self, record: BaseRecord, quotes_text: bool = False) -> None:
-        """What is private in it goes to `.local/` only. See `published`."""
+        """Write the record's publishable form, and the full one to `.local/` if they differ. See `published`."""
         path, public = self.path(record), published(record, quotes_text)
         if public is not record:
             _write(self.local(f"{record.key}.json"), record)
@@ -99,7 +99,7 @@ class Store:
     def has(self, record: BaseRecord, quotes_text: bool) -> bool:
         """Whether its file is already as `save` would write it."""
         path = self.path(record)
-        return any(one == published(record, quotes_text) for one in self._read([path] * path.is_file()))
+        return any(stored == published(record, quotes_text) for stored in self._read([path] * path.is_file()))
 
     def find(self, key: str) -> Record | None:
         found = (record for record in self._read(self.folder.glob(f"*-{key}.json")) if record.key == key)
@@ -112,9 +112,9 @@ class Store:
         return next((record for record in self._read([path] * path.is_file()) if record.run == public.run), public)
 
     def beside_earlier(self, record: AnyRecord) -> AnyRecord:
-        """The record under a key that no other result has.
+        """The record under a key that overwrites no different result of the same request.
 
-        It is for users' own code, which can change in ways that no hash shows: a hook, an import, a global.
+        Users' own code can change in ways that no hash shows: a hook, an import, a global.
         """
         for variant in count(1):
             key = record.key if variant == 1 else digest(record.key, variant)
@@ -140,7 +140,7 @@ class Store:
 
 
 def _write(path: Path, record: BaseRecord) -> None:
-    """A line for each field. They are written one at a time, because a large corpus makes some very long."""
+    """Write a field on each line. They are serialised one at a time, because a large corpus makes some very long."""
     with atomic_file(path) as file:
         for number, (name, value) in enumerate(record):
             # Only the standard library can spell the half surrogates of a file name that is not UTF-8.
@@ -153,16 +153,14 @@ def _write(path: Path, record: BaseRecord) -> None:
 
 def _agree(first: BaseRecord, second: BaseRecord) -> bool:
     """Whether their results differ by rounding only."""
-    mine, theirs = (
-        list(_figures(one.model_dump(exclude={"run", "documents", "document_names", "blocks"})))
-        for one in (first, second)
-    )
-    return len(mine) == len(theirs) and np.allclose(mine, theirs, rtol=1e-5, atol=1e-5)
+    ignored = {"run", "documents", "document_names", "blocks"}
+    floats, other_floats = (list(_floats(record.model_dump(exclude=ignored))) for record in (first, second))
+    return len(floats) == len(other_floats) and np.allclose(floats, other_floats, rtol=1e-5, atol=1e-5)
 
 
-def _figures(value: Any) -> Iterator[float]:
+def _floats(value: Any) -> Iterator[float]:
     if isinstance(value, float):
         yield value
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _figures(item)
+            yield from _floats(item)

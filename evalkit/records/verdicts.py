@@ -1,4 +1,4 @@
-"""How far a model's context reaches, from what could be shown at each length."""
+"""The length up to which a model's context works, from a pass, a fail or "cannot tell" at each tested length."""
 
 from collections.abc import Mapping
 from itertools import takewhile

@@ -12,7 +12,7 @@ from evalkit.records.store import slug
 from evalkit.report import describe
 from evalkit.report.table import Table
 
-_NAMED = ("protocol", "task", "ctx", "dtype", "extension")
+_SETTINGS_IN_NAME = ("protocol", "task", "ctx", "dtype", "extension")
 
 
 def _results(record: BaseRecord) -> Iterator[EvalResult]:
@@ -24,28 +24,25 @@ def _results(record: BaseRecord) -> Iterator[EvalResult]:
         measured = {"accuracy": record.metrics.accuracy, "effective_length": record.metrics.effective_ctx}
     elif isinstance(record, CurveRecord):
         measured = {"context_gain": record.points[-1].gain.value}
+    measured = {metric: value for metric, value in measured.items() if value is not None}
+    text = record.text
+    settings = record.settings.model_dump(mode="json", exclude_none=True)  # type: ignore[attr-defined]
+    settings["extension"] = str(record.settings.extension)  # type: ignore[attr-defined]
+    set_up = ", ".join(str(settings[name]) for name in _SETTINGS_IN_NAME if name in settings)
+    # The Hub groups results by data set and configuration, so a part of a text needs a configuration of its own.
+    is_part = text.limit or text.field or ":" in text.name or settings.keys() & {"max_windows", "score_on"}
     for metric, value in measured.items():
-        if value is not None:
-            settings = record.settings.model_dump(mode="json", exclude_none=True)  # type: ignore[attr-defined]
-            settings["extension"] = str(record.settings.extension)  # type: ignore[attr-defined]
-            set_up = ", ".join(str(settings[name]) for name in _NAMED if name in settings)
-            yield EvalResult(
-                task_type="text-generation",
-                dataset_type=_data_set_type(record.text),
-                dataset_name=label,
-                dataset_split=record.text.split,
-                # The Hub groups results by data set and configuration, and a cut text must not join the whole.
-                dataset_config=slug(label)
-                if record.text.limit
-                or record.text.field
-                or ":" in record.text.name
-                or settings.keys() & {"max_windows", "score_on"}
-                else None,
-                metric_type=metric,
-                metric_name=f"{metric.replace('_', ' ')} ({set_up})",
-                metric_value=round(value, 5),
-                metric_args=settings,
-            )
+        yield EvalResult(
+            task_type="text-generation",
+            dataset_type=_data_set_type(text),
+            dataset_name=label,
+            dataset_split=text.split,
+            dataset_config=slug(label) if is_part else None,
+            metric_type=metric,
+            metric_name=f"{metric.replace('_', ' ')} ({set_up})",
+            metric_value=round(value, 5),
+            metric_args=settings,
+        )
 
 
 def _data_set_type(text: TextInfo) -> str:
@@ -87,4 +84,4 @@ def by_model(tables: list[Table]) -> dict[tuple[str, str], list[Table]]:
                 own = tables_of_model.setdefault(table.name, replace(table, rows=[], records=[]))
                 own.rows.append({column: value for column, value in row.items() if column not in ("Model", "Rank")})
                 own.records.append(records)
-    return {model: list(its.values()) for model, its in found.items()}
+    return {model: list(tables_of_model.values()) for model, tables_of_model in found.items()}

@@ -20,17 +20,17 @@ def _set_up(side: Side) -> str:
 
 
 def _row(record: CompareRecord) -> dict[str, Any]:
-    found = record.comparison
+    comparison = record.comparison
     return {
-        "A": _set_up(found.first),
-        "B": _set_up(found.second),
-        "Text": found.text.label,
-        "Context": found.first.settings.ctx,
-        "Difference": found.difference.value,
-        "± 95%": found.difference.margin,
-        "KL": found.divergence and found.divergence.kl.value,
-        "Top-1 agreement": found.divergence and found.divergence.top1_agreement,
-        "Interval over": interval_scope(found.resampled_units, found.text.documents),
+        "A": _set_up(comparison.first),
+        "B": _set_up(comparison.second),
+        "Text": comparison.text.label,
+        "Context": comparison.first.settings.ctx,
+        "Difference": comparison.difference.value,
+        "± 95%": comparison.difference.margin,
+        "KL": comparison.divergence and comparison.divergence.kl.value,
+        "Top-1 agreement": comparison.divergence and comparison.divergence.top1_agreement,
+        "Interval over": interval_scope(comparison.resampled_units, comparison.text.documents),
         "Notes": "; ".join(describe.marks(record)),
     }
 

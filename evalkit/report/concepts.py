@@ -11,46 +11,35 @@ _NOTE = (
     "Loss is 0.7 MSE + 0.3 (1 - cosine) + 0.5 norm error. Picks next is how often the true next sentence is the "
     "nearest in its document. Spread is the variance of the predictions over that of the truth."
 )
-_FORMATS = {
-    "Loss": ".4f",
-    "MSE": ".5f",
-    "Cosine": ".4f",
-    "Norm error": ".4f",
-    "Picks next": ".2%",
-    "MRR": ".4f",
-    "Spread": ".3f",
+# Each column's field of `ConceptMetrics`, and its format.
+_COLUMNS = {
+    "Loss": ("loss", ".4f"),
+    "MSE": ("mse", ".5f"),
+    "Cosine": ("cosine", ".4f"),
+    "Norm error": ("norm_error", ".4f"),
+    "Picks next": ("accuracy", ".2%"),
+    "MRR": ("mean_reciprocal_rank", ".4f"),
+    "Spread": ("spread", ".3f"),
 }
+_FORMATS = {column: form for column, (_, form) in _COLUMNS.items()}
 
 
 def _row(name: str, metrics: ConceptMetrics, notes: list[str | None]) -> dict[str, Any]:
-    values = (
-        metrics.loss,
-        metrics.mse,
-        metrics.cosine,
-        metrics.norm_error,
-        metrics.accuracy,
-        metrics.mean_reciprocal_rank,
-        metrics.spread,
-    )
+    values = {column: getattr(metrics, field) for column, (field, _) in _COLUMNS.items()}
     note = "; ".join(filter(None, ["collapsed" if metrics.collapsed else "", *notes]))
-    return {"Model": name, **dict(zip(_FORMATS, values, strict=True)), "Notes": note}
+    return {"Model": name, **values, "Notes": note}
 
 
 def concept_tables(records: list[ConceptRecord]) -> list[Table]:
     groups = defaultdict(list)
-    for record in sorted(records, key=lambda one: one.metrics.loss):
+    for record in sorted(records, key=lambda record: record.metrics.loss):
         groups[digest(record.text.sha256, record.settings)].append(record)
     tables = []
-    for key, its in sorted(groups.items()):
-        first = its[0]
-        rows = [
-            _row(
-                one.model.name,
-                one.metrics,
-                [one.model.trained_on and f"trained on {one.model.trained_on}", *marks(one)],
-            )
-            for one in its
-        ]
+    for key, group in sorted(groups.items()):
+        first, rows = group[0], []
+        for record in group:
+            trained_on = record.model.trained_on and f"trained on {record.model.trained_on}"
+            rows.append(_row(record.model.name, record.metrics, [trained_on, *marks(record)]))
         rows += [_row(name, metrics, ["baseline"]) for name, metrics in first.baselines.items()]
         title = f"Concept models on {first.text.label}: {first.settings.encoder}, {first.settings.ctx} sentences"
         note = f"{_NOTE} Of {first.metrics.sentences_scored:,} sentences, chance picks {first.metrics.chance:.2%}."

@@ -19,15 +19,17 @@ _NOTE = (
     "Context gain is the loss saved on the same tokens by the longest context over the shortest, "
     "in nats, with its 95% interval. Rows differ in task and length, so they are not ranked."
 )
+_FORMATS = {
+    **dict.fromkeys(("Trained length", "Trials", "Effective length", "Loss holds to"), "d"),
+    "Needle accuracy": ".0%",
+    "Context gain": "+.3f",
+    "± 95%": ".3f",
+}
 
 
 def _method(record: CurveRecord | NeedleRecord) -> tuple[Any, ...]:
     extension, alone = record.settings.extension, record.variant > 1 and record.key
     return describe.identity(record.model), record.settings.dtype, extension.method, extension.code, alone
-
-
-def _span(lengths: tuple[int, ...]) -> str:
-    return f"{lengths[0]} to {lengths[-1]}"
 
 
 def effective_length(record: NeedleRecord) -> int | str:
@@ -40,30 +42,14 @@ def long_context(needles: list[NeedleRecord], curves: list[CurveRecord], names: 
         _method(curve): curve
         for curve in sorted(curves, key=lambda curve: (not why_outdated(curve), curve.settings.ctx[-1]))
     }
-    pairs: list[tuple[NeedleRecord | None, CurveRecord | None]] = [(one, widest.get(_method(one))) for one in needles]
+    pairs: list[tuple[NeedleRecord | None, CurveRecord | None]]
+    pairs = [(needle, widest.get(_method(needle))) for needle in needles]
     used = {id(curve) for _, curve in pairs}
     pairs += [(None, curve) for curve in curves if id(curve) not in used]
-    rows = [(_row(needle, curve, names), [one for one in (needle, curve) if one]) for needle, curve in pairs]
-    rows.sort(key=lambda pair: [str(pair[0][column]) for column in ("Model", "Task", "Lengths", "Extension")])
-    formats = {
-        "Trained length": "d",
-        "Trials": "d",
-        "Effective length": "d",
-        "Loss holds to": "d",
-        "Needle accuracy": ".0%",
-        "Context gain": "+.3f",
-        "± 95%": ".3f",
-    }
-    if not rows:
-        return None
-    return Table(
-        "long-context",
-        "Long context",
-        _NOTE,
-        [row for row, _ in rows],
-        dict(formats),
-        [list(its) for _, its in rows],
-    )
+    entries = [(_row(needle, curve, names), list(filter(None, (needle, curve)))) for needle, curve in pairs]
+    entries.sort(key=lambda entry: [str(entry[0][column]) for column in ("Model", "Task", "Lengths", "Extension")])
+    rows, records = [row for row, _ in entries], [records for _, records in entries]
+    return Table("long-context", "Long context", _NOTE, rows, dict(_FORMATS), records) if rows else None
 
 
 def _row(needle: NeedleRecord | None, curve: CurveRecord | None, names: Names) -> dict[str, Any]:
@@ -71,6 +57,7 @@ def _row(needle: NeedleRecord | None, curve: CurveRecord | None, names: Names) -
     assert record is not None
     gain, extension = curve.points[-1].gain if curve else None, record.settings.extension
     differs = f" ({curve.settings.extension})" if curve and curve.settings.extension != extension else ""
+    span = f"{curve.settings.ctx[0]} to {curve.settings.ctx[-1]}" if curve else ""
     return {
         "Model": names[describe.identity(record.model)],
         "Trained length": record.settings.trained_ctx,
@@ -84,7 +71,7 @@ def _row(needle: NeedleRecord | None, curve: CurveRecord | None, names: Names) -
         "Loss holds to": loss_verdict(curve).summary if curve else None,
         "Context gain": gain and round(gain.value, 6),
         "± 95%": gain and gain.margin and round(gain.margin, 6),
-        "Gain measured on": f"{curve.text.name}, {_span(curve.settings.ctx)}{differs}" if curve else None,
+        "Gain measured on": f"{curve.text.name}, {span}{differs}" if curve else None,
         "Notes": "; ".join([*describe.marks(*filter(None, (needle, curve))), *_narrow_scope(curve)]),
     }
 

@@ -11,7 +11,7 @@ from evalkit.records.schema import SCORING_VERSION, CurveRecord, NeedleRecord, S
 from evalkit.records.store import slug, write_atomically
 
 FOLDER = "plots"
-_STAMP = "evalkit plot "
+_STAMP = "evalkit plot "  # Goes into a PNG's metadata, with a hash of the records that it shows.
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Picture:
     file_name: str
     caption: str
     records: Sequence[Any]
-    drawer: str  # A function of `plots`, which is slow to import.
+    plot_function: str  # Its name in `plots`, which is imported only to draw, because matplotlib loads slowly.
     arguments: tuple[Any, ...] = ()
 
     def save(self, out: Path) -> Path:
@@ -29,12 +29,13 @@ class Picture:
         if not path.is_file() or stamp.encode() not in path.read_bytes():
             from evalkit.report import plots
 
-            write_atomically(path, plots.as_png(getattr(plots, self.drawer)(self.records, *self.arguments), stamp))
+            figure = getattr(plots, self.plot_function)(self.records, *self.arguments)
+            write_atomically(path, plots.as_png(figure, stamp))
         return path
 
 
 def orphans(out: Path, wanted: Sequence[Picture]) -> list[Path]:
-    """Curves and heat maps that no record makes any more. Their files still bear a model's old name."""
+    """Curves and heat maps that evalkit wrote but no record calls for, as after a model is renamed."""
     files = {path for kind in ("curve", "needle") for path in (out / FOLDER).glob(f"*-{kind}-????????.png")}
     others = files - {out / FOLDER / picture.file_name for picture in wanted}
     return [path for path in sorted(others) if _STAMP.encode() in path.read_bytes()]
@@ -49,27 +50,25 @@ def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Pictu
         if isinstance(record, CurveRecord) or record.settings.depths:
             # A picture keeps its name when an option is added, so that links to it stay good.
             unset = {name for name in ("seed", "think") if getattr(record.settings, name, None) is None}
-            shared = digest(
-                record.model.fingerprint,
-                record.text.sha256,
-                record.settings.model_dump(exclude={"extension", *unset}),
-            )
+            settings = record.settings.model_dump(exclude={"extension", *unset})
+            shared = digest(record.model.fingerprint, record.text.sha256, settings)
             groups[f"{slug(record.model.name)}-{record.kind}-{shared[:8]}.png"].append(record)
     return [
-        Picture(name, f"Context curves of {its[0].model.name}", its, "context_curves")
-        if isinstance(its[0], CurveRecord)
-        else Picture(name, f"Needle retrieval of {its[0].model.name}: {its[0].settings.task}", its, "heat_maps")
-        for name, its in sorted(groups.items())
+        Picture(name, f"Context curves of {group[0].model.name}", group, "context_curves")
+        if isinstance(group[0], CurveRecord)
+        else Picture(name, f"Needle retrieval of {group[0].model.name}: {group[0].settings.task}", group, "heat_maps")
+        for name, group in sorted(groups.items())
     ]
 
 
 def of_sizes(records: Sequence[ScoreRecord], title: str) -> Picture:
     """One point for each model: its F32 run, if it has one."""
-    preferred = sorted(records, key=lambda one: (one.settings.dtype == "f32", one.settings.extension.is_unpatched))
-    each = {(one.model.name, one.model.fingerprint): one for one in preferred}
-    return Picture("loss-by-size.png", "Bits per byte against size", list(each.values()), "loss_by_size", (title,))
+    preferred = sorted(records, key=lambda r: (r.settings.dtype == "f32", r.settings.extension.is_unpatched))
+    by_model = {(record.model.name, record.model.fingerprint): record for record in preferred}
+    return Picture("loss-by-size.png", "Bits per byte against size", list(by_model.values()), "loss_by_size", (title,))
 
 
 def of_steps(records: Sequence[ScoreRecord], steps: Sequence[int | None]) -> Picture:
-    name = f"{slug(records[0].model.name.rpartition('/')[0])}-steps-{digest([one.key for one in records])[:8]}.png"
+    run, keys = records[0].model.name.rpartition("/")[0], [record.key for record in records]
+    name = f"{slug(run)}-steps-{digest(keys)[:8]}.png"
     return Picture(name, "Loss against training step", records, "loss_by_step", (list(steps),))

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -22,18 +23,17 @@ _ZOOM_NATS = 1.0
 
 
 def plain(text: str) -> str:
-    """Dollar signs would start mathematics, and a leading underscore hides a legend's entry."""
+    """Escape text for matplotlib, where `$` starts mathematics and a leading `_` hides a legend's entry."""
     return ("\u200a" if text.startswith("_") else "") + " ".join(text.split()).replace("$", r"\$")
 
 
 def figure(panels: int = 1, width: float = 5.2, height: float = 3.8) -> tuple[Figure, list[Axes]]:
     drawing = Figure(figsize=(width * panels, height), layout="constrained")
-    axes = list(drawing.subplots(1, panels, squeeze=False)[0])
-    for one in axes:
-        one.spines[["top", "right"]].set_visible(False)
-        one.grid(color="#e9ecef")
-        one.set_axisbelow(True)
-    return drawing, axes
+    for axes in drawing.subplots(1, panels, squeeze=False)[0]:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(color="#e9ecef")
+        axes.set_axisbelow(True)
+    return drawing, drawing.axes
 
 
 def as_png(drawing: Figure, stamp: str = "") -> bytes:
@@ -44,9 +44,8 @@ def as_png(drawing: Figure, stamp: str = "") -> bytes:
 
 
 def _set_up(record: CurveRecord | NeedleRecord) -> str:
-    return plain(
-        ", ".join([describe.extension(record.settings), *(mark.split(",")[0] for mark in describe.marks(record))])
-    )
+    marks = [mark.split(",")[0] for mark in describe.marks(record)]
+    return plain(", ".join([describe.extension(record.settings), *marks]))
 
 
 def _length_axis(axes: Axes, ticks: Sequence[int], label: str) -> None:
@@ -84,13 +83,8 @@ def loss_by_step(records: Sequence[ScoreRecord], steps: Sequence[Any]) -> Figure
         run = record.model.name.rpartition("/")[0]
         label = f"{run} context {record.settings.ctx}, {record.settings.extension}".removesuffix(", none")
         lines.setdefault(label.strip(), []).append((step, record.metrics.loss))
-    for index, (label, points) in enumerate(lines.items()):
-        axes.plot(
-            *zip(*sorted(points), strict=True),
-            marker="o",
-            color=COLOURS[index % len(COLOURS)],
-            label=plain(label),
-        )
+    for (label, points), colour in zip(lines.items(), cycle(COLOURS)):
+        axes.plot(*zip(*sorted(points), strict=True), marker="o", color=colour, label=plain(label))
     axes.set(xlabel="Step", ylabel="Loss (nats)", title=plain(records[0].text.label))
     axes.legend(frameon=False)
     return drawing
@@ -106,7 +100,7 @@ def context_curves(records: Sequence[CurveRecord]) -> Figure:
         gains, margins = zip(*((point.gain.value, point.gain.margin or 0) for point in record.points), strict=True)
         gain.errorbar(np.multiply(contexts, 1.03**index), gains, margins, fmt="o-", capsize=2, **style)
         bins = record.positions[1:] or record.positions
-        by_position.plot([(one.start * one.stop) ** 0.5 for one in bins], [one.loss for one in bins], ".-", **style)
+        by_position.plot([(bin.start * bin.stop) ** 0.5 for bin in bins], [bin.loss for bin in bins], ".-", **style)
     best = max(point.gain.value + (point.gain.margin or 0) for record in records for point in record.points)
     low, high = gain.get_ylim()
     if high - low > _ZOOM_NATS + best:
@@ -115,21 +109,19 @@ def context_curves(records: Sequence[CurveRecord]) -> Figure:
     longest, trained = first.settings.ctx[-1], first.settings.trained_ctx
     _length_axis(by_context, first.settings.ctx, "Context (tokens)")
     _length_axis(gain, first.settings.ctx, "Context (tokens)")
-    _length_axis(
-        by_position,
-        [longest >> shift for shift in range(0, 12, 2) if longest >> shift >= 16] or [longest],
-        "Position in the longest window",
-    )
-    for axes in (by_context, gain, by_position) if trained and trained < longest else ():
-        axes.axvline(trained or 0, color="#868e96", linestyle=":", label="trained length")
+    ticks = [longest >> shift for shift in range(0, 12, 2) if longest >> shift >= 16] or [longest]
+    _length_axis(by_position, ticks, "Position in the longest window")
+    if trained and trained < longest:
+        for axes in drawing.axes:
+            axes.axvline(trained, color="#868e96", linestyle=":", label="trained length")
     by_context.set_ylabel("Loss of the same tokens (nats)")
     gain.set_ylabel("Gain over the shortest context (95%)")
     by_position.set_ylabel("Loss (nats)")
     by_context.legend(frameon=False, fontsize=8)
     metrics = first.metrics
     spans = f"{counted(metrics.spans, 'span')} of {counted(metrics.documents, 'document')}"
-    behind = f"{metrics.tokens_scored:,} tokens in {spans}"
-    drawing.suptitle(plain(f"{first.model.name} on {first.text.label}: {behind}"), fontsize=10)
+    sample_size = f"{metrics.tokens_scored:,} tokens in {spans}"
+    drawing.suptitle(plain(f"{first.model.name} on {first.text.label}: {sample_size}"), fontsize=10)
     return drawing
 
 
@@ -148,10 +140,7 @@ def heat_maps(records: Sequence[NeedleRecord]) -> Figure:
         axes.set_xticks(range(len(contexts)), map(str, contexts))
         axes.set_yticks(range(len(depths)), [f"{depth:g}%" for depth in depths])
         axes.set(xlabel="Prompt tokens", ylabel="Depth")
-        axes.set_title(
-            _set_up(record) + f"\neffective length: {effective_length(record)}",
-            fontsize=9,
-        )
+        axes.set_title(f"{_set_up(record)}\neffective length: {effective_length(record)}", fontsize=9)
     what = f"accuracy of {first.settings.trials} trials, and the answer's loss"
     drawing.suptitle(plain(f"{first.model.name}, {first.settings.task}") + f"\n{what}", fontsize=10)
     return drawing
@@ -162,9 +151,8 @@ def training(history: Sequence[dict[str, float]], name: str) -> Figure:
     series = [(rate, "learning_rate", None), (losses, "loss", "training"), (losses, "eval_loss", "validation")]
     for (axes, field, label), colour in zip(series, (COLOURS[0], *COLOURS), strict=False):
         points = [(entry["step"], entry[field]) for entry in history if field in entry]
-        axes.plot(
-            *zip(*points, strict=True), "o-" if field == "eval_loss" else "-", color=colour, label=label, markersize=4
-        )
+        style = "o-" if field == "eval_loss" else "-"
+        axes.plot(*zip(*points, strict=True), style, color=colour, label=label, markersize=4)
     rate.set(xlabel="Step", ylabel="Learning rate")
     losses.set(xlabel="Step", ylabel="Loss")
     losses.legend(frameon=False)

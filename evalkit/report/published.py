@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from evalkit.models.names import short_name
 from evalkit.outdated import why_outdated
-from evalkit.records.schema import ScoreRecord
+from evalkit.records.schema import BaseRecord, ScoreRecord
 from evalkit.report.describe import precision
 from evalkit.report.table import Table
 
@@ -50,7 +50,7 @@ def _matches(record: ScoreRecord, row: Published) -> bool:
 
 
 def published(records: list[ScoreRecord]) -> Table | None:
-    """None unless some record repeats one of its rows."""
+    """None unless some record was run at the settings of a published row."""
     found = [next((record for record in records if _matches(record, row)), None) for row in _BAKALLM]
     if not any(found):
         return None
@@ -66,11 +66,5 @@ def published(records: list[ScoreRecord]) -> Table | None:
         for row, record in zip(_BAKALLM, found, strict=True)
     ]
     formats = {"Context": "d", "Published": ".4f", "Reproduced": ".4f", "Loss per token": ".4f"}
-    return Table(
-        "published",
-        "Published and reproduced",
-        _NOTE,
-        rows,
-        dict(formats),
-        [[one] if one else [] for one in found],
-    )
+    behind_rows: list[list[BaseRecord]] = [[record] if record else [] for record in found]
+    return Table("published", "Published and reproduced", _NOTE, rows, dict(formats), behind_rows)

@@ -1,4 +1,4 @@
-"""Score records to rankings. Only like is ranked with like, by bits per byte, with error bars."""
+"""Ranks score records by bits per byte, with error bars. Each text, protocol and window has a table of its own."""
 
 import math
 from collections import Counter, defaultdict
@@ -54,10 +54,6 @@ def _length(record: ScoreRecord) -> float:
     return record.settings.window or math.inf
 
 
-def _models(records: list[ScoreRecord]) -> int:
-    return len({describe.identity(record.model) for record in records})
-
-
 def _set_up(record: Any) -> tuple[Any, ...]:
     return (
         describe.identity(record.model),
@@ -65,30 +61,23 @@ def _set_up(record: Any) -> tuple[Any, ...]:
         record.settings.bos,
         record.settings.chat,
         record.settings.extension,
-        record.variant > 1 and record.key,  # Which of several results goes with which is not known.
+        record.variant > 1 and record.key,  # A repeated result of users' own code cannot be matched across contexts.
     )
 
 
 def rankings(records: list[ScoreRecord], names: Names) -> list[Table]:
-    """The headline first: full runs before cut ones, then the most models, then the longest context."""
+    """The headline table comes first: whole texts before parts, then the most models, then the longest context."""
     groups: dict[tuple[Family, float, int], list[ScoreRecord]] = defaultdict(list)
     for record in records:
         groups[_family(record), _length(record), record.settings.stride].append(record)
 
     def prominence(key: tuple[Family, float, int]) -> tuple[Any, ...]:
         family, length, stride = key
-        cut = bool(family.limit or family.max_windows)
+        is_outdated = family.outdated_version is not None
+        is_partial = bool(family.limit or family.max_windows)
+        models = len({describe.identity(record.model) for record in groups[key]})
         size = groups[key][0].text.bytes
-        return (
-            family.outdated_version is not None,
-            cut,
-            -_models(groups[key]),
-            family.protocol != "sliding",
-            -size,
-            -length,
-            stride,
-            repr(family),
-        )
+        return is_outdated, is_partial, -models, family.protocol != "sliding", -size, -length, stride, repr(family)
 
     order = sorted(groups, key=prominence)
     tables = [_ranking(groups[key], names) for key in order]
@@ -119,16 +108,16 @@ def title_of(record: ScoreRecord) -> str:
 
 def _ranking(records: list[ScoreRecord], names: Names) -> Table:
     records = sorted(records, key=lambda record: (record.metrics.bits_per_byte, record.model.name, record.key))
-    whole = [record for record in records if record.metrics.lossless and any(record.blocks.bytes)]
-    ranked = [record for record in whole if covers_same_text(whole[0], record)]
+    lossless = [record for record in records if record.metrics.lossless and any(record.blocks.bytes)]
+    ranked = [record for record in lossless if covers_same_text(lossless[0], record)]
     places: dict[int, tuple[int | None, float | None]] = {}
     note = ""
     if ranked:
         sums, documents = pieces(ranked), ranked[0].text.documents
-        resampled = Resampled(np.array([one.nats for one in sums]) / math.log(2), [one.bytes for one in sums])
+        resampled = Resampled(np.array([row.nats for row in sums]) / math.log(2), [row.bytes for row in sums])
         if documents < ENOUGH_DOCUMENTS:
             note = f"Intervals and ranks are over {interval_scope(resampled.units, documents)}."
-        margins = [resampled.estimate(row).margin for row in range(len(ranked))]
+        margins = [resampled.estimate(index).margin for index in range(len(ranked))]
         places = dict(zip(map(id, ranked), zip(resampled.ranks(), margins, strict=True), strict=True))
     records.sort(key=lambda record: places[id(record)][0] or 0 if id(record) in places else math.inf)
     rows = [_row(record, names, *places.get(id(record), (None, None))) for record in records]
@@ -139,15 +128,14 @@ def _ranking(records: list[ScoreRecord], names: Names) -> Table:
 
 def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | None) -> dict[str, Any]:
     metrics, settings, run = record.metrics, record.settings, record.run
+    why_unranked = "it scored other bytes" if metrics.lossless else "its tokenizer changes the text"
     notes = [
         describe.extension(settings) if not settings.extension.is_unpatched else "",
         "past its trained length" if settings.is_unpatched_past_trained(record.longest_context) else "",
         "no chat template" if settings.chat is False else "",
         "BOS" if settings.bos else "",
         f"trained on {record.model.trained_on}" if record.model.trained_on else "",
-        ""
-        if rank
-        else "not ranked: " + ("it scored other bytes" if metrics.lossless else "its tokenizer changes the text"),
+        "" if rank else f"not ranked: {why_unranked}",
         *describe.marks(record),
     ]
     # Windows shared with another context would flatter the speed.
@@ -170,7 +158,10 @@ def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | No
 
 def _add_longer(table: Table, groups: list[list[ScoreRecord]]) -> None:
     """Put each row's loss at these longer contexts beside its own."""
-    longer = {f"Loss at {group[0].settings.ctx}": {_set_up(one): one.metrics.loss for one in group} for group in groups}
+    longer = {
+        f"Loss at {group[0].settings.ctx}": {_set_up(record): record.metrics.loss for record in group}
+        for group in groups
+    }
     table.formats.update(dict.fromkeys(longer, ".4f"))
     for index, (row, records) in enumerate(zip(table.rows, table.records, strict=True)):
         items, at = list(row.items()), list(row).index("Perplexity")

@@ -73,52 +73,49 @@ class Site:
     out: Path
     title: str
     records: Sequence[BaseRecord]
-    not_run: list[dict[str, str]]  # With each reason in full, which may quote private text. No file gets that.
-    failed: Sequence[dict[str, str]] = ()  # The entries that failed just now, and that their suite needs.
+    not_run: list[dict[str, str]]  # Their reasons may quote private text, so files get `PUBLIC_REASON` instead.
+    failed: Sequence[dict[str, str]] = ()  # The entries that failed in this run and are not optional.
 
     def __post_init__(self) -> None:
         scores, curves, needles = (self._of_kind(kind) for kind in (ScoreRecord, CurveRecord, NeedleRecord))
         self._names = describe.display_names([*scores, *curves, *needles])
         self.rankings = rankings.rankings(scores, self._names)
         rows = [row | {"Reason": PUBLIC_REASON} for row in self.not_run]
-        missing = Table("not-run", "Not run", "", rows) if rows else None
         others = (
             long_context(needles, curves, self._names),
             comparisons(self._of_kind(CompareRecord)),
             published(scores),
+            *concept_tables(self._of_kind(ConceptRecord)),
+            Table("not-run", "Not run", "", rows) if rows else None,
         )
-        self.others = [table for table in (*others, *concept_tables(self._of_kind(ConceptRecord)), missing) if table]
+        self.others = [table for table in others if table]
         self.tables = [*self.rankings[:1], *self.others, *self.rankings[1:]]
         self._long_pictures = pictures.of_long_context([*curves, *needles])
         headline: Any = self.rankings[0] if self.rankings else None
-        self._size_picture = headline and pictures.of_sizes([its[0] for its in headline.records], headline.title)
-        self.pictures = [one for one in (self._size_picture, *self._long_pictures) if one]
-        # Beside `results/` in a project's usual layout; any other folder keeps everything to itself.
+        self._size_picture = headline and pictures.of_sizes([row[0] for row in headline.records], headline.title)
+        self.pictures = [picture for picture in (self._size_picture, *self._long_pictures) if picture]
+        # The README and the model cards go beside a folder named `results`, and inside a folder of any other name.
         self._home = self.out.parent if self.out.resolve().name == "results" else self.out
+        self._cards_folder = self._home / "model_cards"
 
     def _of_kind(self, kind: type) -> list[Any]:
         return [record for record in self.records if isinstance(record, kind)]
 
     def files(self, formats: Sequence[str] = ()) -> dict[Path, str]:
-        """Every text file and its content. The page is apart, because it holds the plots."""
-        values = {
-            "title": self.title,
-            "tables": self.tables,
-            "pictures": self.pictures,
-            "rankings": self.rankings,
-        }
-        files = {self.out / "leaderboard.md": _render("leaderboard.md", **values)}
-        sets = {"leaderboard": self.rankings} | {
-            name: [t for t in self.others if t.name.startswith(name)] for name in _OTHER_CSVS
-        }
-        for name, tables in sets.items():
+        """The content of every text file except `index.html`, which embeds the plots and so needs them drawn."""
+        markdown = _render(
+            "leaderboard.md", title=self.title, tables=self.tables, rankings=self.rankings, pictures=self.pictures
+        )
+        csvs = {name: [table for table in self.others if table.name.startswith(name)] for name in _OTHER_CSVS}
+        files = {self.out / "leaderboard.md": markdown}
+        for name, tables in {"leaderboard": self.rankings, **csvs}.items():
             if tables:
                 files[self.out / f"{name}.csv"] = to_csv(tables)
         latex, as_json = self.out / "leaderboard.tex", self.out / "leaderboard.json"
-        if "latex" in formats or _is_own(latex):
+        if "latex" in formats or _is_generated(latex):
             parts = (f"% {one_line(table.title)}\n{table.to_latex()}" for table in self.tables)
             files[latex] = "\n".join([_OPENINGS[".tex"], *parts])
-        if "json" in formats or _is_own(as_json):
+        if "json" in formats or _is_generated(as_json):
             listed = [{"title": table.title, "rows": table.rows} for table in self.tables]
             files[as_json] = json.dumps(listed, indent=1) + "\n"
         return files | self._cards() | self._readme()
@@ -131,7 +128,7 @@ class Site:
     def write(self, formats: Sequence[str] = ()) -> None:
         files = self.files(formats)
         for path in (self.out / "index.html", self.out / "leaderboard.md", *(p for p in files if p.suffix == ".csv")):
-            if _read(path) and not _is_own(path):
+            if _read(path) and not _is_generated(path):
                 raise EvalkitError(
                     f"{path} was not written by evalkit, and would be lost. Move it, or give another --out."
                 )
@@ -147,29 +144,26 @@ class Site:
         for path in self._orphaned_cards() + pictures.orphans(self.out, self.pictures):
             path.unlink()
         for path in {self.out / f"{name}.csv" for name in _OTHER_CSVS} - files.keys():
-            if _is_own(path):
+            if _is_generated(path):
                 path.unlink()
 
     def _card_paths(self) -> dict[tuple[str, str], Path]:
-        slugs = Counter(slug(name) for name in self._names.values())
-        return {
-            model: self._home
-            / "model_cards"
-            / (slug(name) + (f"-{digest(name)[:6]}" if slugs[slug(name)] > 1 else "") + ".md")
-            for model, name in self._names.items()
-        }
+        stems = {name: slug(name) for name in self._names.values()}
+        uses = Counter(map(slug, self._names.values()))
+        stems |= {name: f"{stem}-{digest(name)[:6]}" for name, stem in stems.items() if uses[stem] > 1}
+        return {model: self._cards_folder / f"{stems[name]}.md" for model, name in self._names.items()}
 
     def _cards(self) -> dict[Path, str]:
         pictures_of = defaultdict(list)
         for picture in self._long_pictures:
             pictures_of[describe.identity(picture.records[0].model)].append(picture)
         files, paths = {}, self._card_paths()
-        to_results = quote(Path(os.path.relpath(self.out, self._home / "model_cards")).as_posix())
+        to_results = quote(Path(os.path.relpath(self.out, self._cards_folder)).as_posix())
         for model, tables in cards.by_model(self.tables).items():
-            if _read(paths[model]) and not _is_own(paths[model]):
+            if _read(paths[model]) and not _is_generated(paths[model]):
                 log.warning("%s was not written by evalkit, so it is left as it is.", paths[model])
                 continue
-            records = list({id(one): one for table in tables for its in table.records for one in its}.values())
+            records = list({id(record): record for table in tables for row in table.records for record in row}.values())
             files[paths[model]] = _render(
                 "card.md",
                 name=self._names[model],
@@ -183,8 +177,8 @@ class Site:
         return files
 
     def _orphaned_cards(self) -> list[Path]:
-        others = set((self._home / "model_cards").glob("*.md")) - set(self._card_paths().values())
-        return [path for path in sorted(others) if _is_own(path)]
+        others = set(self._cards_folder.glob("*.md")) - set(self._card_paths().values())
+        return [path for path in sorted(others) if _is_generated(path)]
 
     def _readme(self) -> dict[Path, str]:
         path = self._home / "README.md"
@@ -200,10 +194,8 @@ def _read(path: Path) -> str | None:
     return path.read_text("utf-8", "surrogateescape") if path.is_file() else None
 
 
-def _is_own(path: Path) -> bool:
+def _is_generated(path: Path) -> bool:
     content = _read(path) or ""
-    return (
-        content.removeprefix("\ufeff").startswith(_OPENINGS[path.suffix])
-        if path.suffix in _OPENINGS
-        else _GENERATED in content
-    )
+    if path.suffix in _OPENINGS:
+        return content.removeprefix("\ufeff").startswith(_OPENINGS[path.suffix])
+    return _GENERATED in content

@@ -1,4 +1,4 @@
-"""A table, and its forms. Users' text stays text in each of them."""
+"""A table, written as plain text, Markdown, LaTeX or CSV. Users' text is escaped for each."""
 
 import re
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def one_line(text: str) -> str:
 
 
 def markdown_text(text: str) -> str:
-    """Entities, because not every renderer honours a backslash inside a table."""
+    """Escape with HTML entities, because not every renderer honours a backslash inside a table."""
     return re.sub(
         r"[\\`*\[\]<>|&$~#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)",
         lambda mark: f"&#{ord(mark[0])};",
@@ -47,11 +47,11 @@ class Table:
     note: str
     rows: list[dict[str, Any]]
     formats: dict[str, str | Callable[[Any], str]] = field(default_factory=dict)
-    records: list[list[BaseRecord]] = field(default_factory=list)  # What stands behind each row.
+    records: list[list[BaseRecord]] = field(default_factory=list)  # For each row, the records that it was made from.
 
     @property
     def columns(self) -> list[str]:
-        """Those that have a value in some row."""
+        """The columns that have a value in some row."""
         names = dict.fromkeys(name for row in self.rows for name in row)
         return [name for name in names if any(row.get(name) not in (None, "") for row in self.rows)]
 
@@ -60,9 +60,6 @@ class Table:
         if value is None:
             return MISSING
         return one_line(value) if isinstance(value, str) else form(value) if callable(form) else format(value, form)
-
-    def frame(self) -> pd.DataFrame:
-        return pd.DataFrame(self.rows, columns=self.columns, dtype=object)
 
     def to_text(self) -> str:
         return self._tabulate("simple", str)
@@ -81,17 +78,16 @@ class Table:
 
 
 def to_csv(tables: list[Table]) -> str:
-    def inert(value: Any) -> Any:
-        """A spreadsheet would run text that begins like a formula."""
+    def safe_cell(value: Any) -> Any:
+        """Round a float, and put an apostrophe before text that a spreadsheet would run as a formula."""
         if isinstance(value, float):
             return float(f"{value:.8g}")
         return "'" + value if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
 
     rows = [
-        {"Table": table.title} | {name: row.get(name) for name in columns}
+        {"Table": safe_cell(table.title)} | {name: safe_cell(row.get(name)) for name in columns}
         for table in tables
         for columns in [table.columns]
         for row in table.rows
     ]
-    frame = pd.DataFrame([{name: inert(value) for name, value in row.items()} for row in rows], dtype=object)
-    return frame.to_csv(index=False, lineterminator="\n")
+    return pd.DataFrame(rows, dtype=object).to_csv(index=False, lineterminator="\n")

@@ -18,13 +18,9 @@ from evalkit.options import REPEATED, CurveOptions, MeasureOptions, NeedleOption
 from evalkit.records.schema import FIRST_VERSION, digest
 from evalkit.usercode import names_function
 
-_COMMANDS: dict[str, type[MeasureOptions]] = {
-    "score": ScoreOptions,
-    "curve": CurveOptions,
-    "needle": NeedleOptions,
-}
+_COMMANDS: dict[str, type[MeasureOptions]] = {"score": ScoreOptions, "curve": CurveOptions, "needle": NeedleOptions}
 _MAY_BE_PATHS = ("model", "tokenizer", "key_model", "data", "task")
-_LEAVE_THE_NUMBER = ("memory", "vram", "device", "progress")
+_NO_EFFECT_ON_RESULTS = ("memory", "vram", "device", "progress")
 
 
 @dataclass(frozen=True)
@@ -36,20 +32,17 @@ class Entry:
 
     @property
     def signature(self) -> str:
-        asked = {name: str(value) for name, value in self.options.items() if name not in _LEAVE_THE_NUMBER}
+        asked = {name: str(value) for name, value in self.options.items() if name not in _NO_EFFECT_ON_RESULTS}
         return digest(FIRST_VERSION, self.command, asked)
 
     @property
     def label(self) -> str:
-        """Without the folders of a path, which are private."""
+        """The model's name for tables. A path's folders are left out, because they may be private."""
         return self.options.get("name") or Path(self.options["model"]).name
 
     @property
     def runs_users_code(self) -> bool:
-        named = (
-            one for name in ("model", "key_model", "extend", "task") for one in _as_list(self.options.get(name, []))
-        )
-        return any(names_function(str(one)) for one in named)
+        return any(names_function(str(self.options.get(name))) for name in ("model", "key_model", "extend", "task"))
 
     def arguments(self) -> list[str]:
         words = [self.command]
@@ -58,14 +51,12 @@ class Entry:
             if isinstance(value, bool) and name not in ("bos", "chat"):
                 words += [flag] if value else ["--no-progress"] if name == "progress" else []
             else:
-                items = [
-                    {True: "yes", False: "no"}[one] if isinstance(one, bool) else str(one) for one in _as_list(value)
-                ]
+                items = list(map(_as_word, _as_list(value)))
                 words += [f"{flag}={item}" for item in (items if name in REPEATED else [",".join(items)])]
         return words
 
     def local_hashes(self) -> dict[str, str]:
-        """Of the models and texts that it names on this disk, by option. Those that are absent are left out."""
+        """For each option that names files on this disk, a hash of them. Files that are absent are left out."""
         found = {name: list(self._files(self.options.get(name))) for name in _MAY_BE_PATHS}
         adapters = [file for name in ("model", "key_model") for file in found[name] if file.name == ADAPTER_CONFIG]
         bases = dict.fromkeys(map(base_named_in, adapters))
@@ -80,6 +71,10 @@ class Entry:
             for inside in ("", "/**/*"):
                 matches = map(Path, glob.glob(pattern + inside, recursive=True))
                 yield from sorted((match for match in matches if match.is_file()), key=natural_order)
+
+
+def _as_word(value: Any) -> str:
+    return {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -105,20 +100,13 @@ def read_suite(path: Path) -> Suite:
         raise EvalkitError(f"{path.name} has {min(unknown)!r}. A suite takes title, defaults, {', '.join(_COMMANDS)}.")
     if not isinstance(title, str | None) or not isinstance(defaults, dict):
         raise EvalkitError(f"In {path.name}, title must be a string and defaults a table.")
+    defaults, folder = _with_underscores(defaults), path.resolve().parent
     entries = [
-        _entry(
-            command,
-            given,
-            _with_underscores(defaults),
-            f"{path.name}, {command} entry {number}",
-            path.resolve().parent,
-        )
+        _entry(command, given, defaults, f"{path.name}, {command} entry {number}", folder)
         for command, listed in content.items()
         for number, given in enumerate(_as_list(listed), 1)
     ]
-    if entries and (
-        unused := _with_underscores(defaults).keys() - {"optional"}.union(*(one.options for one in entries))
-    ):
+    if entries and (unused := defaults.keys() - {"optional"}.union(*(entry.options for entry in entries))):
         raise EvalkitError(f"In {path.name}, no entry takes the default {min(unused)!r}. Remove it.")
     return Suite(path.resolve(), title, entries)
 
@@ -129,11 +117,11 @@ def _with_underscores(options: dict[str, Any]) -> dict[str, Any]:
 
 def _entry(command: str, given: Any, defaults: dict[str, Any], place: str, folder: Path) -> Entry:
     kind = _COMMANDS[command]
-    others = {name for other in _COMMANDS.values() for name in other.model_fields} - kind.model_fields.keys()
+    inapplicable = {name for other in _COMMANDS.values() for name in other.model_fields} - kind.model_fields.keys()
     own = {"model": given} if isinstance(given, str) else _with_underscores(given) if isinstance(given, dict) else {}
-    if command == "needle" and "data" not in defaults | own:  # A generated haystack is no data set to choose from.
-        others |= {"split", "limit", "field"}
-    options = {name: value for name, value in defaults.items() if name not in others} | own
+    if command == "needle" and "data" not in defaults | own:  # The haystack is generated, so it has no rows.
+        inapplicable |= {"split", "limit", "field"}
+    options = {name: value for name, value in defaults.items() if name not in inapplicable} | own
     if not isinstance(optional := options.pop("optional", False), bool):
         raise EvalkitError(f"{place}: optional must be true or false.")
     if not isinstance(options.get("model"), str):

@@ -30,8 +30,7 @@ def leaderboard(suite: str | Path | None = None, **options: Unpack[LeaderboardKe
     """
     asked = LeaderboardOptions.parse(options)
     out, listed = asked.out.expanduser(), read_suite(Path(suite)) if suite is not None else None
-    runs = listed is not None and not asked.check
-    if not runs:
+    if listed is None or asked.check:
         asked.refuse(["force"], "with --check" if asked.check else "without a suite")
         if not out.is_dir():
             raise EvalkitError(f"There is no folder {out}. Score a model first, or give a suite or --out.")
@@ -42,7 +41,7 @@ def leaderboard(suite: str | Path | None = None, **options: Unpack[LeaderboardKe
             raise EvalkitError(f"Out of step with the records: {files}. Run `evalkit leaderboard`.")
         return site
     failed = _run_suite(listed, out, asked.force) if listed else []
-    with Lock.held(out) as lock:  # Or a suite that ends beside this one could write tables that lack its rows.
+    with Lock.held(out) as lock:  # Or two suites that end together could each drop the other's rows.
         site = _site(out, lock, failed)
         site.write(asked.format)
     return site
@@ -60,14 +59,15 @@ def _run_suite(suite: Suite, out: Path, force: bool) -> list[dict[str, str]]:
         lock.title = suite.title or lock.title
         lock.claim(suite.path, out)
         known = lock.suites.get(name, {})
-        lock.suites[name] = {one.signature: known[one.signature] for one in suite.entries if one.signature in known}
+        signatures = [entry.signature for entry in suite.entries]
+        lock.suites[name] = {signature: known[signature] for signature in signatures if signature in known}
         for dropped in known.keys() - lock.suites[name].keys():
             if _has_new_weights(known[dropped], suite):
                 lock.supersede(known[dropped].records)
     stored = {record.key: record for record in Store(out).records()}
     for number, entry in enumerate(suite.entries, 1):
         before, hashes = known.get(entry.signature), entry.local_hashes()
-        # Its files are as they were, or are no longer here.
+        # A file that is missing counts as unchanged, so that a finished suite needs neither its models nor its texts.
         is_unchanged = before and not before.failure and hashes.items() <= before.local_hashes.items()
         earlier = [stored.get(key) for key in before.records] if before and is_unchanged else []
         is_done = earlier and all(record and _is_settled(record, bool(hashes)) for record in earlier)
@@ -87,7 +87,11 @@ def _run_suite(suite: Suite, out: Path, force: bool) -> list[dict[str, str]]:
 
 
 def _is_settled(record: BaseRecord, has_local_files: bool) -> bool:
-    """An older record need not show its fault. Where its files are at hand, its command looks at them once."""
+    """Whether the record needs no further run.
+
+    A record of an older scoring version may be wrong without showing it. If its files are on this disk, its command
+    runs once more to check them.
+    """
     return not why_outdated(record) and (record.scoring_version == SCORING_VERSION or not has_local_files)
 
 
@@ -98,22 +102,13 @@ def _has_new_weights(outcome: Outcome, suite: Suite) -> bool:
 
 
 def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcome:
-    """In a process of its own: its peak memory is then its own, and a crash does not stop the rest."""
+    """Run the entry in a process of its own, so that its peak memory is its own and a crash does not stop the rest."""
     described = entry.command + (f" at {entry.options['ctx']}" if "ctx" in entry.options else "")
     with tempfile.TemporaryDirectory() as scratch:
         message = Path(scratch, "failure")
-        words = [
-            sys.executable,
-            "-P",
-            "-m",
-            "evalkit",
-            *entry.arguments(),
-            "--json",
-            f"--out={out.resolve()}",
-            *["--force"] * force,
-        ]
+        arguments = [*entry.arguments(), "--json", f"--out={out.resolve()}", *(["--force"] if force else [])]
         finished = subprocess.run(
-            words,
+            [sys.executable, "-P", "-m", "evalkit", *arguments],
             cwd=entry.folder,
             env=_environment() | {FAILURE_FILE: str(message)},
             stdin=subprocess.DEVNULL,

@@ -30,7 +30,7 @@ class Outcome(BaseModel):
 
 
 class Lock(BaseModel):
-    """It is kept twice: whole in `.local/`, and without folders and reasons for committing."""
+    """Saved twice: in full in `.local/`, and without private paths and failure messages in the file to commit."""
 
     title: str = "evalkit leaderboard"
     suites: dict[str, dict[str, Outcome]] = {}  # By the suite's file name, then the entry's signature.
@@ -39,7 +39,7 @@ class Lock(BaseModel):
 
     @classmethod
     def read(cls, out: Path) -> Self:
-        """The committed file decides, for it may have come from another machine."""
+        """If the two copies disagree the committed one wins, because it may have come from another machine."""
         lock, whole = cls._read(out / _FILE), cls._read(out / LOCAL / _FILE)
         return whole if whole._public() == lock else lock.model_copy(update={"places": lock.places | whole.places})
 
@@ -56,7 +56,7 @@ class Lock(BaseModel):
     @classmethod
     @contextmanager
     def held(cls, out: Path) -> Iterator[Self]:
-        """The lock as it is now, to change. Other processes wait meanwhile, so that none undoes another's change."""
+        """Read the lock, and save the caller's changes. Other processes wait, so that none undoes another's change."""
         store = Store(out)
         with FileLock(store.local("suite.turn")):
             yield (lock := cls.read(out))
@@ -71,7 +71,7 @@ class Lock(BaseModel):
         return public
 
     def claim(self, suite: Path, out: Path) -> None:
-        """Two suites of one name would each take the other's records for outdated."""
+        """Note the suite's path. A second suite of the same file name is refused: each would supersede the other."""
         here, before = out.resolve(), self.places.get(suite.name)
         other = Path(os.path.normpath(here / before)) if before else suite
         if other.is_file() and not other.samefile(suite):
@@ -79,10 +79,10 @@ class Lock(BaseModel):
         self.places[suite.name] = Path(os.path.relpath(suite, here)).as_posix()
 
     def supersede(self, keys: list[str]) -> None:
-        """Except those that still answer some entry."""
+        """Keep these records out of the tables, except those that some entry still uses."""
         current = {key for suite in self.suites.values() for outcome in suite.values() for key in outcome.records}
         self.superseded = sorted({*self.superseded, *keys} - current)
 
     def not_run(self) -> list[dict[str, str]]:
         outcomes = (outcome for _, suite in sorted(self.suites.items()) for outcome in suite.values())
-        return [one.row() for one in outcomes if one.failure]
+        return [outcome.row() for outcome in outcomes if outcome.failure]

@@ -27,15 +27,15 @@ class _MeanLoss(torch.autograd.Function):
         return losses.mean()
 
     @staticmethod
-    def backward(ctx: Any, to_loss: Tensor) -> tuple[Tensor, Tensor, None]:
-        hidden, weight, targets, log_sums = ctx.saved_tensors
-        to_hidden, to_weight = -weight[targets], torch.zeros_like(weight).index_add_(0, targets, hidden, alpha=-1)
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden, weight, targets, logsumexp = ctx.saved_tensors
+        grad_hidden, grad_weight = -weight[targets], torch.zeros_like(weight).index_add_(0, targets, hidden, alpha=-1)
         for rows, columns, logits in ctx.head.tiles(hidden):
-            chances = torch.add(-LOG2_E * log_sums[rows, None], logits, alpha=LOG2_E, out=logits).exp2_()
-            to_hidden[rows] += linear(chances, weight[columns].mT)
-            to_weight[columns] += linear(hidden[rows].mT, chances.mT).mT
-        each = to_loss / len(targets)
-        return to_hidden.mul_(each), to_weight.mul_(each), None
+            probs = torch.add(-LOG2_E * logsumexp[rows, None], logits, alpha=LOG2_E, out=logits).exp2_()
+            grad_hidden[rows] += linear(probs, weight[columns].mT)
+            grad_weight[columns] += linear(hidden[rows].mT, probs.mT).mT
+        scale = grad_loss / len(targets)
+        return grad_hidden.mul_(scale), grad_weight.mul_(scale), None
 
 
 def tiled_loss(model: Any, ids: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def tiled_loss(model: Any, ids: Tensor) -> Tensor:
 
 @torch.no_grad()
 def takes_tiled_loss(model: Any, ids: Tensor) -> bool:
-    """Whether the model's own loss is just that: nothing stands round a plain head, and no other loss is added."""
+    """Whether `tiled_loss` equals the model's own: its logits are a plain linear head's, and it adds no other loss."""
     fast_paths = Verifier(Loaded(model, from_module(model)), ids.device, int(ids.max()) + 1, None).verify(NoMethod())
     head = model.get_output_embeddings()
     if fast_paths.transform != LogitTransform() or head.bias is not None or model.base_model is model:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 WEIGHT_DECAY, LARGEST_GRADIENT_NORM = 0.1, 1.0
 _RECIPE = {"pretrained", "steps", "batch_size", "ctx", "initial_lr", "peak_lr", "final_lr", "warmup", "seed"}
-_LOGS_AN_EVALUATION = 10
+_LOGS_PER_EVALUATION = 10
 TOKENS = "tokens.bin"
 # Returns the validation loss and some text to show beside it.
 Validate = Callable[[], tuple[float, str]]
@@ -35,7 +35,7 @@ Loss = Callable[[nn.Module, Tensor], Tensor]
 
 
 def learning_rate(step: int, options: TrainOptions) -> float:
-    """For the update that has `step` updates before it. The last one is at the floor."""
+    """The rate for update number `step`, counted from 0. The last update has `final_lr`."""
     warmup = options.steps // 20 if options.warmup is None else options.warmup
     if step < warmup:
         return options.initial_lr + (options.peak_lr - options.initial_lr) * step / warmup
@@ -46,11 +46,8 @@ def learning_rate(step: int, options: TrainOptions) -> float:
 def run_folder(options: TrainOptions, name: str, training: Corpus, validation: Corpus, model: str) -> Path:
     """A folder belongs to one run, so that no other resumes from it or overwrites it."""
     folder = (options.run_dir or Path("runs", slug(name))).expanduser()
-    recipe = options.model_dump(include=_RECIPE) | {
-        "model": model,
-        "data": training.sha256,
-        "validation": validation.sha256,
-    }
+    inputs = {"model": model, "data": training.sha256, "validation": validation.sha256}
+    recipe = options.model_dump(include=_RECIPE) | inputs
     path = folder / "recipe.json"
     if path.exists():
         before = json.loads(path.read_text())
@@ -72,9 +69,8 @@ def saving_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not isinstance(error, SafetensorError) and not re.search(
-            r"\(os error|inline_container|PytorchStream", str(error)
-        ):
+        is_write_error = re.search(r"\(os error|inline_container|PytorchStream", str(error))
+        if not (is_write_error or isinstance(error, SafetensorError)):
             raise
         raise EvalkitError(
             f"A checkpoint cannot be written to {folder}: {first_line(error)}. "
@@ -94,17 +90,17 @@ class _Trainer(Trainer):
     """Validates with evalkit's own measures, not on a data set of examples."""
 
     validate: Validate
-    units: tuple[int, str]
+    units: tuple[int, str]  # What one step trains on, such as (8192, "tokens").
     loss_of: Loss | None
     progress: Progress
 
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Tensor], *rest: Any, **more: Any) -> Tensor:
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if self.loss_of:
             return self.loss_of(model, inputs["input_ids"])
-        return super().compute_loss(model, inputs, *rest, **more)
+        return super().compute_loss(model, inputs, *args, **kwargs)
 
-    def training_step(self, *given: Any, **more: Any) -> Tensor:
-        loss = super().training_step(*given, **more)
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
         self.progress.advance(1 / self.state.max_steps, self.units[0])
         return loss
 
@@ -149,7 +145,7 @@ def fit(
         learning_rate=options.peak_lr,
         weight_decay=WEIGHT_DECAY,
         max_grad_norm=LARGEST_GRADIENT_NORM,
-        logging_steps=max(1, interval // _LOGS_AN_EVALUATION),
+        logging_steps=max(1, interval // _LOGS_PER_EVALUATION),
         logging_nan_inf_filter=False,
         eval_strategy="steps",
         eval_steps=interval,
@@ -186,7 +182,7 @@ def fit(
 
 
 def _last_checkpoint(folder: Path) -> tuple[str | None, int]:
-    """And its step. The trainer's state is written last, so a checkpoint with a whole one is whole."""
+    """The last complete checkpoint and its step. Trainer writes its state last, so a readable one proves the rest."""
     for state in sorted(folder.glob("checkpoint-*/trainer_state.json"), key=natural_order, reverse=True):
         with suppress(ValueError):
             return str(state.parent), json.loads(state.read_bytes())["global_step"]
@@ -194,6 +190,6 @@ def _last_checkpoint(folder: Path) -> tuple[str | None, int]:
 
 
 def _load_renamed_weights(model: nn.Module, checkpoint: str) -> None:
-    """transformers saves some tensors under older names, and Trainer goes on without those."""
+    """`save_pretrained` gives some tensors older names, which Trainer skips on resuming and `from_pretrained` maps."""
     if isinstance(model, PreTrainedModel):
         model.load_state_dict(type(model).from_pretrained(checkpoint, dtype=torch.float32).state_dict())

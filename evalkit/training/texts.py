@@ -16,8 +16,8 @@ from evalkit.options import TextOptions, TrainOptions
 log = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
-# Shorter passages, such as headings, recur in unrelated texts.
-_TELLING_CHARACTERS = 60
+# In characters. Shorter passages, such as headings, recur in unrelated texts.
+_SHORTEST_PASSAGE = 60
 
 
 def split_texts(options: TrainOptions) -> tuple[Corpus, Corpus]:
@@ -42,12 +42,12 @@ def split_texts(options: TrainOptions) -> tuple[Corpus, Corpus]:
 
 
 def _passages(lines: list[str]) -> Iterator[tuple[str, range]]:
-    """From each line on, the fewest lines that are long enough to tell, and their numbers."""
+    """For each line, the shortest run of lines from it that is long enough to be a passage, and their numbers."""
     for start in (number for number, line in enumerate(lines) if line.strip()):
         passage, stop = "", start
-        while len(passage) < _TELLING_CHARACTERS and stop < len(lines):
+        while len(passage) < _SHORTEST_PASSAGE and stop < len(lines):
             passage, stop = passage + lines[stop].strip(), stop + 1
-        if len(passage) >= _TELLING_CHARACTERS:
+        if len(passage) >= _SHORTEST_PASSAGE:
             yield passage, range(start, stop)
 
 
@@ -58,10 +58,10 @@ def _choose(options: TrainOptions) -> tuple[Corpus, Corpus]:
         # --field and --encoding are for both texts, where both can use them.
         suffixes = set() if data in BUILT_IN else {format_suffix(path) for path in find_files(data)}
         has_columns = data not in BUILT_IN and not (suffixes and suffixes <= set(PROSE_SUFFIXES))
-        its_own = {"data": data, "field": options.field if has_columns else None}
-        return whole, open_corpus(
-            TextOptions.parse(its_own | ({"encoding": options.encoding} if suffixes - {".parquet", ".arrow"} else {}))
-        )
+        given = {"data": data, "field": options.field if has_columns else None}
+        if suffixes - {".parquet", ".arrow"}:
+            given["encoding"] = options.encoding
+        return whole, open_corpus(TextOptions.parse(given))
     readers: tuple[Callable[[], Iterator[str]], ...]
     if whole.documents > 1:
         kept = whole.documents - min(_MOST_HELD_OUT, math.ceil(whole.documents * _HELD_OUT_SHARE))
@@ -72,6 +72,5 @@ def _choose(options: TrainOptions) -> tuple[Corpus, Corpus]:
         cut = text.rfind("\n", cut // 2, cut) + 1 or cut
         readers = (lambda: iter([text[:cut]])), (lambda: iter([text[cut:]]))
     training = Corpus.survey(whole.name, whole.split, None, readers[0])
-    return replace(training, limit=whole.limit), Corpus.survey(
-        f"{whole.name} (held out)", whole.split, None, readers[1]
-    )
+    held_out = Corpus.survey(f"{whole.name} (held out)", whole.split, None, readers[1])
+    return replace(training, limit=whole.limit), held_out

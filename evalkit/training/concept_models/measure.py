@@ -105,7 +105,7 @@ def record_of(
 
 
 def baseline_predictors(documents: list[Embeddings]) -> dict[str, Predictor]:
-    """The mean, of the scored text itself, is the best constant by MSE. The loss also wants it of the right length."""
+    """The scored text's mean is the best constant by MSE. The loss also counts the norm, so it is tried rescaled."""
     embeddings = torch.from_numpy(np.concatenate(documents))
     mean = embeddings.mean(0)
     stretched = F.normalize(mean, dim=0) * embeddings.norm(dim=1).median()
@@ -117,7 +117,7 @@ def baseline_predictors(documents: list[Embeddings]) -> dict[str, Predictor]:
 
 
 def through_windows(model: nn.Module, ctx: int, stride: int, device: torch.device) -> Predictor:
-    """The `sliding` protocol's windows, over sentences."""
+    """A predictor that runs the model over a document's sentences in the `sliding` protocol's windows."""
     checked = False
 
     def run(sentences: Tensor) -> Tensor:
@@ -136,7 +136,8 @@ def through_windows(model: nn.Module, ctx: int, stride: int, device: torch.devic
             _require_causal(run, sentences[:ctx])
             checked = True
         windows = sliding(len(sentences), ctx, stride, bos=False)
-        return torch.cat([run(sentences[one.start : one.stop])[one.first_context - 1 : -1] for one in windows])
+        predicted = [run(sentences[window.start : window.stop])[window.first_context - 1 : -1] for window in windows]
+        return torch.cat(predicted)
 
     return predict
 
@@ -149,11 +150,11 @@ def _require_causal(run: Predictor, sentences: Tensor) -> None:
 
 def evaluate(predictor: Predictor, documents: list[Embeddings]) -> ConceptMetrics:
     sentences = [torch.from_numpy(document) for document in documents]
-    each = [predictor(its) for its in sentences]
-    predicted, true = torch.cat(each).double(), torch.cat([its[1:] for its in sentences]).double()
+    predictions = [predictor(document) for document in sentences]
+    predicted, true = torch.cat(predictions).double(), torch.cat([document[1:] for document in sentences]).double()
     if not predicted.isfinite().all():
         raise EvalkitError("The model's predictions are not finite, so there is no record.")
-    ranks = torch.cat([_ranks(*pair) for pair in zip(each, sentences, strict=True)])
+    ranks = torch.cat([_ranks(*pair) for pair in zip(predictions, sentences, strict=True)])
     spread = float(predicted.var(0).sum() / true.var(0).sum().clamp_min(1e-30))
     return ConceptMetrics(
         **{name: float(values.mean()) for name, values in concept_losses(predicted, true).items()},

@@ -15,12 +15,12 @@ from evalkit.records.store import slug, write_atomically
 
 DEFAULT_NAME = "concept-model"
 MSE_SHARE = 0.7
-NORM_WEIGHTS = (0.1, 0.2, 0.3, 0.4, 0.5)  # In equal stages of training. Results use the last.
+NORM_WEIGHTS = (0.1, 0.2, 0.3, 0.4, 0.5)  # The norm error's weight in each fifth of training. Results use the last.
 _CONFIG, _WEIGHTS = "concept_config.json", "model.safetensors"
 
 
 def concept_losses(predicted: Tensor, true: Tensor, norm_weight: float = NORM_WEIGHTS[-1]) -> dict[str, Tensor]:
-    """For each sentence."""
+    """The loss and its three terms, for each sentence."""
     mse = (predicted - true).square().mean(-1)
     cosine = F.cosine_similarity(predicted, true, dim=-1)
     norm_error = (predicted.norm(dim=-1) - true.norm(dim=-1)).abs()
@@ -75,7 +75,7 @@ class ConceptModel(nn.Module):
 
     @property
     def source(self) -> str:
-        """Its folder as `train` names it by default. The real one may be private."""
+        """The folder that `train` would save it to by default. Records give this, as the real path may be private."""
         return f"{slug(self.settings.name)}/final"
 
     def save(self, folder: Path) -> None:

@@ -55,8 +55,8 @@ class Encoder:
         sentences: list[str] = []
         ends = []
         for text in corpus.texts():
-            if len(its := split_sentences(text)) >= _FEWEST_SENTENCES:
-                sentences += its
+            if len(document := split_sentences(text)) >= _FEWEST_SENTENCES:
+                sentences += document
                 ends.append(len(sentences))
             if len(sentences) >= enough:
                 break

@@ -22,15 +22,17 @@ _WATCHED_DOCUMENTS = 20
 
 
 class _StepNormWeight(TrainerCallback):
-    def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        given["model"].norm_weight = NORM_WEIGHTS[state.global_step * len(NORM_WEIGHTS) // state.max_steps]
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        kwargs["model"].norm_weight = NORM_WEIGHTS[state.global_step * len(NORM_WEIGHTS) // state.max_steps]
 
 
 class _Windows(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     def __init__(self, documents: list[Embeddings], ctx: int) -> None:
         self._ctx = ctx
         self._windows = [
-            its[one.start : one.stop] for its in documents for one in sliding(len(its), ctx, ctx // 2, False)
+            document[window.start : window.stop]
+            for document in documents
+            for window in sliding(len(document), ctx, ctx // 2, False)
         ]
 
     def __len__(self) -> int:
@@ -50,18 +52,15 @@ def fit_concepts(
     validation: list[Embeddings],
 ) -> tuple[ConceptModel, list[dict[str, float]]]:
     set_seed(options.seed)
-    model, ctx = (
-        ConceptModel(settings, float(np.sqrt(np.mean([np.square(its).mean() for its in training])))),
-        settings.ctx,
-    )
+    scale = float(np.sqrt(np.mean([np.square(document).mean() for document in training])))
+    model, ctx = ConceptModel(settings, scale), settings.ctx
 
     def validate() -> tuple[float, str]:
-        found = evaluate(
-            through_windows(model.eval(), ctx, ctx // 2, model.scale.device), validation[:_WATCHED_DOCUMENTS]
-        )
+        predictor = through_windows(model.eval(), ctx, ctx // 2, model.scale.device)
+        metrics = evaluate(predictor, validation[:_WATCHED_DOCUMENTS])
         model.train()
-        collapse = ", collapsed" if found.collapsed else ""
-        return found.loss, f"cosine {found.cosine:.3f}, picks the next sentence in {found.accuracy:.1%}{collapse}"
+        collapse = ", collapsed" if metrics.collapsed else ""
+        return metrics.loss, f"cosine {metrics.cosine:.3f}, picks the next sentence in {metrics.accuracy:.1%}{collapse}"
 
     units = options.batch_size * ctx, "sentences"
     return model, fit(model, _Windows(training, ctx), options, folder, validate, units, (_StepNormWeight(),))
@@ -87,8 +86,4 @@ def train_concepts(
     with saving_to(folder):
         model.save(folder / "final")
     scoring = ConceptOptions(name=name, out=options.out, device=options.device)
-    return (
-        folder / "final",
-        record_of(model, model.source, scoring, validation, encoder, held_out),
-        history,
-    )
+    return folder / "final", record_of(model, model.source, scoring, validation, encoder, held_out), history
