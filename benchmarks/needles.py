@@ -8,11 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.common import show
 from benchmarks.processes import run_evalkit
-from evalkit.measures.grid import open_grid
+from evalkit.measures.needle import Needle
 from evalkit.models.names import hub_id
 from evalkit.options import NeedleOptions
-from evalkit.records.schema import Extension
-from evalkit.tasks.replies import Replies
 
 _GRID = {"ctx": "512,1024,2000", "trials": 3}
 
@@ -21,15 +19,15 @@ def needles(given: Namespace) -> None:
     """evalkit also runs the controls and finds each right answer's loss; the plain loop does neither."""
     name = (given.models or ["pythia-160m"])[0]
     (record,) = run_evalkit("needle", given.scratch, model=name, device=given.device, **_GRID).records
-    grid = open_grid(name, None, NeedleOptions.parse(_GRID | {"out": None}))
-    settings, replies = grid.settings(Extension()), Replies(grid.framer)
-    questions = [one for one in grid.questions(settings.ctx) if not one.is_control]
+    measure = Needle(name, None, NeedleOptions.parse(_GRID | {"out": None}))
+    settings, replies = measure.wanted[0].settings, measure.replies
+    questions = [question for question in measure.questions if question.depth is not None]
     model = AutoModelForCausalLM.from_pretrained(hub_id(name), dtype=torch.float32).to(given.device)
     start, answers = time.perf_counter(), []
     for asked in questions:
 
         def is_settled(ids: torch.Tensor, _: object, asked=asked) -> torch.Tensor:
-            return torch.tensor([replies.is_settled(asked.grader, ids[0, asked.ctx :].tolist())], device=ids.device)
+            return torch.tensor([measure.is_settled(asked, ids[0, asked.ctx :].tolist())], device=ids.device)
 
         ids = torch.tensor(asked.ids, dtype=torch.long, device=given.device)[None]
         generated = model.generate(

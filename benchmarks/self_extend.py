@@ -13,7 +13,7 @@ import evalkit
 from benchmarks.common import run_parts, show
 from benchmarks.processes import run_evalkit
 from evalkit.corpus import wikitext
-from evalkit.extend.choice import reach
+from evalkit.methods.self_extend import reach
 from evalkit.models.names import hub_id
 from evalkit.units import MIB
 from tests.dense_self_extend import dense_self_extend

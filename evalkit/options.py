@@ -8,16 +8,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    InstanceOf,
-    PositiveInt,
-    ValidationError,
-)
+import pydantic
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, PositiveInt
 
 from evalkit.errors import EvalkitError
 from evalkit.units import parse_length, parse_size
@@ -114,7 +106,7 @@ def option(default: Any, text: str, metavar: str | None = None) -> Any:
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -125,7 +117,7 @@ class Options(BaseModel):
             values = {("memory" if name == "vram" else name): value for name, value in values.items()}
         try:
             return cls(**values)
-        except ValidationError as invalid:
+        except pydantic.ValidationError as invalid:
             faults = invalid.errors()
         name = str(faults[0]["loc"][0])
         flag = flag_of(name)
@@ -161,7 +153,9 @@ class TextOptions(Options):
     field: str | None = option(
         None, "The column of texts, messages or token ids; or two, as PROMPT,COMPLETION.", "NAME"
     )
-    encoding: Annotated[str, AfterValidator(_encoding)] = option("utf-8-sig", "Of your files. Default: UTF-8.", "NAME")
+    encoding: Annotated[str, pydantic.AfterValidator(_encoding)] = option(
+        "utf-8-sig", "Of your files. Default: UTF-8.", "NAME"
+    )
 
 
 class ModelOptions(Options):
@@ -214,9 +208,7 @@ class ScoreOptions(MeasureOptions):
         None, "Tokens from one window to the next. Default: half the context; for full, pieces of 512.", "N"
     )
     protocol: Literal["sliding", "hf-guide", "gptq", "lm-eval", "llama-cpp"] = option(
-        "sliding",
-        "sliding (default), or a peer's, with its defaults: hf-guide, gptq, lm-eval or llama-cpp.",
-        "NAME",
+        "sliding", "sliding (default), or a peer's, with its defaults: hf-guide, gptq, lm-eval or llama-cpp.", "NAME"
     )
     score_on: Literal["assistant", "all"] = option(
         "assistant", "Which tokens of chats, completions and labelled ids count: assistant (default) or all.", "PART"

@@ -8,17 +8,8 @@ from collections.abc import Callable
 from enum import Enum
 
 from evalkit.methods import DynamicNtk, recorded_method
-from evalkit.records.schema import (
-    FIRST_VERSION,
-    SCORING_VERSION,
-    BaseRecord,
-    CompareRecord,
-    CurveRecord,
-    NeedleRecord,
-    ScoreRecord,
-    ScoreSettings,
-    Settings,
-)
+from evalkit.records import schema
+from evalkit.records.schema import FIRST_VERSION, SCORING_VERSION, BaseRecord, NeedleRecord
 from evalkit.records.statistics import ENOUGH_DOCUMENTS
 
 # These have no sliding window, and come with transformers.
@@ -42,10 +33,10 @@ class Fault(Enum):
     REMOTE_CODE = "any code of the model's own came from another revision"
 
 
-def set_ups(record: BaseRecord) -> list[Settings]:
-    if isinstance(record, CompareRecord):
+def set_ups(record: BaseRecord) -> list[schema.Settings]:
+    if isinstance(record, schema.CompareRecord):
         return [record.comparison.first.settings, record.comparison.second.settings]
-    return [record.settings] if isinstance(record, ScoreRecord | CurveRecord | NeedleRecord) else []
+    return [record.settings] if isinstance(record, schema.ScoreRecord | schema.CurveRecord | NeedleRecord) else []
 
 
 def is_extended(record: BaseRecord) -> bool:
@@ -54,7 +45,7 @@ def is_extended(record: BaseRecord) -> bool:
 
 def _protocols_on_own_text(record: BaseRecord) -> set[str]:
     """Empty for WikiText, which has neither special tokens nor Windows line ends."""
-    protocols = {settings.protocol for settings in set_ups(record) if isinstance(settings, ScoreSettings)}
+    protocols = {settings.protocol for settings in set_ups(record) if isinstance(settings, schema.ScoreSettings)}
     return set() if record.text.name == "wikitext-103" else protocols
 
 

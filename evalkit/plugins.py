@@ -83,11 +83,7 @@ AnyPlugin = TypeVar("AnyPlugin", bound=Plugin)
 
 
 def choose(
-    given: object,
-    flag: str,
-    base: type[AnyPlugin],
-    built_in: Mapping[str, type[AnyPlugin]],
-    for_functions: Any = None,
+    given: object, flag: str, base: type[AnyPlugin], built_in: Mapping[str, type[AnyPlugin]], for_functions: Any = None
 ) -> AnyPlugin:
     """The plugin that a flag names: `NAME[:SETTINGS]` or `file.py:Class[:SETTINGS]`, or in Python the object itself.
 

@@ -70,7 +70,9 @@ def table(records: Record | Iterable[Record] | str | Path = "results") -> "pd.Da
         for row in _rows(record)
     ]
     columns = dict.fromkeys(name for row in rows for name in row if name not in ("outdated", "key"))
-    return pd.DataFrame(rows, columns=[*(columns or ["kind", "model", "text"]), "outdated", "key"])
+    frame = pd.DataFrame(rows, columns=[*(columns or ["kind", "model", "text"]), "outdated", "key"])
+    # Columns of True and False with gaps get pandas' own type for that, so that `~frame.control` works.
+    return frame.convert_dtypes(convert_string=False, convert_integer=False, convert_floating=False)
 
 
 def _rows(record: Record) -> Iterator[dict[str, Any]]:

@@ -12,10 +12,11 @@ from transformers.models.mistral import modeling_mistral
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.backends.local.body import CacheSupport
 from evalkit.backends.local.head import LogitTransform
-from evalkit.backends.local.verify import probe
+from evalkit.backends.local.verify import Verifier
+from evalkit.methods import NoMethod
 from evalkit.models.live import LiveModel
-from evalkit.records.schema import Extension
 from tests.tiny import ARCHITECTURES, TEXTS, VOCABULARY, plain_loss, save, tiny_model, tiny_tokenizer
 
 CPU = torch.device("cpu")
@@ -26,8 +27,8 @@ def loss_of(model, **options):
     return evalkit.score(model, tokenizer, **{"data": TEXTS, "ctx": 48, "out": None} | options).metrics.loss
 
 
-def shortcuts_of(model):
-    return probe(LiveModel(model).load(False, CPU), CPU, VOCABULARY, Extension(), None, remembers=True)[0]
+def fast_paths_of(model):
+    return Verifier(LiveModel(model).load(False, CPU), CPU, VOCABULARY, None).verify(NoMethod(), wants_cache=True)
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
@@ -43,21 +44,21 @@ def test_a_checkpoint_equals_its_own_forward(model_type, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["gpt_neox", "gpt2", "llama", "gemma2", "phi3", "cohere", "gpt_oss"])
-def test_common_architectures_get_every_shortcut(model_type):
+def test_common_architectures_get_every_fast_path(model_type):
     """Otherwise the test above would only show that falling back works."""
-    fast_paths = shortcuts_of(tiny_model(model_type))
+    fast_paths = fast_paths_of(tiny_model(model_type))
     assert (
-        fast_paths.finish
+        fast_paths.transform
         and fast_paths.attention
         and fast_paths.fuses
         and fast_paths.skips_unscored
         and fast_paths.pads
     )
-    assert fast_paths.reads_rows and fast_paths.memory is CacheSupport.REWINDS
+    assert fast_paths.reads_rows and fast_paths.cache is CacheSupport.REWINDS
 
 
 def test_a_cap_is_found_even_where_the_logits_are_too_small_to_show_it():
-    assert shortcuts_of(tiny_model("gemma2", final_logit_softcapping=90.0)).finish == LogitTransform(1.0, 90.0)
+    assert fast_paths_of(tiny_model("gemma2", final_logit_softcapping=90.0)).transform == LogitTransform(1.0, 90.0)
 
 
 def test_an_unknown_step_after_the_head_falls_back_to_the_models_own():
@@ -67,7 +68,7 @@ def test_an_unknown_step_after_the_head_falls_back_to_the_models_own():
         output.logits = output.logits + output.logits.sin()
 
     model.register_forward_hook(bend)
-    assert shortcuts_of(model).finish is None
+    assert fast_paths_of(model).transform is None
     assert loss_of(model) == pytest.approx(plain_loss(model, tiny_tokenizer(), TEXTS, 48), abs=1e-5)
 
 

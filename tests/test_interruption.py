@@ -23,7 +23,8 @@ LONG = [f"{number}. " + " ".join(TEXTS) * 5 + str(number) for number in range(3)
 KILLED = """
 import os, signal, sys
 from evalkit.cli.main import main
-from evalkit.run import journal, scorer
+from evalkit.backends.local import scorer
+from evalkit.run import journal
 journal._COMMIT_SECONDS, run, calls = 0, scorer.Scorer.run, []
 def dying(self, jobs):
     calls.append(1)

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from evalkit.measures.needle.tasks import NUMBER, TASKS, Draws
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -18,8 +17,9 @@ from evalkit import EvalkitError
 from evalkit.backends.local.body import Body
 from evalkit.backends.local.generator import Generator
 from evalkit.models.tokens import Tokenizer
-from evalkit.tasks import haystack
-from evalkit.tasks.grading import Grader, RulerGrader, whole_words
+from evalkit.tasks import TASKS, haystack
+from evalkit.tasks.grading import NUMBER, Grader, whole_words
+from evalkit.tasks.interface import Cell
 from evalkit.tasks.prompts import Framer, PromptBuilder
 from tests.dense_self_extend import dense_self_extend
 from tests.stand_ins import Copier
@@ -40,7 +40,7 @@ def test_a_model_that_copies_scores_100_percent(task):
     assert len({trial.expected[0] for trial in record.cells[0].trials}) == 2
 
 
-def test_a_model_with_a_short_sight_fails_at_just_the_right_depths():
+def test_a_model_with_a_short_window_fails_at_just_the_right_depths():
     options = {"ctx": "300,600,900", "trials": 1}
     record, tokenizer = needle(Copier(sees=330), **options), tiny_tokenizer()
     for cell in record.cells:
@@ -62,15 +62,11 @@ def builder(name, chat, task, source):
     inner = load_tokenizer(name)
     inner.chat_template = inner.chat_template or CHAT
     texts = {
-        "generated": haystack.take(TASKS[task].haystack(0), 12_000),
+        "generated": haystack.take(TASKS[task]().filler(0), 12_000),
         "docs": "\n\n".join(TEXTS) * 20,
         "unspaced": "語の森é。" * 900,
     }
-    return inner, PromptBuilder(
-        Framer(Tokenizer(inner), chat, bos=chat and "Smol" not in name),
-        TASKS[task].instruction,
-        texts[source],
-    )
+    return inner, PromptBuilder(Framer(Tokenizer(inner), chat, bos=chat and "Smol" not in name), texts[source])
 
 
 @pytest.mark.parametrize("name", ["gpt2", "pythia-14m", "smollm2-135m-instruct"])
@@ -84,8 +80,12 @@ def builder(name, chat, task, source):
 )
 def test_length_and_depth_are_exact_in_the_tokenizers_own_ids(name, chat, from_hub, ctx, depth, setting, seed):
     tokenizer, prompts = builder(from_hub(name), chat, *setting)
-    puzzle = TASKS[setting[0]].puzzle(Draws(seed, ""))
-    prompt = prompts.build(puzzle, ctx, depth)
+    task = TASKS[setting[0]]()
+    puzzle, sample = (
+        task.puzzle(Cell(ctx, depth, seed, prompts).draws),
+        next(task.samples(Cell(ctx, depth, seed, prompts))),
+    )
+    prompt = prompts.framer.frame(sample.prompt, sample.opening)
     encoded = tokenizer(prompt.text, add_special_tokens=False, return_offsets_mapping=True)
     assert encoded["input_ids"] == prompt.ids.tolist() and len(prompt.ids) == ctx
     assert prompt.text.count(tokenizer.bos_token) == (0 if not chat else 3 if "smol" in name else 1)
@@ -271,7 +271,8 @@ def test_rulers_samples_are_scored_by_its_rule_too():
     Path("validation.jsonl").write_text("\n".join(map(json.dumps, rows)))
     record = needle(Copier(), task="validation.jsonl", trials=None, max_new_tokens=12)
     assert (record.metrics.ruler_score, record.metrics.accuracy) == pytest.approx((250 / 3, 1 / 3))
-    assert RulerGrader(("red", "green"), needs_all=False).score("RED") == 1
+    as_aliases = needle(Copier(), task="validation.jsonl", trials=None, max_new_tokens=12, ruler_match="part")
+    assert [trial.score for trial in as_aliases.cells[0].trials] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

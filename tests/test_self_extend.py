@@ -12,8 +12,7 @@ from transformers import DynamicCache
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.extend.choice import reach, resolve_extension
-from evalkit.records.schema import Extension
+from evalkit.methods.self_extend import SelfExtend, reach
 from tests.dense_self_extend import dense_self_extend
 from tests.tensor_meter import TensorMeter
 from tests.tiny import TEXTS, TRAINED, VOCABULARY, plain_loss, save, tiny_model, tiny_tokenizer
@@ -197,8 +196,8 @@ def test_a_length_past_its_reach_is_refused_with_a_group_that_would_do(checkpoin
 
 @given(trained=st.integers(8, 10**5), stretch=st.floats(0.1, 200), window=st.none() | st.floats(0.01, 0.99))
 def test_the_chosen_group_reaches_the_wanted_length(trained, stretch, window):
-    asked = Extension(method="self-extend", window=window and max(1, int(window * trained)))
-    chosen = resolve_extension(asked, "default", trained, wanted := int(trained * stretch) + 2)
+    asked = SelfExtend(window=window and max(1, int(window * trained)))
+    chosen = asked.resolve(evalkit.Target(wanted := min(int(trained * stretch) + 2, 2**24), trained, "default"))
     assert (wanted - 1) // chosen.group + chosen.window - chosen.window // chosen.group < trained
 
 

@@ -43,7 +43,7 @@ def test_sliding_scores_each_token_once(shape):
 def test_every_target_is_predicted_from_the_token_before_it(protocol, shape):
     ids, seen = np.arange(shape[0], dtype=np.int32), []
     for window in PROTOCOLS[protocol].layout(*shape):
-        job = window.job(ids, bos_id=-1)
+        job = window.request(ids, bos_id=-1)
         assert len(job.tokens) <= shape[1] and job.first >= 0 and len(job.targets)
         before = job.tokens[job.first : job.first + len(job.targets)]
         assert ((before == job.targets - 1) | (before == -1)).all()

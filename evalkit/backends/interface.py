@@ -94,9 +94,9 @@ class Backend:
         if lacking := sorted(need.value for need in needs - self.capabilities):
             raise EvalkitError(f"The back end of {self.info.name} cannot {lacking[0]}.")
 
-    def load(self, workload: Workload) -> AbstractContextManager[object]:
-        """Requests come only inside this context."""
-        return nullcontext()
+    def load(self, workload: Workload) -> AbstractContextManager[Any]:
+        """Gives what takes the requests: itself, or an object with the same calls, `batches` and `describe_run`."""
+        return nullcontext(self)
 
     def describe_run(self, seconds: float) -> Run:
         return Run.ending_now(seconds, device=type(self).__name__, peak_memory_bytes=host.resident_bytes())

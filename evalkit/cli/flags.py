@@ -29,8 +29,7 @@ SuiteFile = Annotated[str | None, typer.Argument(metavar="[SUITE.toml]", help="W
 ShowPrompt = Annotated[
     str | None,
     typer.Option(
-        metavar="CTX,DEPTH,TRIAL",
-        help="Print that trial's prompt instead of running. Depth none is the control.",
+        metavar="CTX,DEPTH,TRIAL", help="Print that trial's prompt instead of running. Depth none is the control."
     ),
 ]
 

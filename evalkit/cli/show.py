@@ -3,19 +3,10 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+from evalkit.records import schema
 from evalkit.records.curves import TOLERANCE, excesses, loss_verdict
 from evalkit.records.retrieval import LOWEST_BASELINE, baseline_of, found_at, retrieval_verdict, trials_to_tell
-from evalkit.records.schema import (
-    PRECISION_LABELS,
-    Cell,
-    Comparison,
-    ConceptRecord,
-    CurveRecord,
-    NeedleRecord,
-    ScoreRecord,
-    Settings,
-    Side,
-)
+from evalkit.records.schema import PRECISION_LABELS, CurveRecord, NeedleRecord, ScoreRecord, Settings
 from evalkit.records.statistics import ENOUGH_DOCUMENTS, interval_scope
 from evalkit.report.describe import display_names, extension
 from evalkit.units import counted, format_duration, format_size
@@ -192,7 +183,7 @@ def _effective_length(record: NeedleRecord) -> list[str]:
     return [f"Effective length: {verdict.summary}{ending}.", *notes]
 
 
-def _cell(cell: Cell) -> str:
+def _cell(cell: schema.Cell) -> str:
     return f"{cell.accuracy:.0%} [{100 * cell.interval[0]:.0f}-{100 * cell.interval[1]:.0f}] {cell.answer_loss:5.1f}"
 
 
@@ -225,7 +216,7 @@ def needle(record: NeedleRecord) -> str:
     return _block(title, [*lines, cut_off, _past_trained(settings, settings.ctx[-1])])
 
 
-def _side(label: str, side: Side) -> str:
+def _side(label: str, side: schema.Side) -> str:
     settings = side.settings
     return (
         f"{label}: {side.name}, {settings.protocol}, context {settings.ctx}, stride {settings.stride}, "
@@ -233,7 +224,7 @@ def _side(label: str, side: Side) -> str:
     )
 
 
-def comparison(found: Comparison) -> str:
+def comparison(found: schema.Comparison) -> str:
     better = "B is worse" if found.difference.value > 0 else "B is better"
     verdict = better if found.difference.is_significant else "no significant difference"
     scope = interval_scope(found.resampled_units, found.text.documents)
@@ -251,10 +242,7 @@ def comparison(found: Comparison) -> str:
             [repr(one.name or one.number).strip("'"), f"{one.bytes:,}", f"{one.first:.4f}", f"{one.second:.4f}"]
             for one in found.documents
         ]
-        lines += [
-            f"Documents that differ most, in {found.unit}:",
-            *_grid(rows, ["document", "bytes", "A", "B"]),
-        ]
+        lines += [f"Documents that differ most, in {found.unit}:", *_grid(rows, ["document", "bytes", "A", "B"])]
     if apart := found.divergence:
         lines.append(f"KL(A || B) {apart.kl:.5f} nats a token; top-1 agreement {apart.top1_agreement:.2%}")
         lines += [
@@ -265,7 +253,7 @@ def comparison(found: Comparison) -> str:
     return _block(f"Comparison on {found.text.label}", lines)
 
 
-def concepts(record: ConceptRecord) -> str:
+def concepts(record: schema.ConceptRecord) -> str:
     from evalkit.report.concepts import concept_tables
 
     (table,) = concept_tables([record])

@@ -35,9 +35,7 @@ def _tidy(text: str) -> str:
         text = text.replace(f" {mark} ", f"{mark} ")
     for opening, closing in zip(_OPENING, _CLOSING, strict=True):
         text = re.sub(
-            rf"\{opening}[^\{closing}]*\{closing}",
-            lambda pair: pair[0][0] + pair[0][1:-1].strip() + pair[0][-1],
-            text,
+            rf"\{opening}[^\{closing}]*\{closing}", lambda pair: pair[0][0] + pair[0][1:-1].strip() + pair[0][-1], text
         )
     for level in (4, 3, 2):
         text = text.replace(" ".join("=" * level), "=" * level)

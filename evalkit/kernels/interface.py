@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,21 @@ class Mask:
         return self
 
 
-Attender = Callable[[Tensor, Tensor, Tensor, float, Mask, float | None], Attended]
+class AttentionCall(NamedTuple):
+    """What one layer attends with. Tensors are [batch, heads, positions, width], and RoPE is already applied."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+    mask: Mask
+    cap: float | None  # Scores are soft-capped to this, as in Gemma 2.
+
+    def plainly(self, visible: CausalWindow | None = None) -> Attended:
+        return attend(self.query, self.key, self.value, self.scale, visible or self.mask.visible, self.cap)
+
+
+Attender = Callable[[AttentionCall], Attended]
 
 
 @dataclass(frozen=True)
@@ -101,17 +115,10 @@ def _mask(
     real = None if attention_mask is None or bool(attention_mask[:, :seen].all()) else attention_mask[:, :seen]
 
     def allowed(rows: slice, keys: slice, padding: Tensor | None = attention_mask) -> Tensor:
+        sizes = batch_size, rows.stop - rows.start, keys.stop - keys.start
+        starts = first_query + rows.start, first_key + keys.start
         return sdpa_mask(
-            batch_size,
-            rows.stop - rows.start,
-            keys.stop - keys.start,
-            first_query + rows.start,
-            first_key + keys.start,
-            mask_function,
-            padding,
-            allow_is_causal_skip=False,
-            use_vmap=use_vmap,
-            device=device,
+            *sizes, *starts, mask_function, padding, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
         )
 
     visible = CausalWindow(first_query - first_key, local_size)
@@ -168,44 +175,30 @@ def _attention(
     def run() -> Tensor:
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         with torch.autocast(query.device.type, enabled=False):  # Under it, RoPE widens queries but not values.
-            parts = query, key.to(query.dtype), value.to(query.dtype)
-            return _attend_layer(options_of(module), *parts, attention_mask, scale, softcap, s_aux, scored_positions)
+            call = AttentionCall(query, key.to(query.dtype), value.to(query.dtype), scale, attention_mask, softcap)
+            return _attend_layer(options_of(module), call, s_aux, scored_positions)
 
     wants_gradients = torch.is_grad_enabled() and (query.requires_grad or value.requires_grad)
     return (_WithoutGradient.apply(run, query, key, value) if wants_gradients else run()), None
 
 
-def _attend_layer(
-    options: LayerOptions,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Mask,
-    scale: float,
-    cap: float | None,
-    sinks: Tensor | None,
-    scored_positions: int | None,
-) -> Tensor:
+def _attend_layer(options: LayerOptions, call: AttentionCall, sinks: Tensor | None, scored: int | None) -> Tensor:
+    query, key, value, scale, mask, cap = call
     dtype, skipped = query.dtype, 0
-    if options.is_last and scored_positions and mask.visible.allowed is None:
-        skipped = max(0, query.shape[2] - scored_positions)
+    if options.is_last and scored and mask.visible.allowed is None:
+        skipped = max(0, query.shape[2] - scored)
         query = query[:, :, skipped:]
         mask = replace(mask, visible=replace(mask.visible, offset=mask.visible.offset + skipped))
-    if options.dtype and not (options.attender or cap or sinks is not None):
-        query, key, value = narrow(query, key, value, options.dtype)
     if options.attender is None and sinks is None:
+        if options.dtype and not cap:
+            query, key, value = narrow(query, key, value, options.dtype)
         output = attend_for_output(query, key, value, scale, mask.visible, cap)
     else:
-        attended = (options.attender or attend_plainly)(query, key, value, scale, mask, cap)
-        output = attended.output
-        if sinks is not None:
-            output = output * torch.sigmoid(attended.log_sum - sinks.view(1, -1, 1))[..., None]
+        output, log_sum = (options.attender or AttentionCall.plainly)(call._replace(query=query, mask=mask))
+        if sinks is not None:  # A learnt score for each head, which takes its share of the softmax and has no value.
+            output = output * torch.sigmoid(log_sum - sinks.view(1, -1, 1))[..., None]
     output = output.transpose(1, 2).to(dtype)
     return nn.functional.pad(output, (0, 0, 0, 0, skipped, 0)) if skipped else output.contiguous()
-
-
-def attend_plainly(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask, cap: float | None) -> Attended:
-    return attend(query, key, value, scale, mask.visible, cap)
 
 
 def narrow(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

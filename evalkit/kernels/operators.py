@@ -64,11 +64,7 @@ def pack(weight: Tensor) -> Tensor:
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    times: Tensor | None = None,
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, times: Tensor | None = None
 ) -> Tensor:
     """`activation(x @ weight.T + bias) * times`, in one pass over the output where the machine can."""
     if not has_onednn(x.device, x.dtype) or x.numel() == 0:
@@ -80,11 +76,7 @@ def linear(
 
 
 def portable_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    times: Tensor | None = None,
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, times: Tensor | None = None
 ) -> Tensor:
     result = F.linear(x, weight, None if bias is None else bias.to(x.dtype))
     if activation:

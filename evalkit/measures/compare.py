@@ -144,9 +144,7 @@ class Compare(Measure[ScoreSettings, CompareRecord]):
             side.record(side.wanted[0], tally, ran, []) for side, tally in zip(self._sides, tallies, strict=True)
         ]
         found = compare_records(*records).model_copy(update={"divergence": gaps.summary()})
-        return [
-            CompareRecord(key=self.key(run[0]), model=records[0].model, text=session.text, run=ran, comparison=found)
-        ]
+        return [CompareRecord(**self.header(run[0], ran), comparison=found)]
 
 
 class _Gaps:

@@ -17,17 +17,9 @@ from evalkit.measures.tally import exp_or_none
 from evalkit.methods import Method, NoMethod, parse_method
 from evalkit.models.names import as_folder
 from evalkit.options import CurveOptions
+from evalkit.records import schema
 from evalkit.records.curves import resample_spans
-from evalkit.records.schema import (
-    CurveMetrics,
-    CurvePoint,
-    CurveRecord,
-    CurveSettings,
-    Extension,
-    PositionBin,
-    Run,
-    SpanLosses,
-)
+from evalkit.records.schema import CurveRecord, CurveSettings, Extension, Run, SpanLosses
 from evalkit.run import budget
 from evalkit.run.lifecycle import Measure
 from evalkit.run.session import Session
@@ -125,7 +117,7 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         baseline = next((record.baseline for record in self.records.values()), None)
         if baseline is None and run[0] != self._unpatched:
             baseline = self._baseline(self._score(self._unpatched, self._baseline_contexts, self.shared_scopes()[0])[0])
-        session, settings, spans, is_key = self.session, run[0].settings, self._spans, self._is_key
+        settings, spans, is_key = run[0].settings, self._spans, self._is_key
         contexts = tuple(sorted({*settings.ctx, *(() if baseline else self._baseline_contexts)}))
         results, how_it_ran = self._score(run[0], contexts, scope)
         losses = np.array([self._of_targets(results[ctx]) for ctx in settings.ctx])
@@ -133,12 +125,9 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         resampled = resample_spans(losses.sum(axis=2), documents, settings.targets)
         beaten = resampled.beaten_by()
         record = CurveRecord(
-            key=self.key(run[0]),
-            model=session.backend.info,
-            text=session.text,
-            run=how_it_ran,
+            **self.header(run[0], how_it_ran),
             settings=settings,
-            metrics=CurveMetrics(
+            metrics=schema.CurveMetrics(
                 saturation_ctx=next(ctx for row, ctx in enumerate(settings.ctx) if not beaten[row, row:].any()),
                 documents=len(set(documents)),
                 spans=len(spans),
@@ -147,7 +136,7 @@ class Curve(Measure[CurveSettings, CurveRecord]):
                 key_tokens=None if is_key is None else int(is_key.sum()),
             ),
             points=[
-                CurvePoint(
+                schema.CurvePoint(
                     ctx=ctx,
                     loss=resampled.estimate(row),
                     gain=resampled.difference(0, row),
@@ -164,10 +153,10 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         return [record]
 
 
-def _by_position(windows: list[Losses]) -> list[PositionBin]:
+def _by_position(windows: list[Losses]) -> list[schema.PositionBin]:
     """Bins that grow by half an octave. The loss at index i had i + 1 tokens before it."""
     losses = np.array(windows, np.float64)
     stop = losses.shape[1] + 1
     edges = [1, *(edge for power in range(8, 50) if (edge := round(2 ** (power / 2))) < stop), stop]
     parts = [(start, end, losses[:, start - 1 : end - 1]) for start, end in pairwise(edges)]
-    return [PositionBin(start=start, stop=end, loss=part.mean(), tokens=part.size) for start, end, part in parts]
+    return [schema.PositionBin(start=start, stop=end, loss=part.mean(), tokens=part.size) for start, end, part in parts]

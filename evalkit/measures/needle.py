@@ -67,16 +67,8 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
             cell = _cell(ctx, depth, [self._trial(question, next(replies), settings) for question in asked])
             (controls if settings.depths and depth is None else cells).append(cell)
         unpatched = next((record for record in self.records.values() if record.settings.extension.is_unpatched), None)
-        record = NeedleRecord(
-            key=self.key(run[0]),
-            model=session.backend.info,
-            text=session.text,
-            run=how_it_ran,
-            settings=settings,
-            metrics=_metrics(settings, cells, controls, unpatched),
-            cells=cells,
-            controls=controls,
-        )
+        metrics, header = _metrics(settings, cells, controls, unpatched), self.header(run[0], how_it_ran)
+        record = NeedleRecord(**header, settings=settings, metrics=metrics, cells=cells, controls=controls)
         return [with_effective_length(record, found_at(unpatched or record, settings.ctx[0])) if controls else record]
 
     def requests(self, question: Question, settings: NeedleSettings) -> list[GenerateRequest]:
@@ -88,11 +80,11 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
             )
             thinking = Thinking(settings.think, self.replies.thought_is_over, closed)
         first, *others = {answer[:most].tobytes(): answer[:most] for answer in question.answer_ids}.values()
-        is_settled = partial(self._is_settled, question)
+        is_settled = partial(self.is_settled, question)
         request = GenerateRequest(question.ids, len(question.ids) - 1, first, is_settled, most, thinking)
         return [request, *(replace(request, targets=alias, max_new_tokens=0) for alias in others)]
 
-    def _is_settled(self, question: Question, ids: list[int]) -> bool:
+    def is_settled(self, question: Question, ids: list[int]) -> bool:
         text, has_ended = self.replies.read(ids)
         with self._task.explaining_failures():
             return has_ended or self._task.is_settled(question.sample, text)
@@ -108,7 +100,7 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
             expected=list(question.sample.references),
             answer=text,
             # A reply that ran out of room is right if what it has said is, and otherwise cut off rather than wrong.
-            outcome="right" if is_right else "wrong" if self._is_settled(question, ids) else "cut off",
+            outcome="right" if is_right else "wrong" if self.is_settled(question, ids) else "cut off",
             answer_loss=round(min(float(reply.losses.sum(dtype=float)) for reply in replies), 5),
             score=score,
             ruler_score=score if settings.ruler_match else None,

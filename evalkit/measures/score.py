@@ -126,10 +126,7 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
         self, set_up: SetUp[ScoreSettings], tally: Tally, run: Run, together: list[ScoreSettings]
     ) -> ScoreRecord:
         return ScoreRecord(
-            key=self.key(set_up),
-            model=self.session.backend.info,
-            text=self.session.text,
-            run=run,
+            **self.header(set_up, run),
             settings=set_up.settings,
             metrics=tally.metrics(),
             documents=tally.documents.build(),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,10 +67,10 @@ def find_rotations(model: nn.Module, forward: Callable[..., Any], trained: int) 
         if name.endswith("inv_freq") and "original" not in name
     ]
     rotations = {}
-    for name, (query, key, _) in seen.items():
+    for name, call in seen.items():
         # Rounding in 16 bits adds up from layer to layer.
-        tolerance = 2e-3 if key.dtype == torch.float32 else 0.1
-        query, key = query.float().cpu(), key.float().cpu()
+        tolerance = 2e-3 if call.key.dtype == torch.float32 else 0.1
+        query, key = (part[:, :, 0].transpose(0, 1).float().cpu() for part in call[:2])  # [heads, positions, width]
         options = [None, *_options(candidates, key.shape[-1])]
         errors = [_misfit(option, key, positions) for option in options]
         best = options[errors.index(min(errors))]
@@ -82,7 +82,7 @@ def find_rotations(model: nn.Module, forward: Callable[..., Any], trained: int) 
             rotations[name] = best
     if not rotations:
         raise EvalkitError(f"Self-Extend cannot be applied: no layer of {type(model).__name__} shows RoPE.")
-    if all(0 < (seen[name].window or 0) <= trained for name in rotations):
+    if all(0 < (seen[name].mask.visible.window or 0) <= trained for name in rotations):
         raise EvalkitError(
             f"Self-Extend would change no layer of {type(model).__name__}: those with RoPE see only nearby tokens, "
             "and those that see far have no positions."
@@ -90,28 +90,19 @@ def find_rotations(model: nn.Module, forward: Callable[..., Any], trained: int) 
     return rotations
 
 
-class _Seen(NamedTuple):
-    query: Tensor  # [heads, positions, width]
-    key: Tensor
-    window: int | None
+def _watch(model: nn.Module, forward: Callable[..., Any], positions: Tensor) -> dict[str, interface.AttentionCall]:
+    """What each attention layer is given, for a batch that has one token at each of these positions."""
+    seen: dict[str, interface.AttentionCall] = {}
 
-
-def _watch(model: nn.Module, forward: Callable[..., Any], positions: Tensor) -> dict[str, _Seen]:
-    """What each attention layer is given."""
-    seen: dict[str, _Seen] = {}
-
-    def record(
-        name: str, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: interface.Mask, cap: float | None
-    ) -> Attended:
-        seen[name] = _Seen(query[:, :, 0].transpose(0, 1), key[:, :, 0].transpose(0, 1), mask.visible.window)
-        return interface.attend_plainly(query, key, value, scale, mask, cap)
+    def record(name: str, call: interface.AttentionCall) -> Attended:
+        seen[name] = call
+        return call.plainly()
 
     for name, module in model.named_modules():
         interface.configure(module, attender=partial(record, name))
     config = text_config(model)
-    token = next(
-        id for id in range(config.vocab_size // 3, config.vocab_size) if id != getattr(config, "pad_token_id", None)
-    )
+    token = config.vocab_size // 3
+    token += token == getattr(config, "pad_token_id", None)  # Any token but padding, whose embedding may be zero.
     ids = torch.full((len(positions), 1), token, device=positions.device)
     try:
         with torch.no_grad():

@@ -6,13 +6,7 @@ from torch import nn
 
 from evalkit.units import LONGEST_CONTEXT
 
-_LENGTH_FIELDS = (
-    "max_position_embeddings",
-    "n_positions",
-    "max_seq_len",
-    "seq_length",
-    "max_target_positions",
-)
+_LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 _KEYS_KEPT_FIELDS = ("index_topk", "index_topk_blocks", "indexer_budget", "keep_window_size")
 # transformers' types of layer whose attention slides, or that have none.
 _NEVER_SEE_FAR = {"sliding_attention", "hybrid_sliding", "linear_attention", "conv", "moe", "mlp"}

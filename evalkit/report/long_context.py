@@ -29,7 +29,14 @@ _FORMATS = {
 
 def _method(record: CurveRecord | NeedleRecord) -> tuple[Any, ...]:
     extension, alone = record.settings.extension, record.variant > 1 and record.key
-    return describe.identity(record.model), record.settings.dtype, extension.method, extension.code, alone
+    return (
+        describe.identity(record.model),
+        record.settings.dtype,
+        extension.method,
+        extension.code,
+        extension.label,
+        alone,
+    )
 
 
 def effective_length(record: NeedleRecord) -> int | str:
@@ -56,14 +63,14 @@ def _row(needle: NeedleRecord | None, curve: CurveRecord | None, names: Names) -
     record = needle or curve
     assert record is not None
     gain, extension = curve.points[-1].gain if curve else None, record.settings.extension
-    differs = f" ({curve.settings.extension})" if curve and curve.settings.extension != extension else ""
+    differs = f" ({curve.settings.extension.title})" if curve and curve.settings.extension != extension else ""
     span = f"{curve.settings.ctx[0]} to {curve.settings.ctx[-1]}" if curve else ""
     return {
         "Model": names[describe.identity(record.model)],
         "Trained length": record.settings.trained_ctx,
         "Extension": describe.extension(record.settings),
         "Precision": describe.precision(record.model, record.settings),
-        "Task": needle.settings.task if needle else None,
+        "Task": needle.settings.task_title if needle else None,
         "Lengths": ", ".join(map(format_length, needle.settings.ctx)) if needle else None,
         "Trials": needle.settings.trials if needle else None,
         "Effective length": effective_length(needle) if needle else None,

@@ -44,20 +44,19 @@ def orphans(out: Path, wanted: Sequence[Picture]) -> list[Path]:
 def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Picture]:
     """One picture for each set of records that differ only in their extension."""
     groups = defaultdict(list)
-    for record in sorted(
-        records, key=lambda one: (not one.settings.extension.is_unpatched, str(one.settings.extension))
-    ):
+    for record in sorted(records, key=lambda r: (not r.settings.extension.is_unpatched, str(r.settings.extension))):
         if isinstance(record, CurveRecord) or record.settings.depths:
             # A picture keeps its name when an option is added, so that links to it stay good.
-            unset = {name for name in ("seed", "think") if getattr(record.settings, name, None) is None}
+            unset = {name for name in ("seed", "think", "task_label") if getattr(record.settings, name, None) is None}
             settings = record.settings.model_dump(exclude={"extension", *unset})
             shared = digest(record.model.fingerprint, record.text.sha256, settings)
             groups[f"{slug(record.model.name)}-{record.kind}-{shared[:8]}.png"].append(record)
     return [
-        Picture(name, f"Context curves of {group[0].model.name}", group, "context_curves")
-        if isinstance(group[0], CurveRecord)
-        else Picture(name, f"Needle retrieval of {group[0].model.name}: {group[0].settings.task}", group, "heat_maps")
+        Picture(name, f"Context curves of {first.model.name}", group, "context_curves")
+        if isinstance(first, CurveRecord)
+        else Picture(name, f"Needle retrieval of {first.model.name}: {first.settings.task_title}", group, "heat_maps")
         for name, group in sorted(groups.items())
+        for first in group[:1]
     ]
 
 

@@ -81,7 +81,7 @@ def loss_by_step(records: Sequence[ScoreRecord], steps: Sequence[Any]) -> Figure
     lines: dict[str, list[tuple[int, float]]] = {}
     for record, step in zip(records, steps, strict=True):
         run = record.model.name.rpartition("/")[0]
-        label = f"{run} context {record.settings.ctx}, {record.settings.extension}".removesuffix(", none")
+        label = f"{run} context {record.settings.ctx}, {record.settings.extension.title}".removesuffix(", none")
         lines.setdefault(label.strip(), []).append((step, record.metrics.loss))
     for (label, points), colour in zip(lines.items(), cycle(COLOURS)):
         axes.plot(*zip(*sorted(points), strict=True), marker="o", color=colour, label=plain(label))
@@ -142,7 +142,7 @@ def heat_maps(records: Sequence[NeedleRecord]) -> Figure:
         axes.set(xlabel="Prompt tokens", ylabel="Depth")
         axes.set_title(f"{_set_up(record)}\neffective length: {effective_length(record)}", fontsize=9)
     what = f"accuracy of {first.settings.trials} trials, and the answer's loss"
-    drawing.suptitle(plain(f"{first.model.name}, {first.settings.task}") + f"\n{what}", fontsize=10)
+    drawing.suptitle(plain(f"{first.model.name}, {first.settings.task_title}") + f"\n{what}", fontsize=10)
     return drawing
 
 

@@ -16,15 +16,8 @@ from urllib.parse import quote
 import jinja2
 
 from evalkit.errors import EvalkitError
-from evalkit.records.schema import (
-    BaseRecord,
-    CompareRecord,
-    ConceptRecord,
-    CurveRecord,
-    NeedleRecord,
-    ScoreRecord,
-    digest,
-)
+from evalkit.records import schema
+from evalkit.records.schema import BaseRecord
 from evalkit.records.store import slug, write_atomically
 from evalkit.report import cards, describe, pictures, rankings
 from evalkit.report.comparisons import comparisons
@@ -77,15 +70,17 @@ class Site:
     failed: Sequence[dict[str, str]] = ()  # The entries that failed in this run and are not optional.
 
     def __post_init__(self) -> None:
-        scores, curves, needles = (self._of_kind(kind) for kind in (ScoreRecord, CurveRecord, NeedleRecord))
+        scores, curves, needles = (
+            self._of_kind(kind) for kind in (schema.ScoreRecord, schema.CurveRecord, schema.NeedleRecord)
+        )
         self._names = describe.display_names([*scores, *curves, *needles])
         self.rankings = rankings.rankings(scores, self._names)
         rows = [row | {"Reason": PUBLIC_REASON} for row in self.not_run]
         others = (
             long_context(needles, curves, self._names),
-            comparisons(self._of_kind(CompareRecord)),
+            comparisons(self._of_kind(schema.CompareRecord)),
             published(scores),
-            *concept_tables(self._of_kind(ConceptRecord)),
+            *concept_tables(self._of_kind(schema.ConceptRecord)),
             Table("not-run", "Not run", "", rows) if rows else None,
         )
         self.others = [table for table in others if table]
@@ -150,7 +145,7 @@ class Site:
     def _card_paths(self) -> dict[tuple[str, str], Path]:
         stems = {name: slug(name) for name in self._names.values()}
         uses = Counter(map(slug, self._names.values()))
-        stems |= {name: f"{stem}-{digest(name)[:6]}" for name, stem in stems.items() if uses[stem] > 1}
+        stems |= {name: f"{stem}-{schema.digest(name)[:6]}" for name, stem in stems.items() if uses[stem] > 1}
         return {model: self._cards_folder / f"{stems[name]}.md" for model, name in self._names.items()}
 
     def _cards(self) -> dict[Path, str]:

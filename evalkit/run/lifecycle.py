@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from evalkit.backends.interface import SetUp, Workload
 from evalkit.errors import BudgetError
 from evalkit.records.privacy import AnyRecord
-from evalkit.records.schema import FIRST_VERSION, Settings, digest
+from evalkit.records.schema import FIRST_VERSION, Run, Settings, digest
 from evalkit.run.session import Session
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -49,6 +49,10 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
         """A hash of all that can change the number."""
         session = self.session
         return digest(FIRST_VERSION, self.kind, session.backend.info.fingerprint, session.text.sha256, set_up.settings)
+
+    def header(self, set_up: SetUp[AnySettings], run: Run) -> dict[str, Any]:
+        """The fields that every record has."""
+        return {"key": self.key(set_up), "model": self.session.backend.info, "text": self.session.text, "run": run}
 
     @abstractmethod
     def workloads(self, run: list[SetUp[AnySettings]]) -> list[tuple[Session, Workload]]:

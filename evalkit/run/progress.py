@@ -28,12 +28,12 @@ class Progress:
             disable=not (shown and self._console.is_interactive),
         )
         self._task = self._bar.add_task(label, total=1, status="on the first batch")
-        self._start = time.monotonic()
-        self._next_line = self._start + _FIRST_LINE_SECONDS
         self._share = self._resumed_share = self._nats = 0.0
         self._tokens = self._resumed_tokens = self._targets = 0
 
     def __enter__(self) -> Self:
+        self._start = time.monotonic()
+        self._next_line = self._start + _FIRST_LINE_SECONDS
         self._bar.start()
         return self
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,20 +27,17 @@ class Done(NamedTuple, Generic[AnyResult]):
     seconds: float
 
 
+@dataclass
 class Runner:
     """Each call gives every request's result, on every rank. `share` is those requests' part of the whole run."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        journal: Journal,
-        ranks: Ranks,
-        progress: Progress,
-        require_unchanged: Callable[[], None],
-    ) -> None:
-        self._backend, self._journal, self._ranks, self._progress = backend, journal, ranks, progress
-        self._require_unchanged = require_unchanged
-        self._start, self._resumed_seconds = time.perf_counter(), 0.0
+    _backend: Backend
+    _journal: Journal
+    _ranks: Ranks
+    _progress: Progress
+    _require_unchanged: Callable[[], None]  # Fails if the model's files have changed since they were hashed.
+    _start: float = field(default_factory=time.perf_counter)
+    _resumed_seconds: float = 0.0
 
     def score(self, requests: Sequence[ScoreRequest], share: float = 1.0) -> list[Done[Scores]]:
         return self._run(self._backend.score, Scores, requests, share)
@@ -107,7 +104,7 @@ class Runner:
 
 
 def _arrays(result: Scores) -> dict[str, Any]:
-    return {field.name: np.ascontiguousarray(getattr(result, field.name)) for field in fields(result)}
+    return {part.name: np.ascontiguousarray(getattr(result, part.name)) for part in fields(result)}
 
 
 def _size(requests: Sequence[ScoreRequest]) -> int:

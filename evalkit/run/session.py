@@ -94,9 +94,10 @@ class Session:
         journal = Journal(path if self.can_reuse(workload.set_up.method) else None, digest(SCORING_VERSION, scope))
         extension = workload.set_up.settings.extension
         label = self.backend.info.name + ("" if extension.is_unpatched else f", {extension.title}")
+        progress = Progress(label, self.options.progress and self.ranks.leads)
         try:
-            with self.backend.load(workload), Progress(label, self.options.progress and self.ranks.leads) as progress:
-                yield Runner(self.backend, journal, self.ranks, progress, self._require_unchanged)
+            with self.backend.load(workload) as loaded, progress:
+                yield Runner(loaded, journal, self.ranks, progress, self._require_unchanged)
         except Exception:
             self._require_unchanged()  # A file that is being written breaks in many ways, and that is the cause.
             raise

@@ -1,19 +1,17 @@
 """The local back end as measures see it. It imports torch only to check or to run, so a stored record comes at once."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from evalkit.backends.interface import Backend, Capability, SetUp, Workload, resolve
 from evalkit.backends.local.recheck import fault_of
-from evalkit.backends.requests import Batch, ScoreRequest
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
 from evalkit.methods.interface import ACTIVE, Method, NoMethod, Target
 from evalkit.models.spec import ModelSpec
 from evalkit.options import Dtype, MeasureOptions, ModelOptions
-from evalkit.records.schema import BaseRecord, ModelFacts, Run, Settings
+from evalkit.records.schema import BaseRecord, ModelFacts, Settings
 
 if TYPE_CHECKING:
     from evalkit.backends.local.engine import Allowance
@@ -71,26 +69,10 @@ class LocalBackend(Backend):
 
         require_budget(self, workload)
 
-    @contextmanager
-    def load(self, workload: Workload) -> Iterator[None]:
+    def load(self, workload: Workload) -> AbstractContextManager[Any]:
         from evalkit.backends.local.worker import Worker
 
-        try:
-            with Worker(self, workload).loaded() as self._worker:
-                yield
-        finally:
-            vars(self).pop("_worker", None)  # It holds the weights, and the next run needs their memory.
-
-    def batches(self, requests: Sequence[ScoreRequest]) -> list[Batch]:
-        return self._worker.batches(requests)
-
-    def score(self, requests: Sequence[ScoreRequest]) -> list[Any]:
-        return self._worker.run(requests)
-
-    generate = compare = score  # The workload has told the worker which of the three to do.
-
-    def describe_run(self, seconds: float) -> Run:
-        return self._worker.describe_run(seconds)
+        return Worker(self, workload).loaded()
 
     def require_unchanged(self) -> None:
         self.spec.require_unchanged()

@@ -58,13 +58,15 @@ class Worker:
             stack.enter_context(devices.bounded(self._devices, self._workload.memory))
             self._peak = stack.enter_context(PeakMeter(self._devices))
             try:
-                self._calculator = self._start(stack)
+                self._calculator: Any = self._start(stack)
                 self._peak_seen = self._peak.read()
                 yield self
             except Exception as error:
                 if devices.is_out_of_memory(error) and not isinstance(error, EvalkitError):
                     raise out_of_memory(self._devices[0], "outside the model's passes") from error
                 raise
+            finally:  # The caller may still name this object, and the next run needs the weights' memory.
+                self._calculator, self._engines = None, []
 
     def _start(self, stack: ExitStack) -> Any:
         """Load the model or the two, and choose what turns their hidden states into results."""
@@ -104,6 +106,8 @@ class Worker:
         for batch in self.batches(requests):
             results.update(zip(batch.requests, self._run_batch([requests[i] for i in batch.requests]), strict=True))
         return [results[index] for index in range(len(requests))]
+
+    score = generate = compare = run  # The workload has already said which of the three is wanted.
 
     def _run_batch(self, requests: list[ScoreRequest]) -> list[Any]:
         engine, budget = self._engines[-1], self._workload.memory
