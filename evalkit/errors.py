@@ -1,5 +1,7 @@
 """The exceptions that evalkit raises for input it cannot use."""
 
+from pydantic_core import ValidationError
+
 # Environment variables, by which a suite talks to the commands that it starts.
 FAILURE_FILE = "EVALKIT_FAILURE_FILE"  # A file where the CLI also leaves its error.
 DEBUG = "EVALKIT_DEBUG"  # The same as --debug.
@@ -26,5 +28,9 @@ class BudgetError(EvalkitError):
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in one of ours."""
+    if isinstance(error, ValidationError):
+        fault = error.errors()[0]
+        reason = str(fault.get("ctx", {}).get("error", fault["msg"])).rstrip(".")
+        return f"{'.'.join(map(str, fault['loc'])) or 'settings'}: {reason}"
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""The Python calls' keywords, for editors and type checkers. `make keywords` writes this from `options.py`."""
+"""The calls' keywords, for editors and type checkers. `make keywords` writes this from `options.py`."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path

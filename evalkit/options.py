@@ -86,8 +86,8 @@ def _text(value: str | Path) -> Any:
 
 
 def _listed(value: str | Sequence[str]) -> Any:
-    if any(isinstance(item, type) for item in (value if isinstance(value, list | tuple) else [value])):
-        raise EvalkitError("Give an object, not its class: write MyMethod(), with any settings in the brackets.")
+    if any(callable(item) for item in (value if isinstance(value, list | tuple) else [value])):
+        raise EvalkitError("Give a name, or an object of a subclass of evalkit.Method, not its class or a function.")
     return [value] if isinstance(value, str | BaseModel) else value
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from evalkit import usercode
-from evalkit.errors import EvalkitError
+from evalkit.errors import EvalkitError, first_line
 from evalkit.records.privacy import WITHHELD, public_argument
 from evalkit.records.schema import Extension, digest
 
@@ -17,11 +17,24 @@ from evalkit.records.schema import Extension, digest
 class Plugin(BaseModel):
     """A method or a task. Its fields are its settings, as `group` is in `--extend self-extend:group=8`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True, defer_build=True)
 
     name: ClassVar[str] = ""  # A built-in one is chosen by it. For a user's, it is the default label.
     label: Annotated[str, Field(pattern=r"^[^,\x00-\x1f]{1,60}$")] | None = None  # What tables and plots call it.
     _reference: str | None = None  # `file.py:name`, if it was loaded from a user's file.
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as invalid:
+            raise EvalkitError(f"{self.name or type(self).__name__}, {first_line(invalid)}.") from invalid
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        if clashes := cls.model_fields.keys() & {
+            name for base in cls.__mro__[1:] for name in getattr(base, "__class_vars__", ())
+        }:
+            raise EvalkitError(f"In {cls.__name__}, write `{min(clashes)} = ...` without a type: it is no setting.")
 
     @property
     def is_users(self) -> bool:
@@ -32,7 +45,8 @@ class Plugin(BaseModel):
         return {name: value for name, value in self if name != "label" and value is not None}
 
     def with_settings(self, **settings: Any) -> Self:
-        return self.model_copy(update=settings)
+        """A copy with these changed. The object itself is frozen."""
+        return self.model_copy(update=dict(type(self)(**dict(self) | settings)))
 
     def describe(self) -> Extension:
         """As a record names it. Records get published, so it has no folder and no setting that may be a secret."""
@@ -69,12 +83,7 @@ class Plugin(BaseModel):
             if not equals or name in settings or not (name in takes or cls.model_config["extra"] == "allow"):
                 raise EvalkitError(f"{item!r} does not fit {flag}, which takes {', '.join(takes) or 'no settings'}.")
             settings[name] = value
-        try:
-            plugin = cls.model_validate(settings)
-        except ValidationError as invalid:
-            fault = invalid.errors()[0]
-            reason = str(fault.get("ctx", {}).get("error", fault["msg"])).rstrip(".")
-            raise EvalkitError(f"{flag}, {'.'.join(map(str, fault['loc'])) or 'settings'}: {reason}.") from invalid
+        plugin = cls(**settings)
         plugin._reference = reference
         return plugin
 

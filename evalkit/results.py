@@ -65,12 +65,12 @@ def table(records: Record | Iterable[Record] | str | Path = "results") -> "pd.Da
     rows = [
         {"kind": record.kind, "model": names[describe.identity(record.model)], "text": record.text.label}
         | row
-        | {"outdated": why_outdated(record), "key": record.key}
+        | {"outdated": why_outdated(record), "variant": record.variant, "key": record.key}
         for record in given
         for row in _rows(record)
     ]
-    columns = dict.fromkeys(name for row in rows for name in row if name not in ("outdated", "key"))
-    frame = pd.DataFrame(rows, columns=[*(columns or ["kind", "model", "text"]), "outdated", "key"])
+    columns = dict.fromkeys(name for row in rows for name in row if name not in ("outdated", "variant", "key"))
+    frame = pd.DataFrame(rows, columns=[*(columns or ["kind", "model", "text"]), "outdated", "variant", "key"])
     # Columns of True and False with gaps get pandas' own type for that, so that `~frame.control` works.
     return frame.convert_dtypes(convert_string=False, convert_integer=False, convert_floating=False)
 

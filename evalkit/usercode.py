@@ -14,7 +14,8 @@ import xxhash
 
 from evalkit.errors import EvalkitError, first_line
 
-LIBRARIES = ("torch", "transformers", "kernels", "accelerate", "peft", "functools", "contextlib")
+_LIBRARIES = ("torch", "transformers", "kernels", "accelerate", "peft", "functools", "contextlib")
+PACKAGES_IN_A_FORWARD = {*_LIBRARIES, *sys.stdlib_module_names, "evalkit", "huggingface_hub", "numpy", "packaging"}
 
 
 def names_function(text: str) -> bool:
@@ -30,7 +31,7 @@ def is_from_library(function: Any) -> bool:
     """Whether torch or a Hugging Face library wrote it. A wrapper may borrow a name, so its globals decide."""
     home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
     inner = getattr(function, "func" if isinstance(function, partial) else "__wrapped__", None)
-    is_known = home.partition(".")[0] in LIBRARIES
+    is_known = home.partition(".")[0] in _LIBRARIES
     return (is_known or inspect.isbuiltin(function)) and (inner is None or is_from_library(inner))
 
 
@@ -42,8 +43,11 @@ def code_hash(reference: str) -> str | None:
 
 def class_hash(kind: type) -> str:
     """Of its methods' bytecode, for a class that may have no file, as in a notebook."""
-    functions = filter(inspect.isfunction, vars(kind).values())
-    return xxhash.xxh3_64_hexdigest(b"".join(function.__code__.co_code for function in functions))
+    codes = [value.__code__ for value in vars(kind).values() if inspect.isfunction(value)]
+    parts = [
+        (code.co_code, [value for value in code.co_consts if isinstance(value, int | float | str)]) for code in codes
+    ]
+    return xxhash.xxh3_64_hexdigest(repr([kind.__name__, parts]).encode())
 
 
 def python_value(text: str) -> Any:

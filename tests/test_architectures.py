@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from types import MethodType
 
+import numpy as np
 import pytest
 import torch
 from accelerate import cpu_offload
@@ -17,14 +18,20 @@ from evalkit.backends.local.head import LogitTransform
 from evalkit.backends.local.verify import Verifier
 from evalkit.methods import NoMethod
 from evalkit.models.live import LiveModel
-from tests.tiny import ARCHITECTURES, TEXTS, VOCABULARY, plain_loss, save, tiny_model, tiny_tokenizer
+from tests.conftest import ROOT
+from tests.tiny import (
+    ARCHITECTURES,
+    TEXTS,
+    VOCABULARY,
+    assert_close_in_bf16,
+    each_token_of,
+    save,
+    tiny_model,
+    tiny_tokenizer,
+    token_losses,
+)
 
 CPU = torch.device("cpu")
-
-
-def loss_of(model, **options):
-    tokenizer = None if isinstance(model, str) else tiny_tokenizer()
-    return evalkit.score(model, tokenizer, **{"data": TEXTS, "ctx": 48, "out": None} | options).metrics.loss
 
 
 def fast_paths_of(model):
@@ -36,11 +43,10 @@ def test_a_checkpoint_equals_its_own_forward(model_type, tmp_path):
     """Saved in BF16, so F32 must not come from the checkpoint's dtype, nor from buffers made in it."""
     folder = save(tmp_path / "model", tiny_model(model_type).bfloat16())
     own = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    expected = plain_loss(own, tiny_tokenizer(), TEXTS, 48)
     tokenizer = save(tmp_path / "tokenizer")  # Some model types insist on a tokenizer class of their own.
-    options = {"data": TEXTS, "ctx": 48, "out": None, "tokenizer": tokenizer}
-    assert evalkit.score(folder, **options).metrics.loss == pytest.approx(expected, abs=2e-5)
-    assert evalkit.score(folder, dtype="bf16", **options).metrics.loss == pytest.approx(expected, abs=0.02)
+    expected = each_token_of(own)
+    assert token_losses(folder, tokenizer) == expected
+    assert_close_in_bf16(token_losses(folder, tokenizer, dtype="bf16"), expected.expected)
 
 
 @pytest.mark.parametrize("model_type", ["gpt_neox", "gpt2", "llama", "gemma2", "phi3", "cohere", "gpt_oss"])
@@ -69,14 +75,14 @@ def test_an_unknown_step_after_the_head_falls_back_to_the_models_own():
 
     model.register_forward_hook(bend)
     assert fast_paths_of(model).transform is None
-    assert loss_of(model) == pytest.approx(plain_loss(model, tiny_tokenizer(), TEXTS, 48), abs=1e-5)
+    assert token_losses(model) == each_token_of(model)
 
 
 @pytest.mark.parametrize("part", ["lm_head", "model.layers.0.mlp", "model.layers.1.mlp.up_proj"])
 def test_hooks_on_a_live_model_still_act(part):
     model = tiny_model()
     model.get_submodule(part).register_forward_hook(lambda module, inputs, output: output * 1.5)
-    assert loss_of(model) == pytest.approx(plain_loss(model, tiny_tokenizer(), TEXTS, 48), abs=1e-5)
+    assert token_losses(model) == each_token_of(model)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +93,7 @@ def test_a_live_model_is_handed_back_as_it_came(options):
     before, modules, config = copy.deepcopy(model), list(model.modules()), model.config.to_dict()
     attributes = [set(vars(module)) for module in modules]
     random_state = torch.get_rng_state()
-    assert loss_of(model, **options) == loss_of(model, **options)
+    assert (token_losses(model, **options) == token_losses(model, **options)).all()
     assert torch.equal(torch.get_rng_state(), random_state)
     assert list(model.modules()) == modules and all(module.training for module in modules)
     assert [set(vars(module)) for module in modules] == attributes
@@ -100,11 +106,11 @@ def test_a_live_model_is_handed_back_as_it_came(options):
 
 def test_f32_is_f32_under_the_callers_autocast_and_matmul_precision():
     model = tiny_model()
-    expected = loss_of(model)
+    expected = token_losses(model)
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast("cpu", torch.bfloat16):
-            assert loss_of(model) == expected
+            assert (token_losses(model) == expected).all()
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -114,14 +120,14 @@ def test_rope_frequencies_that_were_cast_to_bf16_are_restored():
     cast = tiny_model(max_position_embeddings=512).bfloat16()
     exact = tiny_model(max_position_embeddings=512)
     exact.load_state_dict(cast.state_dict())
-    assert loss_of(cast, ctx=200) == pytest.approx(plain_loss(exact, tiny_tokenizer(), TEXTS, 200), abs=1e-5)
+    assert token_losses(cast, ctx=200) == each_token_of(exact, 200)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "bf16-native"])
 def test_log_softmax_is_never_in_half_precision(dtype):
     model = tiny_model(vocab_size=50257)
     model.lm_head.weight.data.zero_()
-    assert loss_of(model, dtype=dtype) == pytest.approx(10.8249, abs=1e-4)
+    assert token_losses(model, dtype=dtype) == pytest.approx(10.8249, abs=1e-4)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
@@ -129,17 +135,15 @@ def test_mixed_bf16_survives_logits_with_a_large_shared_offset(model_type):
     capped = {"final_logit_softcapping": 2000.0} if model_type == "gemma2" else {}
     model = tiny_model(model_type, tie_word_embeddings=False, **capped)
     model.lm_head.weight.data += 30 * torch.randn(128)
-    exact = loss_of(model)
-    assert loss_of(model, dtype="bf16") == pytest.approx(exact, abs=0.01)
-    assert abs(loss_of(model, dtype="bf16-native") - exact) > 0.05
+    exact = token_losses(model)
+    assert_close_in_bf16(token_losses(model, dtype="bf16"), exact)
+    assert abs(token_losses(model, dtype="bf16-native") - exact).mean() > 0.3
 
 
 def test_native_bf16_is_the_plain_cast(tmp_path):
     folder = save(tmp_path, tiny_model("gpt_neox"))
     cast = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    assert loss_of(folder, dtype="bf16-native") == pytest.approx(
-        plain_loss(cast, tiny_tokenizer(), TEXTS, 48), abs=1e-3
-    )
+    assert_close_in_bf16(token_losses(folder, dtype="bf16-native"), each_token_of(cast).expected)
 
 
 @pytest.mark.parametrize(
@@ -160,15 +164,15 @@ def test_length_dependent_rope_does_not_depend_on_what_ran_before_or_beside(rope
     def afresh(ids):
         return copy.deepcopy(model)(ids)
 
-    expected = [plain_loss(afresh, tiny_tokenizer(), TEXTS, ctx) for ctx in (48, 100)]
+    expected = [each_token_of(afresh, ctx) for ctx in (48, 100)]
     model(torch.zeros(1, 300, dtype=torch.long))
-    records = evalkit.score(model, tiny_tokenizer(), data=TEXTS, ctx=[48, 100], out=None)
-    assert [record.metrics.loss for record in records] == pytest.approx(expected, abs=1e-5)
+    records = evalkit.score(model, tiny_tokenizer(), data=TEXTS, ctx=[48, 100])
+    assert [np.load(f"results/.local/{record.key}.npy") for record in records] == expected
 
 
 def test_a_live_encoder_is_refused():
     with pytest.raises(EvalkitError, match="sees the future"):
-        loss_of(tiny_model("bert"))
+        token_losses(tiny_model("bert"))
 
 
 @pytest.mark.parametrize("offloaded", [False, True])
@@ -176,18 +180,22 @@ def test_a_forward_that_a_user_bound_to_a_module_still_acts(offloaded):
     model = tiny_model()
     mlp = model.model.layers[0].mlp
     mlp.forward = MethodType(lambda self, x: 2 * type(self).forward(self, x), mlp)
-    expected = plain_loss(model, tiny_tokenizer(), TEXTS, 48)
-    assert loss_of(cpu_offload(model, CPU) if offloaded else model) == pytest.approx(expected, abs=1e-5)
+    expected = each_token_of(model)
+    assert token_losses(cpu_offload(model, CPU) if offloaded else model) == expected
 
 
 def test_a_forward_that_runs_the_original_cannot_pass_for_another_dtype_or_extension():
     model = tiny_model()
-    expected, own = loss_of(model), model.forward
+    expected, own = token_losses(model), model.forward
     model.forward = lambda *given, **more: own(*given, **more)
-    assert loss_of(model) == pytest.approx(expected, abs=1e-5)
-    for options in ({"dtype": "bf16"}, {"extend": "yarn:factor=2"}):
+    assert token_losses(model) == pytest.approx(expected, abs=1e-4)
+    for options in (
+        {"dtype": "bf16"},
+        {"extend": "yarn:factor=2"},
+        {"extend": f"{ROOT}/tests/test_crossed.py:halve_frequencies"},
+    ):
         with pytest.raises(EvalkitError, match="plain function"):
-            loss_of(model, **options)
+            token_losses(model, **options)
 
 
 def test_quantised_weights_reach_their_own_kernel_unchanged():
@@ -198,14 +206,13 @@ def test_quantised_weights_reach_their_own_kernel_unchanged():
     model, layer = tiny_model(), Scaled(128, 256, bias=False)
     layer.weight = torch.nn.Parameter(layer.weight.to(torch.float8_e4m3fn), requires_grad=False)
     model.model.layers[0].mlp.up_proj = layer.eval()
-    assert loss_of(model) == pytest.approx(plain_loss(model, tiny_tokenizer(), TEXTS, 48), abs=1e-5)
+    assert token_losses(model) == each_token_of(model)
 
 
 def test_attention_that_picks_among_keys_gets_each_window_alone():
     model = tiny_model("doge", keep_window_size=24)  # Equal tokens tie, and which one wins depends on the length.
     texts = [TEXTS[2][:220], TEXTS[1]]
-    loss = evalkit.score(model, tiny_tokenizer(), data=texts, ctx=48).metrics.loss
-    assert loss == pytest.approx(plain_loss(model, tiny_tokenizer(), texts, 48), abs=1e-5)
+    assert token_losses(model, data=texts) == each_token_of(model, texts=texts)
 
 
 def test_a_mask_that_shows_keys_outside_its_window(monkeypatch):
@@ -215,9 +222,7 @@ def test_a_mask_that_shows_keys_outside_its_window(monkeypatch):
         return (key < 4) & (key <= query)
 
     model = tiny_model("mistral", sliding_window=24)
-    windowed = plain_loss(model, tiny_tokenizer(), TEXTS, 48)
+    windowed = each_token_of(model)
     wider = partial(modeling_mistral.create_sliding_window_causal_mask, or_mask_function=first_tokens)
     monkeypatch.setattr(modeling_mistral, "create_sliding_window_causal_mask", wider)
-    expected = plain_loss(model, tiny_tokenizer(), TEXTS, 48)
-    assert abs(expected - windowed) > 1e-3
-    assert loss_of(model) == pytest.approx(expected, abs=2e-5)
+    assert windowed != token_losses(model) == each_token_of(model)

@@ -1,10 +1,12 @@
 """A budget changes the plan, and never the number."""
 
+import gc
 import json
 import os
 import re
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -19,6 +21,8 @@ import evalkit
 from benchmarks.shapes import SHAPES
 from evalkit import EvalkitError, host
 from evalkit.backends.local import engine
+from evalkit.backends.local.devices import CUDA_OVERHEAD
+from evalkit.backends.local.memory.estimate import Footprint
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.planner import fitting_plans
 from evalkit.backends.local.scorer import Scorer
@@ -26,7 +30,7 @@ from evalkit.models.tokens import Tokenizer
 from evalkit.records.store import Store
 from evalkit.units import GIB, parse_size
 from tests.tensor_meter import TensorMeter
-from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
+from tests.tiny import TEXTS, assert_close_in_bf16, save, tiny_model, tiny_tokenizer, token_losses
 
 STEPS = {
     "small batches": {"batch_tokens": 1},
@@ -44,20 +48,19 @@ STEPS = {
 def test_every_step_gives_the_same_loss(model_type, dtype, tmp_path, monkeypatch):
     folder = save(tmp_path / "model", tiny_model(model_type).half())
     options = {"data": TEXTS[1:], "dtype": dtype, "out": None, "tokenizer": save(tmp_path / "tokenizer")}
-    expected = evalkit.score(folder, **options).metrics.loss
+    expected = token_losses(folder, **options)
     for name, step in STEPS.items():
         plan = replace(Plan(dtype), step=name, **step)
         monkeypatch.setattr(engine, "fitting_plans", lambda *_, plan=plan: [plan])
-        record = evalkit.score(folder, **options)
-        assert (record.run.plan, record.metrics.loss) == (
-            name,
-            pytest.approx(expected, abs=1e-5 if dtype == "f32" else 2e-3),
-        )
+        losses = token_losses(folder, **options | {"out": name})
+        assert_close_in_bf16(losses, expected)
+        assert dtype == "bf16" or losses == pytest.approx(expected, abs=1e-4)
+        assert [record.run.plan for record in evalkit.load(name)] == [name]
 
 
 def test_running_out_of_memory_steps_down_and_goes_on(checkpoint, monkeypatch):
     text = [" ".join(TEXTS) * 6]
-    expected, run = evalkit.score(checkpoint, data=text, out=None).metrics.loss, Scorer.run
+    expected, run = token_losses(checkpoint, data=text, ctx=64), Scorer.run
 
     def cramped(self, jobs):
         if sum(len(job.tokens) for job in jobs) > 600:
@@ -65,8 +68,8 @@ def test_running_out_of_memory_steps_down_and_goes_on(checkpoint, monkeypatch):
         return run(self, jobs)
 
     monkeypatch.setattr(Scorer, "run", cramped)
-    record = evalkit.score(checkpoint, data=text, out=None)
-    assert record.metrics.loss == pytest.approx(expected, abs=1e-5) and record.run.plan != "full speed"
+    assert token_losses(checkpoint, data=text, ctx=64, out="results") == pytest.approx(expected, abs=1e-4)
+    assert evalkit.load()[0].run.plan != "full speed"
     monkeypatch.setattr(Scorer, "run", lambda *_: (_ for _ in ()).throw(torch.OutOfMemoryError()))
     with pytest.raises(EvalkitError, match="smallest plan"):
         evalkit.score(checkpoint, data=text, out=None)
@@ -94,8 +97,14 @@ def config_only(tmp_path):
 
 @pytest.mark.parametrize(("ctx", "memory"), [("32k", "16GiB"), ("8k", "8GiB"), ("2k", "3GiB")])
 def test_mistral_7b_is_planned_for_a_gpu_that_is_not_here(config_only, ctx, memory):
+    """The planner only ever picks a prediction that fits, so this counts the bytes again from the model's shape."""
     report = evalkit.plan(config_only("mistral-7b"), ctx=ctx, memory=memory, device="cuda")
-    assert report.dtype == "bf16" and report.streamed_layers and report.predicted_peak_bytes <= parse_size(memory)
+    layer = 2 * (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336)
+    # The stream before and after a layer, and its queries, keys and values, all in F32.
+    activations = 4 * report.batch_tokens * (3 * 4096 + 2 * 1024)
+    least = CUDA_OVERHEAD + (32 - report.streamed_layers + 1) * layer + activations
+    assert report.dtype == "bf16" and report.streamed_layers
+    assert least < report.predicted_peak_bytes < 6 * least
 
 
 def test_smaller_budgets_give_up_speed_in_order(config_only):
@@ -233,3 +242,28 @@ for module in pkgutil.walk_packages(evalkit.__path__, "evalkit."):
 assert state() == before
 """
     subprocess.run([sys.executable, "-c", code], check=True, env=os.environ)
+
+
+def test_each_part_of_a_batch_is_cut_again_after_a_further_step_down(checkpoint, monkeypatch):
+    plans, run = [Plan(batch_tokens=size, step=str(size)) for size in (2048, 1024, 512)], Scorer.run
+
+    def cramped(self, requests):
+        if sum(len(request.tokens) for request in requests) > 512:
+            raise torch.OutOfMemoryError
+        return run(self, requests)
+
+    monkeypatch.setattr(Scorer, "run", cramped)
+    monkeypatch.setattr(engine, "fitting_plans", lambda *_: plans)
+    monkeypatch.setattr(Footprint, "peak", lambda self, plan: plan.batch_tokens * 1000)
+    assert evalkit.score(checkpoint, data=[TEXTS[0] * 12], ctx=64, stride=16, out=None).run.plan == "512"
+
+
+def test_a_scored_model_is_not_kept_alive():
+    alive = weakref.ref(model := tiny_model())
+    gc.disable()
+    try:
+        evalkit.score(model, tiny_tokenizer(), data=TEXTS, out=None)
+        del model
+        assert alive() is None
+    finally:
+        gc.enable()

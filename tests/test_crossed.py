@@ -11,6 +11,7 @@ from functools import partial
 from itertools import cycle, product
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import evalkit
@@ -28,8 +29,8 @@ MEASURES = {
     "compare": {"ctx": 100, "stride": 10, "data": TEXTS, "against": {"trained_ctx": 48, "dtype": "f32"}},
 }
 EXTENSIONS = ("none", "self-extend", "linear", "ntk", "dynamic", "yarn", f"{__file__}:halve_frequencies")
-# How far a loss may move. In 16 bits the order of a sum shows.
-TOLERANCES = {"f32": 1e-4, "bf16": 1e-2, "bf16-native": 5e-2}
+# How far one loss may move with the arrangement. In 16 bits, the order of a sum decides how it is rounded.
+TOLERANCES = {"f32": 1e-4, "bf16": 0.02, "bf16-native": 0.08}
 _TURNS = cycle(EXTENSIONS)
 SET_UPS = {
     measure: list(
@@ -44,12 +45,16 @@ def halve_frequencies(model, ctx, trained_ctx):
 
 
 def losses(measure, model, dtype, extend, **options):
-    found = getattr(evalkit, measure)(model, dtype=dtype, extend=extend, progress=False, **MEASURES[measure] | options)
+    """In nats a token, and as finely as the measure gives them."""
+    options = MEASURES[measure] | {"dtype": dtype, "extend": extend, "progress": False} | options
+    if measure == "score":
+        return evalkit.token_losses(model, **options)["loss"].tolist()
+    found = getattr(evalkit, measure)(model, **options)
     if measure == "compare":
         return [found.first.loss, found.second.loss, found.divergence.kl.value]
     if measure == "needle":
-        return [cell.answer_loss / MEASURES[measure]["max_new_tokens"] for cell in found.cells + found.controls]
-    return [found.metrics.loss] if measure == "score" else [point.loss.value for point in found.points]
+        return [cell.answer_loss / options["max_new_tokens"] for cell in found.cells + found.controls]
+    return [nats / options["targets"] for point in found.points for nats in point.span_nats]
 
 
 def all_losses(measure, model, **options):
@@ -71,10 +76,17 @@ def test_a_tight_budget_a_resume_and_two_ranks_agree_with_the_plain_run(checkpoi
         arranged["resumed at full speed"] = all_losses(measure, checkpoint)
         for how, results in arranged.items():
             for (dtype, extend), result, expected in zip(set_ups, results, plain, strict=True):
-                assert result == pytest.approx(expected, abs=TOLERANCES[dtype]), (measure, how, dtype, extend)
+                case = measure, how, dtype, extend
+                assert result == pytest.approx(expected, abs=TOLERANCES[dtype]), case
+                assert abs(np.mean(result) - np.mean(expected)) < TOLERANCES[dtype] / (
+                    4 if measure == "needle" else 20
+                ), case
         for (dtype, extend), result in zip(set_ups, plain, strict=True):
-            in_f32 = result if dtype == "f32" else losses(measure, checkpoint, "f32", extend, out=None)
-            assert result == pytest.approx(in_f32, abs=5 * TOLERANCES[dtype]), (measure, dtype, extend)
+            # The docs' 0.003 nats are for a mean over many tokens, and the plain cast is promised nothing.
+            if dtype == "bf16":
+                errors = np.subtract(result, losses(measure, checkpoint, "f32", extend, out=None))
+                limit = 0.003 if measure in ("score", "compare") else 0.005 if measure == "curve" else 0.03
+                assert abs(errors.mean()) < limit and np.abs(errors).max() < 0.12, (measure, extend)
 
 
 def interrupt(patch, run):

@@ -7,7 +7,7 @@ import evalkit
 from evalkit.kernels import attention, operators
 from evalkit.kernels.attention import CausalWindow
 from tests.test_kernels import dense_attention
-from tests.tiny import ARCHITECTURES, TEXTS, save, tiny_model, tiny_tokenizer
+from tests.tiny import ARCHITECTURES, TEXTS, assert_close_in_bf16, save, tiny_model, token_losses
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -27,11 +27,9 @@ def test_attention_equals_the_dense_form(dtype, sight):
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_losses_equal_the_cpus(model_type):
-    model, options = tiny_model(model_type), {"data": TEXTS, "ctx": 48, "out": None}
-    expected = evalkit.score(model, tiny_tokenizer(), device="cpu", **options).metrics.loss
-    for dtype, tolerance in [("f32", 1e-4), ("bf16", 0.02)]:
-        record = evalkit.score(model, tiny_tokenizer(), device="cuda", dtype=dtype, **options)
-        assert record.metrics.loss == pytest.approx(expected, abs=tolerance)
+    expected = token_losses(model := tiny_model(model_type), device="cpu")
+    assert token_losses(model, device="cuda") == pytest.approx(expected, abs=1e-4)
+    assert_close_in_bf16(token_losses(model, device="cuda", dtype="bf16"), expected)
 
 
 def test_self_extend_and_needles_equal_the_cpus(tmp_path):

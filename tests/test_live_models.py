@@ -4,6 +4,7 @@ import logging
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -15,15 +16,11 @@ from evalkit import EvalkitError
 from evalkit.backends.local import feedforward
 from evalkit.records.store import Store
 from tests.conftest import COMMAND
-from tests.tiny import TEXTS, plain_loss, tiny_model, tiny_tokenizer
+from tests.tiny import TEXTS, each_token_of, tiny_model, tiny_tokenizer, token_losses
 
 
 def score(model, **options):
     return evalkit.score(model, tiny_tokenizer(), **{"data": TEXTS, "ctx": 48, "out": None} | options)
-
-
-def own_loss(model, ctx=48):
-    return pytest.approx(plain_loss(model, tiny_tokenizer(), TEXTS, ctx), abs=1e-5)
 
 
 def sharper_when_long(module, query, *rest, **more):
@@ -32,18 +29,18 @@ def sharper_when_long(module, query, *rest, **more):
 
 @pytest.mark.parametrize("name", ["my_sdpa", "eager_v2", "sdpa"])
 def test_a_users_attention_is_kept_whatever_its_name(name, monkeypatch):
-    model, stock = tiny_model(), own_loss(tiny_model())
+    model, stock = tiny_model(), each_token_of(tiny_model())
     monkeypatch.setitem(AttentionInterface._global_mapping, name, sharper_when_long)
     monkeypatch.setitem(AttentionMaskInterface._global_mapping, name, sdpa_mask)
     model.config._attn_implementation_internal = name
-    assert stock != score(model).metrics.loss == own_loss(model)
+    assert stock != token_losses(model) == each_token_of(model)
 
 
 def test_a_change_that_only_the_original_shows_is_found_by_running_it(monkeypatch):
     model, sdpa = tiny_model(), torch.nn.functional.scaled_dot_product_attention
     model.set_attn_implementation("sdpa")
     monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda q, *a, **k: sdpa(3 * q, *a, **k))
-    assert own_loss(tiny_model()) != score(model).metrics.loss == own_loss(model)
+    assert each_token_of(tiny_model()) != token_losses(model) == each_token_of(model)
 
 
 def test_code_that_does_not_carry_over_to_the_copy_is_refused():
@@ -60,7 +57,7 @@ def test_a_hook_on_rope_outlives_a_cast_and_a_scaling(extend):
     exact.load_state_dict(cast.state_dict())
     for model in (cast, exact):
         model.model.rotary_emb.register_forward_hook(lambda module, inputs, output: (output[0], -output[1]))
-    assert score(cast, extend=extend).metrics.loss == own_loss(exact)
+    assert token_losses(cast, extend=extend) == each_token_of(exact)
 
 
 def hooked():
@@ -80,8 +77,10 @@ class Wrapped(torch.nn.Module):
 
 @pytest.mark.parametrize("make", [hooked, Wrapped])
 def test_code_that_acts_only_on_long_inputs_sees_each_window_at_its_own_length(make):
-    records = score(make(), ctx="32,64")
-    assert [record.metrics.loss for record in records] == [own_loss(make(), ctx) for ctx in (32, 64)]
+    records = score(make(), ctx="32,64", out="results")
+    assert [np.load(f"results/.local/{record.key}.npy") for record in records] == [
+        each_token_of(make(), ctx) for ctx in (32, 64)
+    ]
     assert "may depend on the length" in " ".join(records[0].run.dropped)
 
 
@@ -130,7 +129,7 @@ def test_a_fast_path_that_fails_is_named_and_recorded(monkeypatch, caplog):
     monkeypatch.setattr(feedforward, "fuse", lambda *_: {}["a private word"])
     with caplog.at_level(logging.INFO, "evalkit"):
         record = score(tiny_model())
-    assert record.metrics.loss == own_loss(tiny_model())
+    assert token_losses(tiny_model()) == each_token_of(tiny_model())
     assert record.run.dropped == ["fused feed-forward blocks: it raised KeyError"]
     assert record.run.dropped[0] in caplog.text and "full speed" not in caplog.text + record.run.plan
 

@@ -12,7 +12,17 @@ from evalkit import EvalkitError
 from evalkit.backends.local.head import TiledHead
 from evalkit.usercode import load_function
 from tests.conftest import ROOT
-from tests.tiny import TEXTS, VOCABULARY, finish_gguf, plain_loss, save, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    TEXTS,
+    VOCABULARY,
+    each_token_of,
+    finish_gguf,
+    plain_loss,
+    save,
+    tiny_model,
+    tiny_tokenizer,
+    token_losses,
+)
 
 EXAMPLE = f"{ROOT}/docs/examples/own_model.py:build"
 
@@ -26,7 +36,8 @@ def one_pass(model, bos=False):
 def test_whole_documents_in_pieces_equal_one_pass(model_type, bos):
     model = tiny_model(model_type)
     record = evalkit.score(model, tiny_tokenizer(), data=TEXTS, ctx="full", stride=37, bos=bos)
-    assert (record.metrics.windows, record.metrics.loss) == (3, one_pass(model, bos))
+    assert record.metrics.windows == 3
+    assert token_losses(model, ctx="full", stride=37, bos=bos) == each_token_of(model, 10**4, bos=bos)
 
 
 def test_the_example_model_gets_the_tiled_head_and_a_row(cli, checkpoint, texts_file, monkeypatch):
@@ -58,8 +69,7 @@ class HomeMade(nn.Module):
 
 
 def test_any_module_from_ids_to_logits():
-    record = evalkit.score(HomeMade(), tiny_tokenizer(), data=TEXTS, ctx=40)
-    assert record.metrics.loss == pytest.approx(plain_loss(HomeMade().eval(), tiny_tokenizer(), TEXTS, 40), abs=1e-5)
+    assert token_losses(HomeMade(), ctx=40) == each_token_of(HomeMade().eval(), 40)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import evalkit
 from evalkit import EvalkitError, options
 from evalkit.cli import show
 from evalkit.cli.flags import parse_trial
-from evalkit.methods import parse_method
+from evalkit.methods import parse_methods
 from evalkit.records.comparison import compare_records
 from evalkit.records.store import Store, read_record
 from evalkit.report.site import Site
@@ -35,7 +35,7 @@ def test_lengths_and_sizes():
 
 
 def resolved(text):
-    return parse_method(text).resolve(evalkit.Target(2**24, 2048, "default")).describe()
+    return parse_methods([text])[0].resolve(evalkit.Target(2**24, 2048, "default")).describe()
 
 
 @pytest.mark.parametrize("parse", [parse_length, parse_size, resolved, parse_trial])

@@ -15,7 +15,18 @@ from evalkit import EvalkitError
 from evalkit.methods.self_extend import SelfExtend, reach
 from tests.dense_self_extend import dense_self_extend
 from tests.tensor_meter import TensorMeter
-from tests.tiny import TEXTS, TRAINED, VOCABULARY, plain_loss, save, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    TEXTS,
+    TRAINED,
+    VOCABULARY,
+    assert_close_in_bf16,
+    each_token_of,
+    plain_loss,
+    save,
+    tiny_model,
+    tiny_tokenizer,
+    token_losses,
+)
 
 ROPE_MODELS = {
     name: (name, {})
@@ -154,16 +165,15 @@ def test_it_never_sees_the_future_and_never_trains_silently():
 def test_score_equals_the_dense_form(dtype, tmp_path):
     model = tiny_model("gemma3_text")
     with dense_self_extend(model, 4, 16, TRAINED):
-        expected = plain_loss(lambda ids: model(ids, use_cache=False), tiny_tokenizer(), TEXTS, 150)
+        expected = each_token_of(lambda ids: model(ids, use_cache=False), 150)
     options = {"data": TEXTS, "ctx": 150, "dtype": dtype}
-    record = evalkit.score(save(tmp_path / "model", model), extend="self-extend:group=4,window=16", **options)
-    assert record.metrics.loss == pytest.approx(expected, abs=1e-5 if dtype == "f32" else 5e-3)
+    saved = {"model": save(tmp_path / "model", model), "extend": "self-extend:group=4,window=16"}
+    losses = token_losses(**saved, **options)
+    assert_close_in_bf16(losses, expected.expected)
+    assert dtype == "bf16" or losses == expected
     with evalkit.self_extend(model, group=4, window=16):
-        inside = evalkit.score(model, tiny_tokenizer(), **options)
-    assert (inside.settings, inside.metrics.loss) == (
-        record.settings,
-        pytest.approx(record.metrics.loss, abs=1e-5),
-    )
+        assert token_losses(model, **options) == pytest.approx(losses, abs=1e-4)
+        assert evalkit.score(model, tiny_tokenizer(), **options).settings == evalkit.score(**saved, **options).settings
 
 
 @pytest.mark.parametrize(
@@ -213,15 +223,9 @@ def test_the_chosen_group_reaches_the_wanted_length(trained, stretch, window):
 def test_rope_scaling_equals_transformers_and_keeps_the_other_settings(method, rope, positions):
     own = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
     scaled = tiny_model("gpt_neox", rope_parameters=own | rope, max_position_embeddings=positions)
-    expected = plain_loss(lambda ids: copy.deepcopy(scaled)(ids), tiny_tokenizer(), TEXTS, 160)
-    unscaled, record = evalkit.score(
-        tiny_model("gpt_neox", rope_parameters=own),
-        tiny_tokenizer(),
-        data=TEXTS,
-        ctx=160,
-        extend=["none", method],
-    )
-    assert record.metrics.loss == pytest.approx(expected, abs=1e-5) and abs(unscaled.metrics.loss - expected) > 1e-4
+    expected = each_token_of(lambda ids: copy.deepcopy(scaled)(ids), 160)
+    model = tiny_model("gpt_neox", rope_parameters=own)
+    assert token_losses(model, ctx=160, extend=method) == expected != token_losses(model, ctx=160)
 
 
 def test_rope_that_is_already_scaled_is_not_overwritten():

@@ -2,12 +2,17 @@
 
 import math
 from functools import cache
+from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import evalkit
 
 VOCABULARY = 512
 TRAINED = 64
@@ -127,7 +132,33 @@ def plain_losses(model, ids):
     return F.cross_entropy(logits[0, :-1].double(), ids[0, 1:], reduction="none")
 
 
-def plain_loss(model, tokenizer, texts, ctx, stride=None, bos=False):
+def plain_loss(*given, **more):
+    return float(plain_token_losses(*given, **more).mean())
+
+
+def token_losses(model, tokenizer=None, **options):
+    """evalkit's loss for each token. A mean would let errors cancel."""
+    tokenizer = tokenizer or (None if isinstance(model, str | Path) else tiny_tokenizer())
+    options = {"data": TEXTS, "ctx": 48, "out": None} | options
+    return evalkit.token_losses(model, tokenizer, **options)["loss"].to_numpy(float)
+
+
+def each_token_of(model, ctx=48, texts=TEXTS, **more):
+    """To compare with `token_losses`, within the 1e-4 nats that the docs promise in F32."""
+    return pytest.approx(plain_token_losses(model, tiny_tokenizer(), texts, ctx, **more), abs=1e-4)
+
+
+def assert_close_in_bf16(got, expected):
+    """The mean is within the docs' 0.003 nats, and each token is near.
+
+    The worst 2% of tokens are left out: where rounding makes a router pick another expert, a token moves by far more.
+    """
+    errors = np.asarray(got) - np.asarray(expected)
+    errors = errors[np.abs(errors) <= np.quantile(np.abs(errors), 0.98)]
+    assert abs(errors.mean()) < 0.003 and np.abs(errors).max() < 0.08
+
+
+def plain_token_losses(model, tokenizer, texts, ctx, stride=None, bos=False):
     """The sliding protocol, one window at a time."""
     step, losses = min(stride or ctx // 2, ctx - 1), []
     for text in texts:
@@ -138,7 +169,7 @@ def plain_loss(model, tokenizer, texts, ctx, stride=None, bos=False):
             if new := start + len(piece) - scored_to:
                 losses += plain_losses(model, [tokenizer.bos_token_id] * bos + piece)[-new:].tolist()
                 scored_to += new
-    return sum(losses) / len(losses)
+    return np.array(losses)
 
 
 def finish_gguf(writer):

@@ -111,12 +111,14 @@ class Backend:
 
 def resolve(facts: ModelFacts, target: Target, method: Method, dtype: Dtype, bos: str) -> SetUp[Settings]:
     with method.explaining_failures():
-        method = method.resolve(target)
-        extension = method.describe()
+        if not isinstance(method := method.resolve(target), Method):
+            raise EvalkitError("A method's `resolve` must return the method, as `self.with_settings(...)` does.")
     if facts.max_ctx is not None and target.ctx > facts.max_ctx:
         raise EvalkitError(
             f"This model has positions for {facts.max_ctx} tokens only, so it cannot read {target.ctx}. "
             f"Use --ctx {facts.max_ctx} or less."
         )
     uses_bos = facts.uses_bos if bos == "auto" else bos == "yes"
-    return SetUp(Settings(dtype=dtype, bos=uses_bos, trained_ctx=target.trained_ctx, extension=extension), method)
+    return SetUp(
+        Settings(dtype=dtype, bos=uses_bos, trained_ctx=target.trained_ctx, extension=method.describe()), method
+    )

@@ -102,6 +102,7 @@ class Compare(Measure[ScoreSettings, CompareRecord]):
 
     @cached_property
     def _workload(self) -> Workload:
+        """Raises `_NotByTokenError` unless both sides have the same windows and tokens, all through the text."""
         first, second = (side.wanted[0].settings for side in self._sides)
         if not first.window or first.model_dump(include=_WINDOW_SETTINGS) != second.model_dump(
             include=_WINDOW_SETTINGS

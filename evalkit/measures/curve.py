@@ -14,7 +14,7 @@ from evalkit.errors import EvalkitError
 from evalkit.measures.key_tokens import key_tokens, key_workload
 from evalkit.measures.spans import Span, choose_spans
 from evalkit.measures.tally import exp_or_none
-from evalkit.methods import Method, NoMethod, parse_method
+from evalkit.methods import Method, NoMethod, parse_methods
 from evalkit.models.names import as_folder
 from evalkit.options import CurveOptions
 from evalkit.records import schema
@@ -35,7 +35,7 @@ class Curve(Measure[CurveSettings, CurveRecord]):
     def __init__(self, model: Any, tokenizer: Any, options: CurveOptions) -> None:
         if len(options.ctx) < 2:
             raise EvalkitError("A curve needs at least two contexts, as in --ctx 256,1k,4k.")
-        methods, self._options = list(map(parse_method, options.extend)), options
+        methods, self._options = parse_methods(options.extend), options
         (corpus := open_corpus(options)).require("text", "token ids", purpose="a curve")
         self.session = session = Session(model, tokenizer, options, corpus)
         self._reference = session.for_other_model(options.key_model) if options.key_model else None
@@ -57,7 +57,10 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         return SetUp(CurveSettings(**dict(shared.settings) | own, key_model=key_model), shared.method)
 
     def shared_scopes(self) -> list[list[str]]:
-        return [[work, self.key(self._unpatched)] for work in ("baseline", "key tokens")]
+        return [self._scope("baseline"), self._scope("key tokens")]
+
+    def _scope(self, work: str) -> list[str]:
+        return [work, self.key(self._unpatched)]
 
     def renamed(self, stored: CurveRecord) -> dict[str, Any]:
         return {"metrics": stored.metrics.model_copy(update={"key_model": self._key_model()})}
@@ -91,7 +94,7 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         if self._reference is None:
             return None
         workload = key_workload(self._reference, self._options.ctx, self._host_bytes())
-        return key_tokens(self._reference, workload, self._spans, self._options.ctx[0], self.shared_scopes()[1])
+        return key_tokens(self._reference, workload, self._spans, self._options.ctx[0], self._scope("key tokens"))
 
     def _score(
         self, set_up: SetUp[CurveSettings], contexts: tuple[int, ...], scope: list[str]
@@ -116,7 +119,7 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         # The baseline comes from another line's record, from this line if it is the unpatched one, or from a run.
         baseline = next((record.baseline for record in self.records.values()), None)
         if baseline is None and run[0] != self._unpatched:
-            baseline = self._baseline(self._score(self._unpatched, self._baseline_contexts, self.shared_scopes()[0])[0])
+            baseline = self._baseline(self._score(self._unpatched, self._baseline_contexts, self._scope("baseline"))[0])
         settings, spans, is_key = run[0].settings, self._spans, self._is_key
         contexts = tuple(sorted({*settings.ctx, *(() if baseline else self._baseline_contexts)}))
         results, how_it_ran = self._score(run[0], contexts, scope)

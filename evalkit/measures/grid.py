@@ -84,10 +84,10 @@ class Grid:
         texts = (text + "\n\n" for text in self.session.corpus.texts())
         return PromptBuilder(self.framer, haystack.take(texts, self._characters).lstrip())
 
-    def _prompts(self, ctx: int, depth: float | None) -> Iterator[tuple[Sample, Prompt]]:
+    def _prompts(self, ctx: int, depth: float | None, first: int = 0) -> Iterator[tuple[Sample, Prompt]]:
         with self.task.explaining_failures():
-            samples = iter(self.task.samples(Cell(ctx, depth, self.options.seed, self._builder)))
-            for trial in range(self.layout.trials):
+            samples = islice(self.task.samples(Cell(ctx, depth, self.options.seed, self._builder, first)), first, None)
+            for trial in range(first, self.layout.trials):
                 if (sample := next(samples, None)) is None:
                     raise EvalkitError(f"The task has {trial} samples at {ctx} tokens. Give --trials {trial} or less.")
                 if not (sample.references and all(sample.references)):
@@ -118,4 +118,4 @@ class Grid:
             raise EvalkitError(f"There is no trial {trial}: they run from 1 to {trials}.")
         if self.options.ctx and (ctx not in self.layout.ctx or depth not in (*self.layout.depths, None)):
             raise EvalkitError("That length and depth are not in the grid. Give the run's own --ctx and --depths too.")
-        return next(islice(self._prompts(ctx, depth), trial - 1, None))[1].text
+        return next(self._prompts(ctx, depth, trial - 1))[1].text

@@ -10,7 +10,7 @@ from evalkit.backends.interface import Capability, SetUp, Workload
 from evalkit.backends.requests import GenerateRequest, Reply, Thinking
 from evalkit.errors import EvalkitError
 from evalkit.measures.grid import Grid, Question, reply_tokens
-from evalkit.methods import NoMethod, parse_method
+from evalkit.methods import NoMethod, parse_methods
 from evalkit.options import NeedleOptions
 from evalkit.records.retrieval import found_at, with_effective_length
 from evalkit.records.schema import Cell, Extension, NeedleMetrics, NeedleRecord, NeedleSettings, Trial
@@ -26,7 +26,7 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
     kind = "needle"
 
     def __init__(self, model: Any, tokenizer: Any, options: NeedleOptions) -> None:
-        methods = list(map(parse_method, options.extend))
+        methods = parse_methods(options.extend)
         self.grid = Grid(model, tokenizer, options)
         self.session, self._task = self.grid.session, self.grid.task
         self.wanted = list(dict.fromkeys(map(self.grid.set_up, methods)))

@@ -1,8 +1,6 @@
 """`evalkit score`: the loss of a text, window by window."""
 
 from dataclasses import replace
-from functools import cache
-from itertools import groupby
 from typing import Any
 
 from evalkit.backends.interface import Capability, SetUp, Workload
@@ -12,7 +10,7 @@ from evalkit.errors import EvalkitError
 from evalkit.measures.protocols import protocol_of
 from evalkit.measures.tally import Tally
 from evalkit.measures.walk import reading_of, walk
-from evalkit.methods import Method, NoMethod, parse_method
+from evalkit.methods import Method, NoMethod, parse_methods
 from evalkit.models.spec import DEFAULT_CTX, default_ctx
 from evalkit.models.tokens import Reading
 from evalkit.options import WHOLE_DOCUMENTS, ScoreOptions
@@ -37,7 +35,7 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
 
     def __init__(self, model: Any, tokenizer: Any, options: ScoreOptions, corpus: Corpus | None = None) -> None:
         """`corpus` stands in for the options' text. The text is opened first, because it fails faster than a model."""
-        methods, self._options = list(map(parse_method, options.extend)), options
+        methods, self._options = parse_methods(options.extend), options
         self._protocol = protocol = protocol_of(options)
         if options.stride and not protocol.has_stride:
             raise EvalkitError(f"The {options.protocol} protocol has disjoint chunks. Leave out --stride.")
@@ -51,7 +49,7 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
         info = self.session.backend.info
         if options.chat == "yes" and not info.has_chat_template:
             raise EvalkitError("The tokenizer has no chat template. Leave out --chat.")
-        self._longest_document = cache(self._count_longest_document)
+        self._longest: dict[Reading, int] = {}
         self._tallies: dict[SetUp[ScoreSettings], Tally] = {}
         windows: Any = (
             [None] if protocol.in_pieces else options.ctx or [default_ctx(info, options, protocol.largest_ctx)]
@@ -80,9 +78,11 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
             own["bos"] = info.template_has_bos
         return SetUp(ScoreSettings(**dict(set_up.settings) | own), set_up.method)
 
-    def _count_longest_document(self, reading: Reading) -> int:
-        chunks, tokenizer = self.session.corpus.chunks(budget.CHUNK_BYTES), self.session.backend.tokenizer
-        return max(max(tokenizer.count(chunk, reading)) for chunk in chunks)
+    def _longest_document(self, reading: Reading) -> int:
+        if reading not in self._longest:
+            chunks, tokenizer = self.session.corpus.chunks(budget.CHUNK_BYTES), self.session.backend.tokenizer
+            self._longest[reading] = max(max(tokenizer.count(chunk, reading)) for chunk in chunks)
+        return self._longest[reading]
 
     def _longest_input(self, settings: ScoreSettings) -> int:
         """A window that is longer than every document needs only the memory of the longest."""
@@ -95,7 +95,8 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
 
     def runs(self, set_ups: list[SetUp[ScoreSettings]]) -> list[list[SetUp[ScoreSettings]]]:
         """Contexts under the same method share the model's loading, and windows that begin alike."""
-        return [list(run) for _, run in groupby(set_ups, lambda set_up: set_up.method)]
+        runs = (tuple(other for other in set_ups if other.method == set_up.method) for set_up in set_ups)
+        return list(map(list, dict.fromkeys(runs)))
 
     def workloads(self, run: list[SetUp[ScoreSettings]], records: int = 0) -> list[tuple[Session, Workload]]:
         """`records` is how many the command holds in the end, if not those of its set-ups."""

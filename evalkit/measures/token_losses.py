@@ -29,10 +29,13 @@ def token_table(model: Any, tokenizer: Any, options: ScoreOptions) -> pd.DataFra
     special, columns = tokenizer.special_tokens(), dict[str, list[Any]]()
     documents = (each for chunk in corpus.chunks(CHUNK_BYTES) for each in tokenizer.encode(chunk, reading_of(settings)))
     for number, document in enumerate(documents, 1):
+        # A character of several tokens goes with the first, so each edge moves on to the start of a character.
+        starts = np.flatnonzero(np.frombuffer(document.data + b" ", np.uint8) & 0xC0 != 0x80)
         for window in windows_of(document, settings):
             positions = np.arange(window.scored.start, window.scored.stop)
-            ids, edges = document.ids[positions], document.edges[window.scored.start : window.scored.stop + 1].tolist()
-            texts = (document.data[start:stop].decode(errors="replace") for start, stop in pairwise(edges))
+            ids, edges = document.ids[positions], document.edges[window.scored.start : window.scored.stop + 1]
+            bounds = pairwise(starts[starts.searchsorted(edges)].tolist())
+            texts = (document.data[start:stop].decode(errors="replace") for start, stop in bounds)
             found = {"document": np.full(len(ids), number), "position": positions, "token_id": ids}
             # A chat's marks, such as the one that ends a turn, cover no bytes of its text.
             found["token"] = np.array(

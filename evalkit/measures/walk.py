@@ -22,7 +22,7 @@ class Step(NamedTuple):
     """A window on a document. Each document first comes once without a window, because it may have none."""
 
     document: Encoded
-    settings: int  # Their index among those that are scored together.
+    place: int  # Which of the settings that are scored together the window is for.
     window: Window | None
 
 

@@ -3,6 +3,8 @@
 Importing this needs no torch, so that a stored record comes at once: each method imports it when it is installed.
 """
 
+from collections.abc import Sequence
+
 from evalkit.methods.function import method_from_function
 from evalkit.methods.interface import Method, NoMethod
 from evalkit.methods.rope_scaling import DynamicNtk, Linear, Ntk, Yarn
@@ -13,9 +15,10 @@ from evalkit.records.schema import Extension
 METHODS: dict[str, type[Method]] = {kind.name: kind for kind in (NoMethod, SelfExtend, Linear, Ntk, DynamicNtk, Yarn)}
 
 
-def parse_method(given: object) -> Method:
-    """One value of `--extend`."""
-    return choose(given, "--extend", Method, METHODS, method_from_function)  # type: ignore[type-abstract]
+def parse_methods(given: Sequence[object]) -> list[Method]:
+    """The values of `--extend`."""
+    distinct = [value for index, value in enumerate(given) if value not in given[:index]]
+    return [choose(value, "--extend", Method, METHODS, method_from_function) for value in distinct]  # type: ignore[type-abstract]
 
 
 def recorded_method(extension: Extension) -> Method | None:

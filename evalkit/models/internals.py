@@ -34,6 +34,10 @@ def forward_hooks(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def output_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
 def global_forward_hooks() -> list[Any]:
     return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
 

@@ -162,5 +162,6 @@ def _floats(value: Any) -> Iterator[float]:
     if isinstance(value, float):
         yield value
     elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+        # Records from before version 0.4 have no `score`. A task's code is hashed, so it need not be compared.
+        for item in [value[name] for name in value if name != "score"] if isinstance(value, dict) else value:
             yield from _floats(item)

@@ -26,7 +26,7 @@ class Journal:
     """
 
     def __init__(self, path: Path | None, scope: str) -> None:
-        self._path, self._scope = path, scope
+        self._path, self._scope, self.is_kept = path, scope, path is not None
         self._waiting: list[tuple[str, bytes, bytes, float]] = []
         self._committed = time.monotonic()
         # Asked once, now. Otherwise a text that repeats a window would seem to resume what this run itself added.
@@ -49,8 +49,7 @@ class Journal:
         return found
 
     def add(self, id: bytes, result: bytes, seconds: float) -> None:
-        if self._path:
-            self._waiting.append((self._scope, id, self._sealed(id, result, seconds), seconds))
+        self._waiting.append((self._scope, id, self._sealed(id, result, seconds), seconds))
 
     def _sealed(self, id: bytes, values: bytes, seconds: float) -> bytes:
         return xxhash.xxh3_64_digest(f"{self._scope} {seconds!r}".encode() + id + values) + values

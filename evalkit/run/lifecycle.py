@@ -36,7 +36,7 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
                 self.records[set_up] = session.save(record, set_up.method)
                 self.saved(set_up)
             session.forget_work(scope)
-        for scope in self.shared_scopes():
+        for scope in self.shared_scopes() if any(missing for missing, _ in runs) else []:
             session.forget_work(scope)
         return [self.records[set_up] for set_up in self.wanted]
 

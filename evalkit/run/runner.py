@@ -71,7 +71,8 @@ class Runner:
                 finished = self._run_round([(call, [missing[index] for index in batch.requests]) for batch in dealt])
                 for request, outcome in finished:
                     done[request.id] = outcome
-                    self._journal.add(request.id, safetensors.numpy.save(_arrays(outcome.result)), outcome.seconds)
+                    if self._journal.is_kept:
+                        self._journal.add(request.id, safetensors.numpy.save(_arrays(outcome.result)), outcome.seconds)
                 self._journal.commit(if_due=True)
                 self._progress.advance(share * sum(batch.cost for batch in dealt) / cost, *_tally(finished))
         finally:

@@ -133,6 +133,10 @@ class OwnNeedles(_FileTask, NeedleTask):
     def _fixed_answers(self) -> list[str]:
         return [row["answer"] for row in self._table if _PLACEHOLDER not in row["needle"]]
 
+    def open_text(self, options: NeedleOptions) -> Corpus:
+        _ = self._table  # Now, so that a bad row is named before a model is looked for.
+        return super().open_text(options)
+
     def layout(self, options: NeedleOptions, corpus: Corpus, cell: Callable[[], Cell]) -> Layout:
         layout, rows = super().layout(options, corpus, cell), len(self._table)
         if self._fixed_answers and (options.trials or 0) > rows:

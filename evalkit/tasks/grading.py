@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 NUMBER = r"\d{3,}(?:\.\d+|,\d{1,2}(?!\d))?"  # Before more digits than two, a comma separates numbers.
@@ -43,7 +44,7 @@ def _folded(text: str) -> str:
     return " ".join(canonical(text).casefold().split())
 
 
-def _readable(reply: str, answers: tuple[str, ...], finished: bool) -> str:
+def _readable(reply: str, answers: Sequence[str], finished: bool) -> str:
     """Without thoughts, without half a character at its end, and with numbers grouped as in the answers."""
     reply = canonical(_THINKING.sub("", reply if finished else reply.rstrip("\ufffd")))
     for answer in answers:
@@ -122,7 +123,7 @@ def _ends_inside(reply: str, answer: str) -> bool:
     return " " in answer and any(tail.endswith(answer[:length].rstrip()) for length in range(2, len(answer)))
 
 
-def names_whole_words(reply: str, answers: tuple[str, ...], finished: bool) -> list[bool]:
+def names_whole_words(reply: str, answers: Sequence[str], finished: bool) -> list[bool]:
     """For each answer, whether it stands in the reply as whole words, outside any think block."""
     reply = _readable(reply, answers, finished)
     settled = reply if finished else re.sub(rf"[^\s{UNSPACED}]*$", "", reply)  # The last word may still grow.

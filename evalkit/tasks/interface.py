@@ -1,7 +1,7 @@
 """What a task is: it makes samples, and grades a reply from 0 to 1. `docs/extending.md` shows how to write one."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
@@ -21,8 +21,8 @@ _DEFAULT_TRIALS = 10
 
 @dataclass(frozen=True)
 class Sample:
-    prompt: str | tuple[Message, ...]  # A text, or a chat that ends with the user's message.
-    references: tuple[str, ...]  # The parts of the right answer. Their loss is measured too.
+    prompt: str | Sequence[Message]  # A text, or a chat that ends with the user's message.
+    references: Sequence[str]  # The parts of the right answer. Their loss is measured too.
     opening: str = ""  # The answer's first words. Without a chat template they follow the prompt directly.
     are_aliases: bool = False  # Any one of the references is a whole answer.
     evidence: str = ""  # The sentence of the prompt that holds the answer. It shows whether a space comes before it.
@@ -32,7 +32,8 @@ class Sample:
 class Cell:
     """What samples are wanted for: one length, and for needles one depth."""
 
-    def __init__(self, ctx: int, depth: float | None, seed: int, builder: PromptBuilder) -> None:
+    def __init__(self, ctx: int, depth: float | None, seed: int, builder: PromptBuilder, first_trial: int = 0) -> None:
+        self.first_trial = first_trial  # Earlier samples are thrown away, so a task may leave their prompts empty.
         self.ctx, self.depth, self.builder = ctx, depth, builder
         self.haystack = builder.haystack  # Filler: generated text or `--data`, at 12 characters for each token.
         self.draws = Draws(seed, self.haystack)  # The same in every cell, so that trials are paired.
@@ -92,7 +93,7 @@ class Task(Plugin):
         return haystack.open_haystack(options, self.filler(options.seed))
 
     def layout(self, options: NeedleOptions, corpus: Corpus, cell: Callable[[], Cell]) -> "Layout":
-        """`cell` makes one of no length, for a task that must count its samples' tokens."""
+        """Calling `cell` loads the tokenizer. It is for a task whose lengths are those of its samples."""
         depths, trials = options.depths if self.has_depths else (), options.trials or _DEFAULT_TRIALS
         return Layout(options.ctx or (), depths, trials, options.max_new_tokens or self.max_new_tokens)
 
@@ -124,6 +125,8 @@ class ReadyTask(Task):
         def texts() -> Iterator[str]:
             return (str(sample.prompt) + sample.opening for sample in islice(self.read(), options.trials))
 
+        if next(iter(self.read()), None) is None:
+            raise EvalkitError(f"{self.identity()['task']} has no samples.")
         corpus = Corpus.survey(self.identity()["task"], None, None, texts)
         if corpus.documents < (options.trials or 0):
             raise EvalkitError(f"There are {corpus.documents} samples, too few for --trials {options.trials}.")

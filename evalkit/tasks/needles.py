@@ -2,10 +2,11 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from evalkit.errors import EvalkitError
@@ -18,14 +19,14 @@ from evalkit.tasks.interface import Cell, Sample, Task
 class Puzzle:
     """One trial, the same at every length and depth."""
 
-    needles: tuple[str, ...]  # The first stands at the cell's depth.
+    needles: Annotated[Sequence[str], Field(min_length=1)]  # The first stands at the cell's depth.
     question: str
     opening: str  # The answer's first words, which the model goes on from.
-    answers: tuple[str, ...]  # A right reply names them all.
+    answers: Annotated[Sequence[str], Field(min_length=1)]  # A right reply names them all.
     # A regular expression for whatever looks like an answer. A reply that names a wrong one fails, so listing every
     # candidate cannot win. By default: any long number if the answers are such, else just the answers.
     candidates: str | None = None
-    distractors: tuple[str, ...] = ()
+    distractors: Sequence[str] = ()
     given: str = ""  # What a reply may repeat without naming a wrong candidate.
 
     def placed(self, depth: float | None) -> list[tuple[float, str]]:
@@ -42,7 +43,7 @@ class Puzzle:
         candidates = self.candidates or (NUMBER if are_numbers else whole_words(list(self.answers)))
         if unseen := [answer for answer in self.answers if not re.search(candidates, canonical(answer))]:
             raise EvalkitError(f"No reply could be right: the puzzle's candidates do not match {unseen[0]!r}.")
-        return Grader(self.answers, candidates, self.needles[0].partition(self.answers[0])[0], self.given)
+        return Grader(tuple(self.answers), candidates, self.needles[0].partition(self.answers[0])[0], self.given)
 
 
 class NeedleTask(Task):
@@ -56,10 +57,11 @@ class NeedleTask(Task):
         """One trial. Take whatever is random from `draws`, so that every cell and every model gets the same."""
 
     def samples(self, cell: Cell) -> Iterator[Sample]:
-        for cell.draws.trial in count():
+        for trial in count():
+            cell.draws.trial = trial
             puzzle = self.puzzle(cell.draws)
             parts = self.instruction, puzzle.placed(cell.depth), puzzle.question, puzzle.opening, puzzle.answers
-            prompt = cell.builder.build(cell.ctx, *parts)
+            prompt = cell.builder.build(cell.ctx, *parts) if trial >= cell.first_trial else ""
             yield Sample(prompt, puzzle.answers, puzzle.opening, evidence=puzzle.needles[0], details=puzzle.grader())
 
     def grade(self, sample: Sample, reply: str) -> float:

@@ -64,7 +64,7 @@ class Framer:
             return np.insert(ids, 0, self._bos_id), np.insert(ends, 0, 0)
         return ids, ends
 
-    def answer_ids(self, text: str, answers: tuple[str, ...], needle: str = "") -> Ids:
+    def answer_ids(self, text: str, answers: Sequence[str], needle: str = "") -> Ids:
         """The right answer's tokens as they would follow the text."""
         listed = ", ".join(answers[:-1]) + " and " + answers[-1] if len(answers) > 1 else answers[0]
         # Where the needle has the same words before the answer, it shows whether a space stands between.

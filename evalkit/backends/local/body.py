@@ -17,7 +17,7 @@ from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.rebuild import Rebuilder, placeholder
 from evalkit.errors import EvalkitError, first_line
 from evalkit.kernels import interface
-from evalkit.methods.interface import Method, NoMethod
+from evalkit.methods.interface import Method
 from evalkit.models import internals, rope
 from evalkit.models.weights import Loaded
 
@@ -45,7 +45,8 @@ class FastPaths:
     batches: bool = False  # Other rows of a batch do not change a row.
     pads: bool = False  # Nor do later tokens change a position, so a sequence can be padded or ride on a longer one.
     cache: CacheSupport = CacheSupport.NONE
-    depends_on_length: bool = False  # The model has code that may act differently at each length.
+    has_users_code: bool = False  # Not a fast path: a user has put code into the model, or a method of their own.
+    depends_on_length: bool = False  # And that code may act differently at each length.
     dropped: tuple[str, ...] = ()  # The fast paths that do not hold, in words and with the reason.
 
 
@@ -62,17 +63,14 @@ class Body:
         self.module: Any = rebuilder.build()
         self._choose_attention()
         rope.refresh(self.module)
-        if rebuilder.runs_originals and method != NoMethod():
-            name = method.describe().method
-            raise EvalkitError(f"{name} cannot reach a model whose forward was replaced by a plain function.")
         with method.explaining_failures(), weights_out_of_reach():
             if method.install(self.module, trained) not in (None, self.module):
                 raise EvalkitError("Only a method with `needs_weights = True` can return another model.")
         # After the method, so that a block in which it has put a hook stays as it is.
         self._last_blocks = rebuilder.fuse(self.module) if fast_paths.fuses else []
-        self.layers, self.untraced = rebuilder.layers, rebuilder.untraced
+        self.layers, self.untraced, self.runs_originals = rebuilder.layers, rebuilder.untraced, rebuilder.runs_originals
 
-        self._reset_rope, self._inputs = rope.restorer(self.module), without_cache(self.module)
+        self._reset_rope = rope.restorer(self.module)
         self._tells_attention = fast_paths.attention and _takes_any_keyword(self.module)
 
     def _choose_attention(self) -> None:
@@ -128,10 +126,13 @@ class Body:
         return TiledHead(loaded.weights[f"{name}.weight"], bias, transform, self.plan)
 
     def _forward(self, ids: Tensor, **inputs: Any) -> Tensor:
+        ids, has_users_code = ids.to(self.plan.device), self.fast_paths.has_users_code
+        inputs = plain_inputs(self.module, ids, gives_mask=has_users_code and "cache" not in inputs) | inputs
         try:
-            output = self.module(ids.to(self.plan.device), **(self._inputs | inputs))
-        except (IndexError, AssertionError, RuntimeError) as error:
-            if is_out_of_memory(error):
+            output = self.module(ids, **inputs)
+        except Exception as error:
+            is_ours = isinstance(error, HeadReachedError | EvalkitError)
+            if is_ours or is_out_of_memory(error):
                 raise
             # A table of positions or of tokens that is too short fails on an index. Other errors have other causes.
             is_index = isinstance(error, IndexError) or "device-side assert" in str(error)
@@ -147,10 +148,17 @@ def _takes_any_keyword(model: nn.Module) -> bool:
     return isinstance(model, PreTrainedModel) and "kwargs" in inspect.signature(model.forward).parameters
 
 
-def without_cache(model: nn.Module) -> dict[str, bool]:
-    """The keyword that keeps a forward from building a cache, if it takes one."""
-    has_cache = "use_cache" in inspect.signature(model.forward).parameters or _takes_any_keyword(model)
-    return {"use_cache": False} if has_cache else {}
+def plain_inputs(model: nn.Module, ids: Tensor, gives_mask: bool) -> dict[str, Any]:
+    """The keywords for a pass without a cache, as far as the model's forward takes them.
+
+    Without a cache or a mask, transformers takes positions that do not rise by 1 for packed sequences. A user's
+    code may well set such positions, so then the model gets a mask.
+    """
+    accepted, is_transformers = inspect.signature(model.forward).parameters, isinstance(model, PreTrainedModel)
+    inputs: dict[str, Any] = {"use_cache": False} if "use_cache" in accepted or _takes_any_keyword(model) else {}
+    if gives_mask and is_transformers and ("attention_mask" in accepted or "kwargs" in accepted):
+        inputs["attention_mask"] = torch.ones_like(ids)
+    return inputs
 
 
 def logits_of(output: Any) -> Tensor:

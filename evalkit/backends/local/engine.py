@@ -1,6 +1,7 @@
 """A model made ready to run within a budget: planned, loaded, verified and rebuilt."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from weakref import ref
 
@@ -60,8 +61,10 @@ class Engine:
     cache: PrefixCache | None = None  # What the model remembers between batches.
     _plans: list[Plan]  # Those that fit, the current one first.
 
-    def __init__(self, source: Source, workload: Workload, allowance: Allowance, tokens: int) -> None:
-        """`tokens` is the size of the tokenizer's vocabulary."""
+    def __init__(
+        self, source: Source, workload: Workload, allowance: Allowance, tokens: int, is_patched: Callable[[], bool]
+    ) -> None:
+        """`tokens` is the size of the tokenizer's vocabulary. `is_patched` is for the `Verifier`."""
         self.workload, self._settings, self._devices = workload, workload.set_up.settings, allowance.devices
         device = allowance.devices[0]
         self._limit = devices.memory_limit(allowance.devices, workload.memory)
@@ -71,9 +74,9 @@ class Engine:
             self.footprint = expected_footprint(source, workload, allowance, fetch)
             self._plan()
 
-        loaded = source.load(self._settings.dtype == "bf16-native", device)
         tokens = min(tokens, self.footprint.shape.vocabulary or tokens)
-        verifier = Verifier(loaded, device, tokens, self._settings.trained_ctx)
+        is_native = self._settings.dtype == "bf16-native"
+        verifier = Verifier(source.load(is_native, device), device, tokens, self._settings.trained_ctx, is_patched)
         fast_paths = verifier.verify(workload.set_up.method, wants_cache=self.footprint.cached_tokens > 0)
         self._loaded, self._method = verifier.loaded, verifier.method
 

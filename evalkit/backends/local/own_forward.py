@@ -4,14 +4,14 @@ from contextlib import ExitStack
 
 from torch import Tensor, nn
 
-from evalkit.backends.local.body import logits_of, without_cache
+from evalkit.backends.local.body import logits_of, plain_inputs
 from evalkit.backends.local.head import HeadReachedError
 from evalkit.kernels.operators import InFloat32
 from evalkit.models import rope
 from evalkit.models.weights import evaluating
 
 
-def own_output(model: nn.Module, head: str | None, ids: Tensor) -> Tensor:
+def own_output(model: nn.Module, head: str | None, ids: Tensor, gives_mask: bool) -> Tensor:
     """What the module named `head` is given; without a name, the logits. The model is left as it was."""
 
     def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -23,6 +23,6 @@ def own_output(model: nn.Module, head: str | None, ids: Tensor) -> Tensor:
         if head:
             stack.enter_context(model.get_submodule(head).register_forward_pre_hook(stop, prepend=True))
         try:
-            return logits_of(model(ids.to(next(devices, ids.device)), **without_cache(model)))
+            return logits_of(model(ids := ids.to(next(devices, ids.device)), **plain_inputs(model, ids, gives_mask)))
         except HeadReachedError as reached:
             return reached.hidden

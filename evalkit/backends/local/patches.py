@@ -4,16 +4,15 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from types import FrameType, MethodType
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 
 from evalkit.errors import EvalkitError
-from evalkit.models.internals import forward_hooks, global_forward_hooks, own_buffers, own_parameters, users_forward
-from evalkit.usercode import LIBRARIES, is_from_library
-
-_IN_ANY_FORWARD = {*LIBRARIES, *sys.stdlib_module_names, "evalkit", "huggingface_hub", "numpy", "packaging"}
+from evalkit.models import internals
+from evalkit.models.internals import forward_hooks, output_hooks, own_buffers, own_parameters, users_forward
+from evalkit.usercode import PACKAGES_IN_A_FORWARD, is_from_library
 
 
 def has_user_code(module: nn.Module) -> bool:
@@ -25,7 +24,7 @@ def foreign_code(model: nn.Module) -> str | None:
 
     Such code may act only on long inputs, where no check on a few tokens would see it.
     """
-    hooks = global_forward_hooks()
+    hooks = internals.global_forward_hooks()
     for module in model.modules():
         hooks += forward_hooks(module)
         if users_forward(module) is not None:
@@ -49,29 +48,19 @@ def calls_foreign_code(forward: Callable[[], object]) -> bool:
         forward()
     finally:
         sys.settrace(tracer_before)
-    return not packages <= _IN_ANY_FORWARD
+    return not packages <= PACKAGES_IN_A_FORWARD
 
 
-class SharedCode:
-    """The functions that all models of a type share. Leaving the context undoes what a user's method patched there.
-
-    Otherwise the patch would also act in the command's next run, whose record does not name it.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        classes = {type(module) for module in model.modules()}
-        owners = [*classes, *{sys.modules.get(kind.__module__, kind) for kind in classes}]
-        self._saved = [(owner, *item) for owner in owners for item in vars(owner).items() if callable(item[1])]
-
-    def changes(self) -> list[tuple[Any, str, Any]]:
-        return [(owner, name, value) for owner, name, value in self._saved if vars(owner).get(name) is not value]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for owner, name, value in self.changes():
-            setattr(owner, name, value)
+def edits_logits(model: nn.Module, head: str) -> bool:
+    """Whether users' code sees the logits: in the head, or on the way out of a module that holds the head."""
+    path = head.split(".")
+    holders = [model.get_submodule(".".join(path[:length])) for length in range(len(path))]
+    hooks = [hook for module in holders for hook in output_hooks(module)]
+    return (
+        has_user_code(model.get_submodule(head))
+        or any(map(users_forward, holders))
+        or not all(map(is_from_library, hooks))
+    )
 
 
 def rebound(value: Any, module: nn.Module, copy: nn.Module) -> Any:

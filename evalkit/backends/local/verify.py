@@ -16,7 +16,7 @@ from evalkit.backends.local.devices import is_out_of_memory
 from evalkit.backends.local.head import LogitTransform, head_name
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.own_forward import own_output
-from evalkit.backends.local.patches import calls_foreign_code, foreign_code, has_user_code
+from evalkit.backends.local.patches import calls_foreign_code, edits_logits, foreign_code
 from evalkit.backends.local.prefix_cache import PrefixCache, has_own_state
 from evalkit.errors import EvalkitError, first_line
 from evalkit.kernels.interface import has_users_attention
@@ -46,50 +46,45 @@ _IN_WORDS = {
 class Verifier:
     """After `verify`, the model to run is `loaded` with `method` installed, and it has `vocabulary` logits."""
 
-    def __init__(self, loaded: Loaded, device: torch.device, tokens: int, trained: int | None) -> None:
-        """Token ids are below `tokens`."""
+    def __init__(
+        self,
+        loaded: Loaded,
+        device: torch.device,
+        tokens: int,
+        trained: int | None,
+        is_patched: Callable[[], bool] = bool,
+    ) -> None:
+        """Token ids are below `tokens`. `is_patched` says whether a user's method has changed transformers itself."""
         self.loaded, self._device, self._tokens, self._trained = loaded, device, tokens, trained
+        self._is_patched = is_patched
         self.method: Method = NoMethod()
         self._ids = torch.randint(tokens, (2, _LENGTH + _EXTRA), generator=torch.Generator().manual_seed(0))
         self._short = self._ids[:1, :_LENGTH]
 
     def verify(self, method: Method, wants_cache: bool = False) -> FastPaths:
         """The fast paths that hold for this model under this method."""
-        stock = self.loaded.structure
-        own_code = "its own attention" if has_users_attention(stock) else foreign_code(stock)
-        if method.needs_weights:
-            self.loaded = self._changed_copy(method)
-        model = self.loaded.structure
-        plain = FastPaths(
-            stubs_head=head_name(model) is not None,
-            # A model that multiplies by its table itself would get NaN from one that is read by rows.
-            reads_rows=isinstance(model, PreTrainedModel),
-            keeps_attention=has_users_attention(model),
-        )
-        plain = self._take_reference(plain)
-        if self.loaded.is_users and not hasattr(model, ACTIVE):
-            plain = self._hold_to_original(plain)
+        has_own_attention = has_users_attention(self.loaded.structure)
+        own_code = "its own attention" if has_own_attention else foreign_code(self.loaded.structure)
+        plain = FastPaths(keeps_attention=has_own_attention, has_users_code=bool(own_code) or method.is_users)
+        plain = self._take_first_reference(plain)
+        own_code = own_code or ("its own attention" if plain.keeps_attention else None)
+        if own_code and method != NoMethod() and self._rebuild(plain).runs_originals:
+            name = method.describe().method
+            raise EvalkitError(f"{name} cannot reach a model whose forward was replaced by a plain function.")
         if method.replaces_attention:  # It lives in evalkit's attention, which is then part of the reference.
-            if (
-                plain.keeps_attention
-                or not takes_custom_attention(model)
-                or self._fault(plain := replace(plain, attention=True))
-            ):
+            plain, model = replace(plain, attention=True), self.loaded.structure
+            if plain.keeps_attention or not takes_custom_attention(model) or self._fault(plain):
                 name, kind = method.describe().method, type(model).__name__
                 raise EvalkitError(f"{name} cannot be applied: evalkit's attention does not reproduce {kind}'s.")
             watched = self._rebuild(plain)
             method = method.calibrate(watched.module, watched.hidden, self._trained)
-        if method.is_users and not method.needs_weights:  # Built-in methods are held to dense forms by the tests.
-            self.method = method
-            plain = self._take_reference(
-                replace(plain, keeps_attention=has_users_attention(self._rebuild(plain).module))
-            )
+        barred: dict[str, str] = {}
+        if method.is_users:  # A built-in method is not verified here: the tests compare it with a plain form of it.
+            plain, barred = self._with_users_method(plain, method)
+        plain = replace(plain, depends_on_length=bool(own_code) or "pads" in barred)
+        barred |= self._barred(plain, own_code)
 
-        own_code = own_code or ("its own attention" if plain.keeps_attention and not method.is_users else None)
-        barred = self._barred(plain, own_code, method)
-        fast_paths = self._try_all(
-            replace(plain, depends_on_length=bool(own_code) or "skips_unscored" in barred), barred
-        )
+        fast_paths = self._try_all(plain, barred)
         dropped = {words: barred[name] for name, words in _IN_WORDS.items() if barred.get(name)}
         if fast_paths.transform is None:
             dropped["the tiled head"] = "the model's head is not a plain linear layer with at most a scale and a cap"
@@ -107,21 +102,58 @@ class Verifier:
         plan = Plan(device=self._device, streamed_layers=len(decoder_layers(self.loaded.structure)), streamed_head=True)
         return Body(self.loaded, plan, fast_paths, self.method, self._trained)
 
-    def _changed_copy(self, method: Method) -> Loaded:
-        model = materialise(self.loaded, self._device).eval()
-        with method.explaining_failures():
-            returned = method.install(model, self._trained)
-        if not isinstance(changed := model if returned is None else returned, nn.Module):
-            name, kind = method.describe().method, type(changed).__name__
-            raise EvalkitError(f"{name} must change the model in place or return a model, not a {kind}.")
-        return Loaded(changed, from_module(changed), is_users=True)
+    def _with_users_method(self, plain: FastPaths, method: Method) -> tuple[FastPaths, dict[str, str]]:
+        """Install it, and make the result the reference. Also gives the fast paths that it has not promised to keep."""
+        name, without_method = method.describe().method, self._expected
+        if method.needs_weights:
+            model = materialise(self.loaded, self._device).eval()
+            with method.explaining_failures():
+                returned = method.install(model, self._trained)
+            if not isinstance(model := model if returned is None else returned, nn.Module):
+                raise EvalkitError(
+                    f"{name} must change the model in place or return a model, not a {type(model).__name__}."
+                )
+            self.loaded = Loaded(model, from_module(model), is_users=True)
+        else:
+            self.method = method
+            model = self._rebuild(plain).module
+        # A patch to transformers may sit in the model's own attention or after its head, so both must then run.
+        is_patched = self._is_patched()
+        plain = replace(plain, keeps_attention=plain.keeps_attention or is_patched or has_users_attention(model))
+        plain = (
+            self._take_first_reference(plain, not is_patched) if method.needs_weights else self._take_reference(plain)
+        )
+
+        if not calls_foreign_code(partial(self._rebuild(plain).hidden, self._short)):
+            if without_method.shape == self._expected.shape and torch.allclose(without_method, self._expected, 0, 0):
+                log.warning("%s adds no code to the forward pass, and left a short input's output as it was.", name)
+            return plain, {}
+        reason = "the method adds code to the forward pass, and has no `supports_{} = True`"
+        barred = {} if method.supports_cache else {"cache": reason.format("cache")}
+        if not method.supports_padding:
+            barred |= dict.fromkeys(("skips_unscored", "batches", "pads"), reason.format("padding"))
+        if method.needs_weights and not (method.supports_cache or method.supports_padding):
+            barred["attention"] = barred["pads"]  # With no promise at all, it may also edit the attention mask.
+        return plain, barred
+
+    def _take_first_reference(self, plain: FastPaths, may_stub_head: bool = True) -> FastPaths:
+        """Of a model that has not been looked at before."""
+        model = self.loaded.structure
+        stubs_head = may_stub_head and head_name(model) is not None
+        # A model that multiplies by its table itself would get NaN from one that is read by rows.
+        plain = self._take_reference(
+            replace(plain, stubs_head=stubs_head, reads_rows=isinstance(model, PreTrainedModel))
+        )
+        return self._hold_to_original(plain) if self.loaded.is_users and not hasattr(model, ACTIVE) else plain
 
     def _take_reference(self, plain: FastPaths) -> FastPaths:
         """Keep the plain copy's output as what is expected, and settle how its table and its head can be used."""
         self._expected = _output(body := self._rebuild(plain), self._short)
         if plain.reads_rows and self._expected.isnan().any():
             return self._take_reference(replace(plain, reads_rows=False))
-        if body.stub and not body.stub.was_called:  # Some forwards multiply by the head's weight themselves.
+        # Some forwards multiply by the head's weight themselves, and a user's hook must see each window's own logits.
+        models, head = (self.loaded.structure, body.module), head_name(self.loaded.structure) or ""
+        if body.stub and (not body.stub.was_called or any(edits_logits(model, head) for model in models)):
             return self._take_reference(replace(plain, stubs_head=False))
         if not self._expected.isfinite().all():
             raise EvalkitError("The model's output is not finite. Its weights may hold NaN or infinity.")
@@ -132,8 +164,9 @@ class Verifier:
     def _hold_to_original(self, plain: FastPaths) -> FastPaths:
         """The fast paths are held to the rebuilt model, so first hold that to the object that the user gave."""
         model = self.loaded.structure
+        head = head_name(model) if plain.stubs_head else None
         try:
-            original = own_output(model, head_name(model) if plain.stubs_head else None, self._short).to(self._expected)
+            original = own_output(model, head, self._short, plain.has_users_code).to(self._expected)
         except Exception as error:  # Such as a kernel that takes only 16 bits, or weights that are spread over devices.
             log.warning("The model's own forward fails in F32 (%s), so its copy is not held to it.", first_line(error))
             log.debug("Its error:", exc_info=error)
@@ -149,7 +182,7 @@ class Verifier:
             )
         return plain
 
-    def _barred(self, plain: FastPaths, own_code: str | None, method: Method) -> dict[str, str]:
+    def _barred(self, plain: FastPaths, own_code: str | None) -> dict[str, str]:
         """Fast paths that a few tokens cannot prove, each with the reason. An empty one: there is nothing to gain."""
         model, barred = self.loaded.structure, dict[str, str]()
         if own_code:
@@ -157,14 +190,6 @@ class Verifier:
             barred |= dict.fromkeys(("skips_unscored", "pads"), reason)
         if picks_keys(model):  # It keeps only the best keys of a long input, and how many there are decides ties.
             barred |= dict.fromkeys(("batches", "pads", "cache"), "the model's attention is sparse")
-        if method.is_users and calls_foreign_code(partial(self._rebuild(plain).hidden, self._short)):
-            reason = "the method adds code to the forward pass, and has no `supports_{} = True`"
-            if not method.supports_cache:
-                barred["cache"] = reason.format("cache")
-            if not method.supports_padding:
-                barred |= dict.fromkeys(("skips_unscored", "batches", "pads"), reason.format("padding"))
-            if not (method.supports_padding or method.supports_cache or plain.attention):  # It may edit the mask.
-                barred["attention"] = reason.format("padding")
         if plain.keeps_attention:
             barred["attention"] = "the model is set to an attention function of its own"
         elif not takes_custom_attention(model):
@@ -234,13 +259,7 @@ def _fault(run: Callable[[], Tensor], expected: Tensor) -> str | None:
 
 
 def _output(body: Body, ids: Tensor) -> Tensor:
-    try:
-        output = body.hidden(ids)
-    except Exception as error:
-        if isinstance(error, EvalkitError) or is_out_of_memory(error):
-            raise
-        kind = type(body.module).__name__
-        raise EvalkitError(f"{kind} does not run on token ids alone: {first_line(error)}.") from error
+    output = body.hidden(ids)
     if output.ndim != 3 or output.shape[:2] != ids.shape:
         raise EvalkitError(
             f"The model gave an output of shape {list(output.shape)} for token ids of shape {list(ids.shape)}. "
@@ -266,7 +285,7 @@ def _find_transform(body: Body, model: nn.Module) -> tuple[LogitTransform | None
     ramp = torch.linspace(-200, 200, vocabulary, device=body.plan.device)
     given = torch.stack([torch.full_like(ramp, 2.0**-20), torch.full_like(ramp, 2.0**40), ramp, ramp.flip(0)])
     got = body.after_head(given.clone()).float()
-    if got.shape != given.shape or type(head) is not nn.Linear or has_user_code(head):
+    if got.shape != given.shape or type(head) is not nn.Linear:
         return None, got.shape[-1]
     scale, ceiling = float(got[0, 0]) * 2**20, float(got[1, 0])
     transform = LogitTransform(scale, ceiling if ceiling < 2**20 else None)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from evalkit.backends.interface import Capability, Workload
@@ -14,10 +15,11 @@ from evalkit.backends.local.engine import Allowance, Engine, expected_footprint,
 from evalkit.backends.local.generator import Generator
 from evalkit.backends.local.memory.meter import PeakMeter
 from evalkit.backends.local.memory.planner import fitting_plans, ladder
-from evalkit.backends.local.patches import SharedCode
 from evalkit.backends.local.scorer import Scorer
+from evalkit.backends.local.shared_code import SharedCode
 from evalkit.backends.requests import Batch, ScoreRequest
-from evalkit.errors import EvalkitError
+from evalkit.errors import BudgetError, EvalkitError
+from evalkit.models.checkpoint import Checkpoint
 from evalkit.records.schema import Run
 from evalkit.units import format_size
 
@@ -29,11 +31,17 @@ def require_budget(backend: LocalBackend, workload: Workload) -> None:
     allowance = _allowance(backend, workload)
     footprint = expected_footprint(backend.spec.source, workload, allowance)
     limit = devices.memory_limit(allowance.devices, workload.memory)
-    fitting_plans(footprint, workload.set_up.settings.dtype, allowance.devices, limit)
+    fits = partial(fitting_plans, dtype=workload.set_up.settings.dtype, devices=allowance.devices, limit=limit)
+    try:
+        fits(footprint)
+    except BudgetError:
+        if workload.set_up.method.needs_weights:  # It may turn out to need the model's own attention, so name that.
+            fits(replace(footprint, fast_paths=replace(footprint.fast_paths, attention=False)))
+        raise
 
 
 def _allowance(backend: LocalBackend, workload: Workload) -> Allowance:
-    """Only a budget for the CPU covers the measure's text and results. In a comparison it leaves the second room."""
+    """Only a budget for the CPU covers the measure's text and results. A comparison reserves the second model's too."""
     reserved = workload.host_bytes if backend.allowance.devices[0].type == "cpu" else 0
     reserved += _least_memory(*workload.second) + divergence.WORKING_BYTES if workload.second else 0
     return replace(backend.allowance, reserved=reserved)
@@ -49,6 +57,7 @@ class Worker:
     def __init__(self, backend: LocalBackend, workload: Workload) -> None:
         self._backend, self._workload, self._devices = backend, workload, backend.allowance.devices
         self._engines: list[Engine] = []  # Two in a comparison. The last was planned last, so it covers both.
+        self._batched_for: object = None  # The plan under which this rank last cut batches.
 
     @contextmanager
     def loaded(self) -> Iterator[Self]:
@@ -74,6 +83,7 @@ class Worker:
         engine = self._load(stack, self._backend, workload, _allowance(self._backend, workload))
         if workload.second:
             other: Any = workload.second[0]
+            # The second is planned on top of the first's peak, less the part that was reserved there for it.
             held = engine.footprint.peak(engine.plan) - _least_memory(*workload.second)
             second = self._load(stack, other, workload.second[1], Allowance(other.allowance.devices, baseline=held))
             return divergence.Comparer(engine, second)
@@ -82,15 +92,13 @@ class Worker:
         return ChunkedScorer(engine) if workload.piece else Scorer(engine)
 
     def _load(self, stack: ExitStack, backend: LocalBackend, workload: Workload, allowance: Allowance) -> Engine:
-        method = workload.set_up.method
-        shared = stack.enter_context(SharedCode(backend.spec.source.structure)) if method.is_users else None
-        self._engines.append(engine := Engine(backend.spec.source, workload, allowance, len(backend.tokenizer.inner)))
-        # Such a change would reach a second model, or pile up each time that the method is installed.
-        if shared and (changed := shared.changes()) and (self._workload.second or not method.needs_weights):
-            raise EvalkitError(
-                f"{method.describe().method} replaces {changed[0][1]} for every model of this type. "
-                "Change only the model that it is given, with hooks or `types.MethodType`."
-            )
+        method, source = workload.set_up.method, backend.spec.source
+        shared = stack.enter_context(SharedCode(source.structure, method))
+        if isinstance(source, Checkpoint):
+            shared.require_stock()
+        # A patch to shared code would also reach a second model, or pile up if the method is installed several times.
+        is_patched = partial(shared.is_patched, allowed=method.needs_weights and not self._workload.second)
+        self._engines.append(engine := Engine(source, workload, allowance, len(backend.tokenizer.inner), is_patched))
         if backend.options.progress:
             engine.announce()
             for dropped in engine.dropped:
@@ -98,18 +106,21 @@ class Worker:
         return engine
 
     def batches(self, requests: Sequence[ScoreRequest]) -> list[Batch]:
+        self._batched_for = self._engines[-1].plan
         return self._calculator.batches(requests)
 
     def run(self, requests: Sequence[ScoreRequest]) -> list[Any]:
-        """The requests were batched for the first rank's first plan. Under a leaner plan they are several batches."""
+        """A batch that was cut on another rank, or before a step down, may be several under the present plan."""
+        if self._batched_for is self._engines[-1].plan or len(batches := self._calculator.batches(requests)) == 1:
+            return self._run_batch(requests)
         results: dict[int, Any] = {}
-        for batch in self.batches(requests):
-            results.update(zip(batch.requests, self._run_batch([requests[i] for i in batch.requests]), strict=True))
+        for batch in batches:
+            results.update(zip(batch.requests, self.run([requests[index] for index in batch.requests]), strict=True))
         return [results[index] for index in range(len(requests))]
 
     score = generate = compare = run  # The workload has already said which of the three is wanted.
 
-    def _run_batch(self, requests: list[ScoreRequest]) -> list[Any]:
+    def _run_batch(self, requests: Sequence[ScoreRequest]) -> list[Any]:
         engine, budget = self._engines[-1], self._workload.memory
         try:
             results = self._calculator.run(requests)

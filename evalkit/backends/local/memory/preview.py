@@ -8,7 +8,7 @@ from evalkit.backends.interface import Capability, Workload, resolve
 from evalkit.backends.local.backend import choose_dtype
 from evalkit.errors import EvalkitError
 from evalkit.host import Limit
-from evalkit.methods import parse_method
+from evalkit.methods import parse_methods
 from evalkit.methods.interface import Target
 from evalkit.models.saved import find_saved
 from evalkit.models.spec import default_ctx
@@ -38,7 +38,7 @@ def preview(model: str, asked: PlanOptions, host_bytes: Callable[[int], int]) ->
     """`host_bytes` gives the memory for the text and the results, at a context length."""
     if len(asked.extend) != 1:
         raise EvalkitError("A plan is for one extension. Give --extend once.")
-    method, saved = parse_method(asked.extend[0]), find_saved(model, asked.revision)
+    method, saved = parse_methods(asked.extend)[0], find_saved(model, asked.revision)
 
     from evalkit.backends.local import devices
     from evalkit.backends.local.engine import Allowance, expected_footprint
