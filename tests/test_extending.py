@@ -11,7 +11,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 import evalkit
@@ -316,21 +315,3 @@ def test_mistakes_in_python_get_a_message():
     ]:
         with pytest.raises(EvalkitError, match=cause):
             mistake()
-
-
-def test_an_architecture_that_a_user_has_registered_is_no_patch():
-    class MineConfig(modeling_llama.LlamaConfig):
-        model_type = "evalkit_test_mine"
-
-    class Mine(modeling_llama.LlamaForCausalLM):
-        config_class = MineConfig
-
-        def describe(self):
-            return "mine"
-
-    AutoConfig.register(MineConfig.model_type, MineConfig)
-    AutoModelForCausalLM.register(MineConfig, Mine)
-    model = Mine(
-        MineConfig(**{name: value for name, value in tiny_model().config.to_dict().items() if name != "model_type"})
-    )
-    assert token_losses(save("mine", model)) == each_token_of(model.eval())

@@ -123,7 +123,7 @@ def curve(record: CurveRecord) -> str:
             f"LongPPL is over {metrics.key_tokens:,} key tokens, picked by {metrics.key_model}."
             if metrics.key_model
             else "",
-            "Loss by position: " + ", ".join(f"{one.loss:.2f} at {one.start}-{one.stop - 1}" for one in octaves),
+            "Loss by position: " + ", ".join(f"{part.loss:.2f} at {part.start}-{part.stop - 1}" for part in octaves),
             *_verdicts(record),
             _past_trained(settings, settings.ctx[-1]),
         ],
@@ -194,7 +194,7 @@ def needle(record: NeedleRecord) -> str:
     lines = [f"{counted(settings.trials, 'trial')} a cell, seed {settings.seed}, {style}, {_set_up(settings)}"]
     if settings.depths:
         rows = [
-            [f"{depth:g}%", *(_cell(one) for one in record.cells if one.depth == depth)] for depth in settings.depths
+            [f"{depth:g}%", *(_cell(cell) for cell in record.cells if cell.depth == depth)] for depth in settings.depths
         ]
         lines += _grid([*rows, ["no needle", *map(_cell, record.controls)]], ["depth", *map(str, settings.ctx)])
         lines.append("Each cell: accuracy [95% interval], and the right answer's loss in nats.")
@@ -239,16 +239,16 @@ def comparison(found: schema.Comparison) -> str:
         lines.append("BF16 mixed is evalkit's own. For the plain cast that a deployment runs, use bf16-native.")
     if found.documents:
         rows = [
-            [repr(one.name or one.number).strip("'"), f"{one.bytes:,}", f"{one.first:.4f}", f"{one.second:.4f}"]
-            for one in found.documents
+            [repr(gap.name or gap.number).strip("'"), f"{gap.bytes:,}", f"{gap.first:.4f}", f"{gap.second:.4f}"]
+            for gap in found.documents
         ]
         lines += [f"Documents that differ most, in {found.unit}:", *_grid(rows, ["document", "bytes", "A", "B"])]
     if apart := found.divergence:
         lines.append(f"KL(A || B) {apart.kl:.5f} nats a token; top-1 agreement {apart.top1_agreement:.2%}")
         lines += [
-            f"  KL {one.kl:.3f}, loss {one.first:.2f} to {one.second:.2f}, "
-            f"in {one.document_name or one.document!r}: {one.context!r} then {one.token!r}"
-            for one in apart.worst_tokens
+            f"  KL {gap.kl:.3f}, loss {gap.first:.2f} to {gap.second:.2f}, "
+            f"in {gap.document_name or gap.document!r}: {gap.context!r} then {gap.token!r}"
+            for gap in apart.worst_tokens
         ]
     return _block(f"Comparison on {found.text.label}", lines)
 

@@ -24,7 +24,7 @@ class Picture:
 
     def save(self, out: Path) -> Path:
         path = out / FOLDER / self.file_name
-        drawn = [(one.key, one.model.name, one.run.finished, why_outdated(one)) for one in self.records]
+        drawn = [(r.key, r.model.name, r.run.finished, why_outdated(r)) for r in self.records]
         stamp = _STAMP + digest(SCORING_VERSION, drawn, self.arguments)
         if not path.is_file() or stamp.encode() not in path.read_bytes():
             from evalkit.report import plots

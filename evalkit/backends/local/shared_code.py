@@ -74,7 +74,7 @@ class SharedCode:
         """Refuse a patch that was there before the run, as from the top level of a method's file."""
         for (owner, name), (function, _) in self._saved.items():
             if (owner.__module__ if isinstance(owner, type) else owner.__name__).partition(".")[0] not in _LIBRARIES:
-                continue  # An architecture of the user's own, or one that came with the model.
+                continue  # Code that came with the model.
             home = getattr(function, "__globals__", {})
             package, file = home.get("__name__", "torch").partition(".")[0], str(home.get("__file__"))
             if package not in PACKAGES_IN_A_FORWARD and "-packages" not in file:

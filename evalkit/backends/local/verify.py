@@ -151,15 +151,19 @@ class Verifier:
         self._expected = _output(body := self._rebuild(plain), self._short)
         if plain.reads_rows and self._expected.isnan().any():
             return self._take_reference(replace(plain, reads_rows=False))
-        # Some forwards multiply by the head's weight themselves, and a user's hook must see each window's own logits.
-        models, head = (self.loaded.structure, body.module), head_name(self.loaded.structure) or ""
-        if body.stub and (not body.stub.was_called or any(edits_logits(model, head) for model in models)):
+        if body.stub and not self._stub_will_do(body):
             return self._take_reference(replace(plain, stubs_head=False))
         if not self._expected.isfinite().all():
             raise EvalkitError("The model's output is not finite. Its weights may hold NaN or infinity.")
         found = _find_transform(body, self.loaded.structure) if body.stub else (None, self._expected.shape[-1])
         transform, self.vocabulary = found
         return replace(plain, transform=transform)
+
+    def _stub_will_do(self, body: Body) -> bool:
+        """Some forwards never call their head, but multiply by its weight. And users' code must see the real logits."""
+        head, models = head_name(self.loaded.structure) or "", (self.loaded.structure, body.module)
+        is_in_place = body.stub is not None and body.stub.was_called and body.module.get_submodule(head) is body.stub
+        return is_in_place and not any(edits_logits(model, head) for model in models)
 
     def _hold_to_original(self, plain: FastPaths) -> FastPaths:
         """The fast paths are held to the rebuilt model, so first hold that to the object that the user gave."""
