@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack, overload
 
+from evalkit import options as opts
 from evalkit.backends.interface import Backend
 from evalkit.backends.local.memory.preview import PlanReport, preview
 from evalkit.errors import EvalkitError
@@ -23,16 +24,6 @@ from evalkit.measures.needle import Needle
 from evalkit.measures.score import Score
 from evalkit.methods import Method
 from evalkit.models.saved import expand_glob, step_of
-from evalkit.options import (
-    OF_ONE_MODEL,
-    CompareOptions,
-    CurveOptions,
-    MeasureOptions,
-    NeedleOptions,
-    PlanOptions,
-    ScoreOptions,
-    flag_of,
-)
 from evalkit.outdated import why_outdated
 from evalkit.records.comparison import compare_records
 from evalkit.records.privacy import AnyRecord
@@ -49,7 +40,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-AnyOptions = TypeVar("AnyOptions", bound=MeasureOptions)
+AnyOptions = TypeVar("AnyOptions", bound=opts.MeasureOptions)
 # A short name, a Hub id, a folder, `file.py:factory`, a live model or a back end.
 Model: TypeAlias = "str | Path | nn.Module | Backend"
 Models: TypeAlias = "Model | Sequence[Model]"
@@ -69,7 +60,7 @@ def score(
 ) -> list[ScoreRecord]: ...
 def score(model: Models, tokenizer: Any = None, **options: Any) -> ScoreRecord | list[ScoreRecord]:
     """Score a text. Returns one record, or a list for several contexts, methods or models, or for a glob of them."""
-    return _one_or_list(list(score_records(model, tokenizer, ScoreOptions.parse(options))))
+    return _one_or_list(list(score_records(model, tokenizer, opts.ScoreOptions.parse(options))))
 
 
 @overload
@@ -82,7 +73,7 @@ def curve(
 ) -> list[CurveRecord]: ...
 def curve(model: Models, tokenizer: Any = None, **options: Any) -> CurveRecord | list[CurveRecord]:
     """Score the same tokens with each context. Returns one record, or a list for several methods or models."""
-    return _one_or_list(list(plotted_records(Curve, model, tokenizer, CurveOptions.parse(options))))
+    return _one_or_list(list(plotted_records(Curve, model, tokenizer, opts.CurveOptions.parse(options))))
 
 
 @overload
@@ -95,7 +86,7 @@ def needle(
 ) -> list[NeedleRecord]: ...
 def needle(model: Models, tokenizer: Any = None, **options: Any) -> NeedleRecord | list[NeedleRecord]:
     """Probe retrieval. Returns one record, or a list for several methods or models."""
-    return _one_or_list(list(plotted_records(Needle, model, tokenizer, NeedleOptions.parse(options))))
+    return _one_or_list(list(plotted_records(Needle, model, tokenizer, opts.NeedleOptions.parse(options))))
 
 
 def needle_prompt(
@@ -107,7 +98,7 @@ def needle_prompt(
     **options: Unpack[NeedleKeywords],
 ) -> str:
     """The prompt at (length, depth, trial) of the `needle` run with these options. Depth None is the control."""
-    return Grid(model, tokenizer, NeedleOptions.parse({**options, "extend": extend})).prompt_text(*at)
+    return Grid(model, tokenizer, opts.NeedleOptions.parse({**options, "extend": extend})).prompt_text(*at)
 
 
 @overload
@@ -119,9 +110,9 @@ def compare(
 def compare(first: Any, second: Any = None, *, tokenizer: Any = None, **options: Any) -> Comparison:
     """Compare two score records or their files; or a model with itself `against={"dtype": "bf16-native"}`."""
     if second is None:
-        return compare_set_ups(first, tokenizer, CompareOptions.parse(options))
+        return compare_set_ups(first, tokenizer, opts.CompareOptions.parse(options))
     if given := [*options, *([] if tokenizer is None else ["tokenizer"])]:
-        raise EvalkitError(f"Two records are compared as they are. Leave out {flag_of(min(given))}.")
+        raise EvalkitError(f"Two records are compared as they are. Leave out {opts.flag_of(min(given))}.")
     return compare_records(_score_record(first), _score_record(second))
 
 
@@ -131,7 +122,7 @@ def token_losses(
     """A row for each token that `score` scores with these options. If that score is stored, nothing is run."""
     from evalkit.measures.token_losses import token_table
 
-    asked = ScoreOptions.parse({**options, "ctx": ctx, "extend": extend})
+    asked = opts.ScoreOptions.parse({**options, "ctx": ctx, "extend": extend})
     if len(models := _models(model, asked)) > 1:
         raise EvalkitError("Token losses are those of one model. Call `token_losses` for each.")
     return token_table(models[0][0], tokenizer, models[0][1])
@@ -139,10 +130,10 @@ def token_losses(
 
 def plan(model: str | Path, *, extend: Extend = "none", **options: Unpack[PlanKeywords]) -> PlanReport:
     """The plan that `score` would choose, and its peak. With `memory` given, the device need not be here."""
-    return preview(str(model), PlanOptions.parse({**options, "extend": extend}), budget.for_typical_text)
+    return preview(str(model), opts.PlanOptions.parse({**options, "extend": extend}), budget.for_typical_text)
 
 
-def score_records(model: Any, tokenizer: Any, options: ScoreOptions) -> Iterator[ScoreRecord]:
+def score_records(model: Any, tokenizer: Any, options: opts.ScoreOptions) -> Iterator[ScoreRecord]:
     models, is_list = _models(model, options), isinstance(model, list | tuple) and len(model) > 1
     if is_list and options.ctx is None:  # So that they rank together.
         shared = min(Score(each, tokenizer, options).wanted[0].settings.ctx for each, _ in models)
@@ -177,8 +168,9 @@ def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
     if isinstance(model, list | tuple):
         if not model:
             raise EvalkitError("The list of models is empty. Give at least one.")
-        if len(model) > 1 and (given := [name for name in OF_ONE_MODEL if getattr(options, name)]):
-            raise EvalkitError(f"{flag_of(given[0])} is for one model. Run each by itself, or list them in a suite.")
+        if len(model) > 1 and (given := [name for name in opts.OF_ONE_MODEL if getattr(options, name)]):
+            flag = opts.flag_of(given[0])
+            raise EvalkitError(f"{flag} is for one model. Run each by itself, or list them in a suite.")
         return [pair for each in model for pair in _models(each, options)]
     checkpoints = expand_glob(str(model)) if isinstance(model, str | Path) else None
     if checkpoints is None:
@@ -189,7 +181,7 @@ def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
     ]
 
 
-def _save_plots(options: MeasureOptions, wanted: list[pictures.Picture]) -> None:
+def _save_plots(options: opts.MeasureOptions, wanted: list[pictures.Picture]) -> None:
     if options.out and not is_follower():
         for picture in wanted:
             try:

@@ -1,7 +1,7 @@
 """Makes a command's flags from its options class, so that each option is declared once."""
 
-import inspect
 from collections.abc import Callable
+from inspect import Parameter, Signature, get_annotations, signature
 from typing import Annotated, Any
 
 import typer
@@ -21,17 +21,12 @@ Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{_
 Model = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=_MODEL)]
 OptionalModel = Annotated[list[str] | None, typer.Option("--model", metavar="MODEL", help=_MODEL)]
 Json = Annotated[bool, typer.Option("--json", help="Print records as JSON, one a line.")]
-_Debug = Annotated[
-    bool, typer.Option("--debug", envvar=DEBUG, help="Show tracebacks, also of fast paths that fail, and all warnings.")
-]
+_DEBUG_HELP = "Show tracebacks, also of fast paths that fail, and all warnings."
+_Debug = Annotated[bool, typer.Option("--debug", envvar=DEBUG, help=_DEBUG_HELP)]
 Records = Annotated[list[str] | None, typer.Argument(metavar="[RECORD RECORD]", help="Two records of `score`.")]
 SuiteFile = Annotated[str | None, typer.Argument(metavar="[SUITE.toml]", help="Without one, nothing is run.")]
-ShowPrompt = Annotated[
-    str | None,
-    typer.Option(
-        metavar="CTX,DEPTH,TRIAL", help="Print that trial's prompt instead of running. Depth none is the control."
-    ),
-]
+_SHOW_PROMPT_HELP = "Print that trial's prompt instead of running. Depth none is the control."
+ShowPrompt = Annotated[str | None, typer.Option(metavar="CTX,DEPTH,TRIAL", help=_SHOW_PROMPT_HELP)]
 
 
 def only(name: str, values: list[str] | None) -> str | None:
@@ -65,13 +60,13 @@ def with_options(options: type[BaseModel]) -> Callable[[Callable[..., None]], Ca
             given = {name: value for name, value in values.items() if value is not None}
             command(**{name: _value(name, value) if name in fields else value for name, value in given.items()})
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        own = [p for p in signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
         # A command's own options, declared last, are listed first.
-        names = [name for kind in options.__mro__ for name in inspect.get_annotations(kind)]
+        names = [name for kind in options.__mro__ for name in get_annotations(kind)]
         fields = {name: options.model_fields[name] for name in names if name in options.model_fields}
-        debug = inspect.Parameter("debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Debug)
+        debug = Parameter("debug", Parameter.KEYWORD_ONLY, default=False, annotation=_Debug)
         parameters = [*own, *(_flag(name, field) for name, field in fields.items()), debug]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         run.__name__, run.__doc__ = command.__name__, command.__doc__
         return run
@@ -79,10 +74,8 @@ def with_options(options: type[BaseModel]) -> Callable[[Callable[..., None]], Ca
     return decorate
 
 
-def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+def _flag(name: str, field: FieldInfo) -> Parameter:
     kind = bool if field.annotation is bool else list[str]
     spellings = _SPELLINGS.get(name, [flag_of(name)])
     flag = typer.Option(*spellings, help=field.description, metavar=field.title, show_default=False)
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]
-    )
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag])

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from evalkit.report.table import Table
 
 _MOST_TITLES = 10
+_CELL_LEGEND = "Each cell: accuracy [95% interval], and the right answer's loss in nats."
 
 
 def _number(value: float | None, digits: int = 2) -> str:
@@ -53,10 +54,9 @@ def score(record: ScoreRecord) -> str:
         f"{metrics.tokens_scored:,} tokens in {counted(metrics.windows, 'window')} (mean of window means "
         f"{metrics.window_mean_loss:.5f}), {format_duration(run.seconds)}, peak {format_size(run.peak_memory_bytes)}",
         _past_trained(settings, record.longest_context),
-        ""
-        if metrics.lossless
-        else "The tokenizer drops or changes some of this text, so bits per byte do not compare.",
     ]
+    if not metrics.lossless:
+        lines.append("The tokenizer drops or changes some of this text, so bits per byte do not compare.")
     if settings.chat is False:
         lines.append("Each prompt and completion were joined as they are, without a chat template.")
     short = sum(tokens + 1 < record.longest_context for tokens in record.documents.tokens)
@@ -70,9 +70,8 @@ def score(record: ScoreRecord) -> str:
 
 
 def _table(table: "Table") -> str:
-    return f"{table.title}\n\n{table.to_text()}\n" + (
-        f"{table.note}\n" if table.name.startswith("ranking") and table.note else ""
-    )
+    note = f"{table.note}\n" if table.name.startswith("ranking") and table.note else ""
+    return f"{table.title}\n\n{table.to_text()}\n{note}"
 
 
 def ranked(records: list[ScoreRecord]) -> str:
@@ -85,49 +84,30 @@ def leaderboard(site: "Site") -> str:
     apart = [f"{table.title} ({counted(len(table.rows), 'row')})" for table in site.rankings[1:]]
     heading = f"Only one text and context rank together, so the page has {counted(len(apart), 'more ranking')}:"
     others = [_block(heading, apart[:_MOST_TITLES])] if apart else []
-    return "\n".join(
-        [*map(_table, [*site.rankings[:1], *site.others]), *others, f"The page: {site.out / 'index.html'}"]
-    )
+    tables = map(_table, [*site.rankings[:1], *site.others])
+    return "\n".join([*tables, *others, f"The page: {site.out / 'index.html'}"])
 
 
 def curve(record: CurveRecord) -> str:
-    settings, metrics, over = record.settings, record.metrics, excesses(record)
+    settings, metrics = record.settings, record.metrics
     units = metrics.spans if metrics.documents < ENOUGH_DOCUMENTS else metrics.documents
-    rows = [
-        [
-            point.ctx,
-            f"{point.loss:.4f}",
-            f"{point.gain:+.4f}",
-            f"{over[point.ctx].nats:+.4f} at {over[point.ctx].baseline_ctx}" if point.ctx in over else "",
-            *([_number(point.long_ppl, 3)] if metrics.key_model else []),
-        ]
-        for point in record.points
+    headers = ["context", "loss", f"gain over {settings.ctx[0]}", "loss over the unpatched best"]
+    over = {ctx: f"{found.nats:+.4f} at {found.baseline_ctx}" for ctx, found in excesses(record).items()}
+    rows = [[point.ctx, f"{point.loss:.4f}", f"{point.gain:+.4f}", over.get(point.ctx, "")] for point in record.points]
+    lines = [
+        f"Each point: the same {metrics.tokens_scored:,} tokens, "
+        f"in {counted(metrics.spans, 'span')} of {counted(metrics.documents, 'document')}. "
+        f"Intervals are 95%, over {interval_scope(units, metrics.documents, 'span')}."
     ]
-    octaves = record.positions[::-2][:6][::-1]
-    return _block(
-        f"{record.model.name} on {record.text.label}: {_set_up(settings)}",
-        [
-            f"Each point: the same {metrics.tokens_scored:,} tokens, "
-            f"in {counted(metrics.spans, 'span')} of {counted(metrics.documents, 'document')}. "
-            f"Intervals are 95%, over {interval_scope(units, metrics.documents, 'span')}.",
-            *_grid(
-                rows,
-                [
-                    "context",
-                    "loss",
-                    f"gain over {settings.ctx[0]}",
-                    "loss over the unpatched best",
-                    *(["LongPPL"] if metrics.key_model else []),
-                ],
-            ),
-            f"LongPPL is over {metrics.key_tokens:,} key tokens, picked by {metrics.key_model}."
-            if metrics.key_model
-            else "",
-            "Loss by position: " + ", ".join(f"{part.loss:.2f} at {part.start}-{part.stop - 1}" for part in octaves),
-            *_verdicts(record),
-            _past_trained(settings, settings.ctx[-1]),
-        ],
-    )
+    if metrics.key_model:
+        rows = [[*row, _number(point.long_ppl, 3)] for row, point in zip(rows, record.points, strict=True)]
+        lines += _grid(rows, [*headers, "LongPPL"])
+        lines.append(f"LongPPL is over {metrics.key_tokens:,} key tokens, picked by {metrics.key_model}.")
+    else:
+        lines += _grid(rows, headers)
+    octaves = [f"{part.loss:.2f} at {part.start}-{part.stop - 1}" for part in record.positions[::-2][:6][::-1]]
+    lines += [f"Loss by position: {', '.join(octaves)}", *_verdicts(record), _past_trained(settings, settings.ctx[-1])]
+    return _block(f"{record.model.name} on {record.text.label}: {_set_up(settings)}", lines)
 
 
 def _verdicts(record: CurveRecord) -> list[str]:
@@ -137,9 +117,8 @@ def _verdicts(record: CurveRecord) -> list[str]:
         return ["Cannot tell how far the loss holds: one span gives no interval. Give a longer text, or more --spans."]
     verdict, over, contexts = loss_verdict(record), excesses(record), record.settings.ctx
     enough, within = record.metrics.saturation_ctx, f"within {TOLERANCE} nats of the unpatched model's best"
-    lines = [
-        f"No longer context is shown to beat {enough}." if enough < contexts[-1] else "It still gains at the longest."
-    ]
+    still_gains = enough >= contexts[-1]
+    lines = ["It still gains at the longest." if still_gains else f"No longer context is shown to beat {enough}."]
     if verdict.holds_to in over:
         tested = ", the longest tested" if verdict.holds_to == contexts[-1] else ""
         lines.append(f"It holds to {verdict.holds_to}{tested}: the loss is shown to be {within}.")
@@ -164,9 +143,8 @@ def _effective_length(record: NeedleRecord) -> list[str]:
     settings, verdict, baseline = record.settings, retrieval_verdict(record), baseline_of(record)
     prompts = settings.trials * len(settings.depths)
     needless = sum(prompts - found_at(record, ctx).prompts for ctx in settings.ctx)
-    notes = [f"{counted(needless, 'prompt')} do not count: the model answers them without the needle too."] * bool(
-        needless
-    )
+    note = f"{counted(needless, 'prompt')} do not count: the model answers them without the needle too."
+    notes = [note] if needless else []
     if verdict is None:
         cause = f"is under {LOWEST_BASELINE:.0%}" if baseline.prompts else "does not need the needle"
         return [f"Effective length: undefined, as the unpatched model {cause} at the shortest length.", *notes]
@@ -197,15 +175,12 @@ def needle(record: NeedleRecord) -> str:
             [f"{depth:g}%", *(_cell(cell) for cell in record.cells if cell.depth == depth)] for depth in settings.depths
         ]
         lines += _grid([*rows, ["no needle", *map(_cell, record.controls)]], ["depth", *map(str, settings.ctx)])
-        lines.append("Each cell: accuracy [95% interval], and the right answer's loss in nats.")
-        lines += [f"Accuracy {metrics.accuracy:.0%}.", *_effective_length(record)]
+        lines += [_CELL_LEGEND, f"Accuracy {metrics.accuracy:.0%}.", *_effective_length(record)]
     elif not settings.ruler_match:
-        lines += _grid([list(map(_cell, record.cells))], list(map(str, settings.ctx)))
-        lines.append("Each cell: accuracy [95% interval], and the right answer's loss in nats.")
+        lines += [*_grid([list(map(_cell, record.cells))], list(map(str, settings.ctx))), _CELL_LEGEND]
     else:
-        lines.append(
-            f"RULER score {metrics.ruler_score:.2f} (rule: {settings.ruler_match}), up to {settings.ctx[0]} tokens"
-        )
+        rule, longest = settings.ruler_match, settings.ctx[0]
+        lines.append(f"RULER score {metrics.ruler_score:.2f} (rule: {rule}), up to {longest} tokens")
         lines.append(f"Strict accuracy [95% interval] and answer loss: {_cell(record.cells[0])}")
     if not settings.ruler_match and metrics.score is not None and abs(metrics.score - metrics.accuracy) > 1e-9:
         lines.append(f"Mean grade, with partial credit: {metrics.score:.3f}.")
@@ -262,13 +237,11 @@ def concepts(record: schema.ConceptRecord) -> str:
 
 def plan(report: "PlanReport") -> str:
     extension = "" if report.extension == "none" else f", {report.extension}"
-    return _block(
-        f"{report.model} ({report.parameters / 1e6:,.0f}M parameters) on {report.device}",
-        [
-            f"context {report.ctx}, {PRECISION_LABELS[report.dtype]}{extension}",
-            f"plan: {report.step}",
-            f"batches of {report.batch_tokens:,} tokens, feed-forward slices of {report.slice_tokens:,}, "
-            f"head tiles of {report.head_tile[0]:,} by {report.head_tile[1]:,}",
-            f"predicted peak {format_size(report.predicted_peak_bytes)} of {format_size(report.memory_budget_bytes)}",
-        ],
-    )
+    lines = [
+        f"context {report.ctx}, {PRECISION_LABELS[report.dtype]}{extension}",
+        f"plan: {report.step}",
+        f"batches of {report.batch_tokens:,} tokens, feed-forward slices of {report.slice_tokens:,}, "
+        f"head tiles of {report.head_tile[0]:,} by {report.head_tile[1]:,}",
+        f"predicted peak {format_size(report.predicted_peak_bytes)} of {format_size(report.memory_budget_bytes)}",
+    ]
+    return _block(f"{report.model} ({report.parameters / 1e6:,.0f}M parameters) on {report.device}", lines)
