@@ -31,9 +31,8 @@ class Plugin(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
-        if clashes := cls.model_fields.keys() & {
-            name for base in cls.__mro__[1:] for name in getattr(base, "__class_vars__", ())
-        }:
+        class_variables = {name for base in cls.__mro__[1:] for name in getattr(base, "__class_vars__", ())}
+        if clashes := cls.model_fields.keys() & class_variables:
             raise EvalkitError(f"In {cls.__name__}, write `{min(clashes)} = ...` without a type: it is no setting.")
 
     @property
@@ -65,9 +64,8 @@ class Plugin(BaseModel):
     def _is_harmless(self, name: str, value: Any) -> bool:
         field = type(self).model_fields.get(name)
         is_choice = field is not None and get_origin(field.annotation) is Literal
-        return isinstance(value, int | float | str) and (
-            is_choice or WITHHELD not in public_argument(f"{name}={value}")
-        )
+        is_plain = isinstance(value, int | float | str)
+        return is_plain and (is_choice or WITHHELD not in public_argument(f"{name}={value}"))
 
     def explaining_failures(self) -> AbstractContextManager[None]:
         """Put it round each call into the plugin, so that an error in a user's code becomes one message."""

@@ -119,6 +119,5 @@ def resolve(facts: ModelFacts, target: Target, method: Method, dtype: Dtype, bos
             f"Use --ctx {facts.max_ctx} or less."
         )
     uses_bos = facts.uses_bos if bos == "auto" else bos == "yes"
-    return SetUp(
-        Settings(dtype=dtype, bos=uses_bos, trained_ctx=target.trained_ctx, extension=method.describe()), method
-    )
+    settings = Settings(dtype=dtype, bos=uses_bos, trained_ctx=target.trained_ctx, extension=method.describe())
+    return SetUp(settings, method)

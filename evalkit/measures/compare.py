@@ -50,10 +50,8 @@ def compare_set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> Comp
 
 
 def _sides(model: Any, tokenizer: Any, options: CompareOptions) -> tuple[Score, Score]:
-    given, changes = (
-        {name: getattr(options, name) for name in options.model_fields_set - {"against"}},
-        dict(options.against),
-    )
+    given = {name: getattr(options, name) for name in options.model_fields_set - {"against"}}
+    changes = dict(options.against)
     if unpairable := changes.keys() & {*TextOptions.model_fields, "score_on"}:
         raise EvalkitError(f"--against cannot change {min(unpairable)}: both set-ups must read the same text.")
     if shared := changes.keys() & _OF_THE_COMMAND:
@@ -103,10 +101,8 @@ class Compare(Measure[ScoreSettings, CompareRecord]):
     @cached_property
     def _workload(self) -> Workload:
         """Raises `_NotByTokenError` unless both sides have the same windows and tokens, all through the text."""
-        first, second = (side.wanted[0].settings for side in self._sides)
-        if not first.window or first.model_dump(include=_WINDOW_SETTINGS) != second.model_dump(
-            include=_WINDOW_SETTINGS
-        ):
+        first, second = (side.wanted[0].settings.model_dump(include=_WINDOW_SETTINGS) for side in self._sides)
+        if not self.wanted[0].settings.window or first != second:
             raise _NotByTokenError("it needs one --ctx, as a number, and one stride, protocol and BOS for both set-ups")
         if not all(Capability.COMPARE in side.session.backend.capabilities for side in self._sides):
             raise _NotByTokenError(f"a back end cannot {Capability.COMPARE.value}")
@@ -128,8 +124,8 @@ class Compare(Measure[ScoreSettings, CompareRecord]):
                 raise _NotByTokenError("the tokenizers cut the text differently")
 
     def measure(self, run: list[SetUp[ScoreSettings]], scope: list[str]) -> list[CompareRecord]:
-        session = self.session
-        tallies = [Tally(side.wanted[0].settings, session.text) for side in self._sides]
+        session, sides = self.session, self._sides
+        tallies = [Tally(side.wanted[0].settings, session.text) for side in sides]
         gaps = _Gaps(session.backend.tokenizer, session.corpus.names)
         with session.running(self._workload, scope) as runner:
             for (document, _, window), done in walk(session, runner.compare, [run[0].settings]):
@@ -141,9 +137,7 @@ class Compare(Measure[ScoreSettings, CompareRecord]):
                     for totals in (tallies[0], tallies[1], gaps):
                         totals.begin(document)
             ran = runner.describe_run()
-        records = [
-            side.record(side.wanted[0], tally, ran, []) for side, tally in zip(self._sides, tallies, strict=True)
-        ]
+        records = [side.record(side.wanted[0], tally, ran, []) for side, tally in zip(sides, tallies, strict=True)]
         found = compare_records(*records).model_copy(update={"divergence": gaps.summary()})
         return [CompareRecord(**self.header(run[0], ran), comparison=found)]
 
@@ -162,7 +156,7 @@ class _Gaps:
         self._kl.extend(not self._by_window)
 
     def add(self, document: Encoded, window: Window, found: Divergences) -> None:
-        first, second, kl = found.losses, found.second_losses, found.kl
+        kl = found.kl
         self._kl.extend(self._by_window)
         self._kl.add(-1, kl, 0)
         self._agreeing += int(found.agrees.sum())
@@ -170,22 +164,18 @@ class _Gaps:
         for place in np.argsort(-kl, kind="stable")[: min(_WORST_TOKENS, np.count_nonzero(kl > to_beat))]:
             token = window.scored[place]
             start = int(document.edges[token])
-            self._worst.append(
-                TokenGap(
-                    document=self._documents,
-                    document_name=self._names[self._documents - 1],
-                    context=document.data[max(0, start - _CONTEXT_BYTES) : start].decode(errors="ignore"),
-                    token=self._tokenizer.decode([document.ids[token]]),
-                    kl=kl[place],
-                    first=first[place],
-                    second=second[place],
-                )
+            gap = TokenGap(
+                document=self._documents,
+                document_name=self._names[self._documents - 1],
+                context=document.data[max(0, start - _CONTEXT_BYTES) : start].decode(errors="ignore"),
+                token=self._tokenizer.decode([document.ids[token]]),
+                kl=kl[place],
+                first=found.losses[place],
+                second=found.second_losses[place],
             )
+            self._worst.append(gap)
         self._worst = heapq.nlargest(_WORST_TOKENS, self._worst, key=lambda gap: gap.kl)
 
     def summary(self) -> Divergence:
-        return Divergence(
-            kl=Resampled(self._kl.nats, self._kl.tokens).estimate(),
-            top1_agreement=self._agreeing / sum(self._kl.tokens),
-            worst_tokens=self._worst,
-        )
+        kl = Resampled(self._kl.nats, self._kl.tokens).estimate()
+        return Divergence(kl=kl, top1_agreement=self._agreeing / sum(self._kl.tokens), worst_tokens=self._worst)

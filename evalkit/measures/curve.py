@@ -84,10 +84,9 @@ class Curve(Measure[CurveSettings, CurveRecord]):
 
     @cached_property
     def _spans(self) -> list[Span]:
-        options, tokenizer, bos = self._options, self.session.backend.tokenizer, self._unpatched.settings.bos
-        return choose_spans(
-            self.session.corpus, tokenizer, options.ctx[-1], self._targets, options.spans, options.seed, bos
-        )
+        corpus, tokenizer = self.session.corpus, self.session.backend.tokenizer
+        options, bos = self._options, self._unpatched.settings.bos
+        return choose_spans(corpus, tokenizer, options.ctx[-1], self._targets, options.spans, options.seed, bos)
 
     @cached_property
     def _is_key(self) -> NDArray[np.bool_] | None:

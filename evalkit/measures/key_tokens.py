@@ -41,12 +41,10 @@ def key_tokens(
     requests = [span.request(ctx, bos_id) for span in theirs for ctx in (min(long, span.targets + before), long)]
     with reference.running(workload, scope) as runner:
         losses = [done.result.losses for done in runner.score(requests)]
-    return np.array(
-        [
-            carry_over((far < _KEY_LOSS_UNDER) & (near - far > _KEY_GAIN_OVER), their.edges, span.edges)
-            for span, their, near, far in zip(spans, theirs, losses[::2], losses[1::2], strict=True)
-        ]
-    )
+    nears, fars = losses[::2], losses[1::2]
+    is_key = [(far < _KEY_LOSS_UNDER) & (near - far > _KEY_GAIN_OVER) for near, far in zip(nears, fars, strict=True)]
+    by_span = zip(is_key, theirs, spans, strict=True)
+    return np.array([carry_over(marked, their.edges, span.edges) for marked, their, span in by_span])
 
 
 def _same_text(span: Span, document: Encoded, longest: int) -> Span:

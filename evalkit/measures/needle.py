@@ -75,9 +75,8 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
         """The first gets the reply. The others only score another alias of the answer."""
         most, thinking = settings.max_new_tokens, None
         if settings.think:
-            closed = partial(
-                self.replies.closed_thought, question.sample.opening.lstrip(), reply_tokens(0, settings.think)
-            )
+            opening, room = question.sample.opening.lstrip(), reply_tokens(0, settings.think)
+            closed = partial(self.replies.closed_thought, opening, room)
             thinking = Thinking(settings.think, self.replies.thought_is_over, closed)
         first, *others = {answer[:most].tobytes(): answer[:most] for answer in question.answer_ids}.values()
         is_settled = partial(self.is_settled, question)

@@ -51,9 +51,8 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
             raise EvalkitError("The tokenizer has no chat template. Leave out --chat.")
         self._longest: dict[Reading, int] = {}
         self._tallies: dict[SetUp[ScoreSettings], Tally] = {}
-        windows: Any = (
-            [None] if protocol.in_pieces else options.ctx or [default_ctx(info, options, protocol.largest_ctx)]
-        )
+        contexts = options.ctx or [default_ctx(info, options, protocol.largest_ctx)]
+        windows: Any = [None] if protocol.in_pieces else contexts
         self.wanted = list(dict.fromkeys(self._set_up(method, window) for method in methods for window in windows))
 
     def _set_up(self, method: Method, window: int | None) -> SetUp[ScoreSettings]:

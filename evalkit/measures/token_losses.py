@@ -38,10 +38,8 @@ def token_table(model: Any, tokenizer: Any, options: ScoreOptions) -> pd.DataFra
             texts = (document.data[start:stop].decode(errors="replace") for start, stop in bounds)
             found = {"document": np.full(len(ids), number), "position": positions, "token_id": ids}
             # A chat's marks, such as the one that ends a turn, cover no bytes of its text.
-            found["token"] = np.array(
-                [text or special.get(id, "") for text, id in zip(texts, ids, strict=True)], object
-            )
-            found["context"] = window.first_context + np.arange(len(ids))
+            tokens = [text or special.get(id, "") for text, id in zip(texts, ids, strict=True)]
+            found |= {"token": np.array(tokens, object), "context": window.first_context + np.arange(len(ids))}
             for name, values in found.items():
                 columns.setdefault(name, []).append(values)
     frame = pd.DataFrame({name: np.concatenate(parts) for name, parts in columns.items()} | {"loss": losses})

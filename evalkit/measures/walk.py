@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -60,13 +61,10 @@ def walk(
 
 
 def _steps(documents: list[Encoded], wanted: list[ScoreSettings]) -> Iterator[Step]:
-    def under(place: int, document: Encoded) -> Iterator[Step]:
-        return (Step(document, place, window) for window in windows_of(document, wanted[place]))
-
     for document in documents:
         yield from (Step(document, place, None) for place in range(len(wanted)))
         # Windows that start together stay together, so that the shorter can ride on the longer.
-        each = (under(place, document) for place in range(len(wanted)))
+        each = (map(partial(Step, document, place), windows_of(document, own)) for place, own in enumerate(wanted))
         yield from heapq.merge(*each, key=lambda step: step.window.start if step.window else 0)
 
 

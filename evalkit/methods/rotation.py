@@ -60,12 +60,9 @@ def find_rotations(model: nn.Module, forward: Callable[..., Any], trained: int) 
     positions = torch.tensor([0, 1, 7, trained // 3, trained - 1], device="cpu")
     device = next(model.parameters()).device
     seen = _watch(model, forward, positions if device.type == "meta" else positions.to(device))
-    candidates = [
-        tuple(buffer.float().tolist())
-        for module in rotary_modules(model)
-        for name, buffer in module.named_buffers()
-        if name.endswith("inv_freq") and "original" not in name
-    ]
+    buffers = (named for module in rotary_modules(model) for named in module.named_buffers())
+    frequencies = (buffer for name, buffer in buffers if name.endswith("inv_freq") and "original" not in name)
+    candidates = [tuple(buffer.float().tolist()) for buffer in frequencies]
     rotations = {}
     for name, call in seen.items():
         # Rounding in 16 bits adds up from layer to layer.

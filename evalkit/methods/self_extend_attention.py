@@ -62,8 +62,7 @@ class GroupedAttention:
             if len(queries):
                 this, visible = slice(row, row + 1), CausalWindow(len(keys) - len(queries), mask.visible.window)
                 unpadded = Mask(visible, first_key=int(is_real[: mask.first_key].sum()))
-                alone = AttentionCall(
-                    query[this, :, queries], key[this, :, keys], value[this, :, keys], scale, unpadded, cap
-                )
+                parts = query[this, :, queries], key[this, :, keys], value[this, :, keys]
+                alone = AttentionCall(*parts, scale, unpadded, cap)
                 output[this, :, queries], log_sum[this, :, queries] = self._attend(alone)
         return Attended(output, log_sum)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _COMMIT_SECONDS = 1.0
 _CHECKSUM_BYTES = 8
+_CREATE_TABLE = "CREATE TABLE IF NOT EXISTS jobs (scope, job, result, seconds, PRIMARY KEY (scope, job))"
 
 
 class Journal:
@@ -78,9 +79,7 @@ class Journal:
             with closing(sqlite3.connect(str(self._path), timeout=60)) as database, database:
                 database.text_factory = bytes  # Damage can turn any cell into text that is not UTF-8.
                 database.execute("PRAGMA auto_vacuum = FULL")
-                database.execute(
-                    "CREATE TABLE IF NOT EXISTS jobs (scope, job, result, seconds, PRIMARY KEY (scope, job))"
-                )
+                database.execute(_CREATE_TABLE)
                 yield database
         except sqlite3.OperationalError as error:
             raise EvalkitError(

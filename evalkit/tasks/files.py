@@ -65,9 +65,8 @@ class _FileTask(Task):
     def open_text(self, options: NeedleOptions) -> Corpus:
         """`--encoding` is this file's, and also that of any haystack which is read from the user's files."""
         has_no_other_file = not options.data or options.data in BUILT_IN
-        corpus = super().open_text(
-            options.model_copy(update={"encoding": _DEFAULT_ENCODING} if has_no_other_file else {})
-        )
+        changes = {"encoding": _DEFAULT_ENCODING} if has_no_other_file else {}
+        corpus = super().open_text(options.model_copy(update=changes))
         return replace(corpus, encoding=None if self.encoding == _DEFAULT_ENCODING else self.encoding)
 
 

@@ -78,11 +78,8 @@ class Task(Plugin):
     def identity(self) -> dict[str, Any]:
         """How a record's settings name it."""
         described = self.describe()
-        return {
-            "task": str(described),
-            "task_sha256": described.code,
-            "task_label": described.label and described.title,
-        }
+        label = described.label and described.title
+        return {"task": str(described), "task_sha256": described.code, "task_label": label}
 
     def open_text(self, options: NeedleOptions) -> Corpus:
         """The text behind its prompts, whose hash goes into the record's key. Options that do nothing are refused."""

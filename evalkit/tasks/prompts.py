@@ -15,6 +15,7 @@ from evalkit.models.chat import ChatTemplate, Frame, ThoughtMarks
 from evalkit.models.tokens import Offsets, Tokenizer
 from evalkit.tasks.grading import UNSPACED, canonical, whole_words
 
+Placed = list[tuple[float, str]]  # Each needle, after its depth in percent.
 _ATTEMPTS = 40
 _LONGEST_WORD_TOKENS = 8
 _ENDING = 64  # Characters of a prompt that are enough to tokenise what follows it.
@@ -96,15 +97,9 @@ class PromptBuilder:
         return filler == "x" or bool((np.diff(lengths) == 1).all())
 
     def build(
-        self,
-        ctx: int,
-        instruction: str,
-        placed: list[tuple[float, str]],
-        question: str,
-        opening: str,
-        hidden: Sequence[str],
+        self, ctx: int, instruction: str, placed: Placed, question: str, opening: str, hidden: Sequence[str]
     ) -> str:
-        """A message that has `ctx` tokens once it is framed. `placed` has each needle after its depth in percent.
+        """A message that has `ctx` tokens once it is framed.
 
         Stretches of haystack end at a word's end, and filler words make up the last few tokens. Tokens can merge
         where two parts meet, so the prompt is tokenised and corrected until each stretch has exactly its share.
@@ -146,14 +141,11 @@ class PromptBuilder:
 
     def _word_end(self, tokens: int) -> int:
         """The most tokens, up to this many, that end with a word; in text without spaces, with a character."""
-        candidates = range(min(tokens, len(self._ends) - 1), max(0, tokens - _LONGEST_WORD_TOKENS), -1)
-        whole = [
-            n for n in candidates if self._ends[n] > (end := self._ends[n - 1]) and not self.haystack[end - 1].isspace()
-        ]
-        return next(
-            (n for n in whole if self.haystack[self._ends[n - 1]].isspace()),
-            whole[0] if whole else max(0, min(tokens, len(self._ends))),
-        )
+        ends, text = self._ends, self.haystack
+        candidates = range(min(tokens, len(ends) - 1), max(0, tokens - _LONGEST_WORD_TOKENS), -1)
+        whole = [n for n in candidates if ends[n] > ends[n - 1] and not text[ends[n - 1] - 1].isspace()]
+        words = [n for n in whole if text[ends[n - 1]].isspace()]
+        return (words or whole)[0] if whole else max(0, min(tokens, len(ends)))
 
     def _stretch(self, start: int, stop: int, fillers: int) -> str:
         first, last = (self._ends[at - 1] if at else 0 for at in (start, stop))

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from evalkit.backends.interface import Backend, Capability, SetUp, Workload, resolve
+from evalkit.backends.interface import Backend, Capability, SetUp, Workload
 from evalkit.backends.local.recheck import fault_of
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
@@ -42,8 +42,7 @@ class LocalBackend(Backend):
     def set_up(self, options: MeasureOptions, method: Method, ctx: int) -> SetUp[Settings]:
         if self._active and method != NoMethod():
             raise EvalkitError("The model is already under `self_extend`. Leave out `extend`.")
-        method = self._active[0] if self._active else method
-        return resolve(self.info, self.target(options, ctx), method, self.dtype, options.bos)
+        return super().set_up(options, self._active[0] if self._active else method, ctx)
 
     def target(self, options: MeasureOptions, ctx: int) -> Target:
         """Inside `self_extend` a model's sliding window is lifted, so what it was before is taken from there."""

@@ -18,12 +18,9 @@ class ChunkedScorer:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         if engine.body.fast_paths.cache is CacheSupport.NONE:
-            is_methods = any("supports_cache" in reason for reason in engine.body.fast_paths.dropped)
-            remedy = (
-                "the method `supports_cache = True`"
-                if is_methods
-                else "the model a `forward_with_state(ids, state)` method"
-            )
+            remedy = "the model a `forward_with_state(ids, state)` method"
+            if any("supports_cache" in reason for reason in engine.body.fast_paths.dropped):
+                remedy = "the method `supports_cache = True`"
             kind = type(engine.body.module).__name__
             raise EvalkitError(
                 f"{kind} cannot go on from what it has read, which --ctx full needs. Give a number, or give {remedy}."

@@ -111,10 +111,8 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
                 family.fp32_precision = "ieee"
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        yield
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.random.fork_rng(devices=[]):
+            yield
 
 
 @contextmanager

@@ -23,9 +23,8 @@ class Generator:
         """In this order each prompt has the most in common with the one before it, and no prefix comes up twice."""
         body, prompts = self.engine.body, [request.tokens for request in requests]
         batches, before = [], np.empty(0, np.int32)
-        for index in sorted(
-            range(len(prompts)), key=lambda i: (body.length_class(len(prompts[i])), prompts[i].tobytes())
-        ):
+        order = sorted(range(len(prompts)), key=lambda i: (body.length_class(len(prompts[i])), prompts[i].tobytes()))
+        for index in order:
             batches.append(Batch([index], len(prompts[index]) - shared_length(before, prompts[index]) + _DECODING_COST))
             before = prompts[index]
         return batches

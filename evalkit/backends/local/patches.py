@@ -56,11 +56,8 @@ def edits_logits(model: nn.Module, head: str) -> bool:
     path = head.split(".")
     holders = [model.get_submodule(".".join(path[:length])) for length in range(len(path))]
     hooks = [hook for module in holders for hook in output_hooks(module)]
-    return (
-        has_user_code(model.get_submodule(head))
-        or any(map(users_forward, holders))
-        or not all(map(is_from_library, hooks))
-    )
+    on_the_way_out = any(map(users_forward, holders)) or not all(map(is_from_library, hooks))
+    return has_user_code(model.get_submodule(head)) or on_the_way_out
 
 
 def rebound(value: Any, module: nn.Module, copy: nn.Module) -> Any:
@@ -86,8 +83,7 @@ def is_quantised(module: nn.Module) -> bool:
     """Its weights and their scales only make sense to its own kernels."""
     parameters = [parameter for parameter in own_parameters(module).values() if parameter is not None]
     if parameters:
-        return any(
-            type(p) is not nn.Parameter or p.element_size() == 1 or not p.is_floating_point() for p in parameters
-        )
+        are_plain = (type(p) is nn.Parameter and p.element_size() > 1 and p.is_floating_point() for p in parameters)
+        return not all(are_plain)
     matrices = [b for b in own_buffers(module).values() if b is not None and b.ndim == 2 and min(b.shape) > 1]
     return hasattr(module, "in_features") and not all(matrix.is_floating_point() for matrix in matrices)

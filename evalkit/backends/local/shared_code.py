@@ -5,9 +5,9 @@ Such a patch outlives the model that it was meant for. It would act in the next 
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from torch import nn
 from transformers import masking_utils, modeling_rope_utils, modeling_utils
@@ -22,7 +22,7 @@ _ROPE_TYPES = "linear", "dynamic", "yarn", "longrope", "llama3"
 _have_patched: set[str | None] = set()  # The hashes of the methods that did, earlier in this process.
 
 
-class SharedCode:
+class SharedCode(AbstractContextManager["SharedCode"]):
     """A snapshot of them before a run. If a user's method patches any, leaving the context puts them back."""
 
     def __init__(self, model: nn.Module, method: Method) -> None:
@@ -45,9 +45,6 @@ class SharedCode:
 
     def changes(self) -> list[tuple[Any, str]]:
         return [place for place, (now, _) in self._functions().items() if now is not self._saved.get(place, [None])[0]]
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         now = self._functions()

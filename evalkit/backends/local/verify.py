@@ -141,9 +141,8 @@ class Verifier:
         model = self.loaded.structure
         stubs_head = may_stub_head and head_name(model) is not None
         # A model that multiplies by its table itself would get NaN from one that is read by rows.
-        plain = self._take_reference(
-            replace(plain, stubs_head=stubs_head, reads_rows=isinstance(model, PreTrainedModel))
-        )
+        reads_rows = isinstance(model, PreTrainedModel)
+        plain = self._take_reference(replace(plain, stubs_head=stubs_head, reads_rows=reads_rows))
         return self._hold_to_original(plain) if self.loaded.is_users and not hasattr(model, ACTIVE) else plain
 
     def _take_reference(self, plain: FastPaths) -> FastPaths:
