@@ -14,6 +14,8 @@ from evalkit.models.internals import without_compile
 from evalkit.models.location import Location
 from evalkit.models.saved import ADAPTER_CONFIG
 
+_WRAPPERS_OF_A_TABLE = "", ".base_layer", ".token_adapter.base_layer"  # As PEFT's saved names have them.
+
 
 def require_package(package: str, extra: str, purpose: str) -> None:
     if find_spec(package) is None:
@@ -23,7 +25,7 @@ def require_package(package: str, extra: str, purpose: str) -> None:
 def adapter_weights(adapter: Location) -> dict[str, Tensor]:
     from transformers.modeling_utils import load_state_dict
 
-    file = adapter.first_of("adapter_model.safetensors", "adapter_model.bin")
+    file = adapter.file("adapter_model.safetensors") or adapter.file("adapter_model.bin")
     if file is None:
         raise EvalkitError(f"{adapter.public_name} is missing weights: it needs adapter_model.safetensors.")
     return load_state_dict(str(file), map_location="cpu", weights_only=True)
@@ -33,11 +35,9 @@ def needs_f32_base(adapter: Location) -> bool:
     """Whether it may be made from the base model's weights at loading, as PiSSA is. In 16 bits that would round."""
     file = adapter.file(ADAPTER_CONFIG)
     settings = json.loads(file.read_bytes()) if file else {}
-    if settings.get("peft_type") == "LORA":
+    if (kind := settings.get("peft_type")) == "LORA":
         return settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal")
-    return not re.search(
-        "IA3|ADALORA|LOHA|LOKR|VERA|(PROMPT|PREFIX|P|LN)_TUNING|TOKENS", str(settings.get("peft_type"))
-    )
+    return not re.search("IA3|ADALORA|LOHA|LOKR|VERA|(PROMPT|PREFIX|P|LN)_TUNING|TOKENS", str(kind))
 
 
 def with_adapter(base: Any, adapter: Location, tokens: int) -> nn.Module:
@@ -46,12 +46,10 @@ def with_adapter(base: Any, adapter: Location, tokens: int) -> nn.Module:
     from peft import PeftModel, set_peft_model_state_dict
 
     saved = adapter_weights(adapter)
-    ends = [
-        name
-        for name, module in base.named_modules()
-        if module in (base.get_input_embeddings(), base.get_output_embeddings())
-    ]
-    tables = [tensor for key, tensor in saved.items() if any(_is_weight_of(key, name) for name in ends)]
+    embeddings = base.get_input_embeddings(), base.get_output_embeddings()
+    ends = [name for name, module in base.named_modules() if module in embeddings]
+    endings = tuple(f".{name}{wrapper}.weight" for name in ends for wrapper in _WRAPPERS_OF_A_TABLE)
+    tables = [tensor for key, tensor in saved.items() if key.endswith(endings)]
     rows = base.get_input_embeddings().num_embeddings
     # A table may have been padded past the tokenizer's size, so the one that was saved decides.
     if (wanted := len(tables[0]) if tables else max(tokens, rows)) != rows:
@@ -76,12 +74,6 @@ def with_adapter(base: Any, adapter: Location, tokens: int) -> nn.Module:
             "Give it the base model and the adapter_config.json that it was trained with."
         )
     return unwrap(model.eval())
-
-
-def _is_weight_of(key: str, module: str) -> bool:
-    return key.endswith(
-        (f".{module}.weight", f".{module}.base_layer.weight", f".{module}.token_adapter.base_layer.weight")
-    )
 
 
 class WholePeftModel(nn.Module):

@@ -92,11 +92,8 @@ class ChatRenderer:
 
 def _has_reasoning(chat: Chat) -> bool:
     """Whether to render with thinking on. With it off, some templates drop a thought or tell the model to have none."""
-    return any(
-        any(map(message.get, REASONING_KEYS)) or "</think>" in message["content"]
-        for message in chat.messages
-        if message["role"] == "assistant"
-    )
+    turns = (message for message in chat.messages if message["role"] == "assistant")
+    return any(any(map(turn.get, REASONING_KEYS)) or "</think>" in turn["content"] for turn in turns)
 
 
 def _with_arguments_as_text(message: Message) -> Message:

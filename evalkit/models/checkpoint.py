@@ -71,17 +71,15 @@ def _how_to_load(location: Location, trust_remote_code: bool, gguf: str | None) 
 
 
 def load_tokenizer(location: Location, trust_remote_code: bool, gguf: str | None = None) -> Tokenizer:
-    if not (
-        location.commit
-        or gguf
-        or any(re.search("token|vocab|piece", file.name) for file in Path(location.path).iterdir())
-    ):
-        raise NoTokenizerError(f"{location.public_name} has no tokenizer. Name one with --tokenizer.")
+    lacking = f"{location.public_name} has no tokenizer. Name one with --tokenizer."
+    folder = Path(location.path)
+    if not (location.commit or gguf or any(re.search("token|vocab|piece", file.name) for file in folder.iterdir())):
+        raise NoTokenizerError(lacking)
     with _explained(f"The tokenizer of {location.public_name}"):
         tokenizer = AutoTokenizer.from_pretrained(location.load_path, **_how_to_load(location, trust_remote_code, gguf))
         # For a folder without tokenizer files, transformers makes an empty tokenizer of the model's type.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise NoTokenizerError(f"{location.public_name} has no tokenizer. Name one with --tokenizer.")
+            raise NoTokenizerError(lacking)
         saved = None if gguf else location.file("tokenizer_config.json")
         settings = json.loads(saved.read_bytes()) if saved else None
         if not gguf and not location.file("tokenizer.json") and (pieces := location.file("tokenizer.model")):
@@ -169,9 +167,8 @@ class Checkpoint:
         weights |= _offloaded(model)
         _fill_in_tied(empty, weights)
         # transformers does not check the shapes of weights that it leaves on disk.
-        self._refuse(
-            _MISSHAPEN, [name for name, slot in empty.named_parameters() if weights[name]().shape != slot.shape]
-        )
+        misshapen = [name for name, slot in empty.named_parameters() if weights[name]().shape != slot.shape]
+        self._refuse(_MISSHAPEN, misshapen)
         return Loaded(empty, weights)
 
     def _require_complete(self, report: dict[str, Any]) -> None:
@@ -243,9 +240,8 @@ def _auto_class(config: Any, name: str, adapter: Location | None) -> Any:
     if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         return AutoModelForCausalLM
     # Given text alone, a model that also reads pictures or sound is its language model.
-    is_wrapper = (
-        config.model_type in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and not config.is_encoder_decoder
-    )
+    is_multimodal = config.model_type in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    is_wrapper = is_multimodal and not config.is_encoder_decoder
     if is_wrapper and (
         causal is None or (adapter and any(".language_model." in key for key in adapter_weights(adapter)))
     ):

@@ -49,10 +49,7 @@ def users_forward(module: nn.Module) -> Any:
     forward = getattr(forward, "_torchdynamo_orig_callable", forward)
     if "_hf_hook" in attributes and isinstance(forward, partial):
         forward = attributes.get("_old_forward")
-    is_stock = isinstance(forward, MethodType) and (forward.__self__, forward.__func__) == (
-        module,
-        type(module).forward,
-    )
+    is_stock = isinstance(forward, MethodType) and forward == MethodType(type(module).forward, module)
     return None if is_stock else forward
 
 

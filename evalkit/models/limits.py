@@ -64,11 +64,8 @@ def picks_keys(model: nn.Module) -> bool:
 def idle_modules(model: nn.Module) -> list[nn.Module]:
     """The parts of a multimodal model that read pictures or sound, and that text never reaches."""
     config = getattr(model, "config", None)
-    kinds = tuple(
-        type(part)
-        for name in ("vision_config", "audio_config")
-        if hasattr(part := getattr(config, name, None), "model_type")
-    )
+    parts = [getattr(config, name, None) for name in ("vision_config", "audio_config")]
+    kinds = tuple(type(part) for part in parts if hasattr(part, "model_type"))
     if not kinds or isinstance(text_config(model), kinds):
         return []
     towers = (module for module in model.modules() if isinstance(vars(module).get("config"), kinds))

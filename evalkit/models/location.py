@@ -40,12 +40,8 @@ class Location:
         if self.commit:
             return digest(self.commit)
         suffixes = _DESCRIPTION_SUFFIXES | (_WEIGHT_SUFFIXES if weights else set())
-        files = (
-            file
-            for file in sorted(Path(self.path).iterdir())
-            if file.suffix in suffixes and file.name not in _TRAINER_STATE and file.is_file()
-        )
-        return digest([(file.name, hash_file(file)) for file in files])
+        files = [file for file in sorted(Path(self.path).iterdir()) if file.suffix in suffixes and file.is_file()]
+        return digest([(file.name, hash_file(file)) for file in files if file.name not in _TRAINER_STATE])
 
     def stamps(self, also: str | None = None) -> dict[str, tuple[int, ...]]:
         """The inode, size and times of each file that loading reads, and of `also`, to notice when one changes."""
@@ -78,9 +74,6 @@ class Location:
             return bool(self._on_disk(name))
         error = hub.look_up(self.path, name, self.commit)
         return not (error and error.absent)
-
-    def first_of(self, *names: str) -> Path | None:
-        return next(filter(None, map(self.file, names)), None)
 
     def file(self, name: str) -> Path | None:
         """A file of the model, fetched if need be; None if it has no such file."""

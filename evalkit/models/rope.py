@@ -14,12 +14,8 @@ from evalkit.models.limits import text_config
 def rotary_modules(model: nn.Module) -> list[nn.Module]:
     """The language model's modules that hold RoPE frequencies. A vision tower's have another type of config."""
     config = text_config(model)
-    return [
-        module
-        for module in model.modules()
-        if any(name.endswith("inv_freq") for name in own_buffers(module))
-        and isinstance(getattr(module, "config", config), type(config))
-    ]
+    holders = [module for module in model.modules() if any(name.endswith("inv_freq") for name in own_buffers(module))]
+    return [module for module in holders if isinstance(getattr(module, "config", config), type(config))]
 
 
 def _settings(model: nn.Module) -> dict[str, dict[str, Any]]:
@@ -46,10 +42,8 @@ def frequency_class(model: nn.Module, length: int) -> int:
 
 def uses_long_factors(model: nn.Module, length: int) -> bool:
     """LongRoPE has one set of frequencies for inputs up to its original length, and another for longer ones."""
-    return any(
-        settings.get("rope_type") == "longrope" and length > settings["original_max_position_embeddings"]
-        for settings in _settings(model).values()
-    )
+    long_ropes = [settings for settings in _settings(model).values() if settings.get("rope_type") == "longrope"]
+    return any(length > settings["original_max_position_embeddings"] for settings in long_ropes)
 
 
 def far_seeing_settings(model: nn.Module, trained: int) -> list[tuple[dict[str, Any], int]]:
@@ -79,9 +73,8 @@ def refresh(model: nn.Module) -> None:
     """
     for module in (module for module in rotary_modules(model) if hasattr(module, "rope_type")):
         fresh = _fresh(module)
-        pairs = [
-            (old, new) for name, old in module.named_buffers() if (new := own_buffers(fresh).get(name)) is not None
-        ]
+        computed = own_buffers(fresh)
+        pairs = [(old, computed[name]) for name, old in module.named_buffers() if computed.get(name) is not None]
         rounded = any(
             all(torch.equal(old.float(), new.to(dtype).float()) for old, new in pairs)
             for dtype in (torch.bfloat16, torch.float16)

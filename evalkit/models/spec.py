@@ -60,14 +60,9 @@ class ModelSpec:
         self._stamps = self._read_stamps()  # Before anything is hashed or loaded.
 
     def _read_stamps(self) -> dict[str, tuple[int, ...]]:
-        saved = self._saved
-        places = (saved and saved.checkpoint, saved and saved.adapter, self._borrowed)
-        return {
-            f"{place.public_name}/{file}": stamp
-            for place in places
-            if place
-            for file, stamp in place.stamps(saved.gguf if saved else None).items()
-        }
+        saved, gguf = self._saved, self._saved.gguf if self._saved else None
+        places = [place for place in (saved and saved.checkpoint, saved and saved.adapter, self._borrowed) if place]
+        return {f"{place.public_name}/{file}": stamp for place in places for file, stamp in place.stamps(gguf).items()}
 
     def require_unchanged(self) -> None:
         """Weights are read long after they are hashed, and a result must not get the key of other weights."""

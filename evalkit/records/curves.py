@@ -44,12 +44,8 @@ def excesses(record: CurveRecord) -> dict[int, Excess]:
     is_unpatched = record.settings.extension.is_unpatched
     found = {}
     for row, point in enumerate(record.points):
-        baselines = [
-            other
-            for other in range(len(record.points), len(rows))
-            if rows[other].ctx < point.ctx or (rows[other].ctx == point.ctx and not is_unpatched)
-        ]
-        if baselines:
+        longest = point.ctx - 1 if is_unpatched else point.ctx
+        if baselines := [other for other in range(len(record.points), len(rows)) if rows[other].ctx <= longest]:
             best = min(baselines, key=lambda other: resampled.values[other])
             nats = resampled.difference(row, best)
             needed = None if nats.margin is None else resampled.times_for(row, best, abs(nats.value - TOLERANCE))

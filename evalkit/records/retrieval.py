@@ -29,13 +29,9 @@ class Found(NamedTuple):
 def found_at(record: NeedleRecord, ctx: int) -> Found:
     """A trial that the model also gets right without the needle shows nothing about retrieval, and is left out."""
     control = next(cell for cell in record.controls if cell.ctx == ctx)
-    outcomes = [
-        trial.outcome
-        for cell in record.cells
-        if cell.ctx == ctx
-        for trial, without_needle in zip(cell.trials, control.trials, strict=True)
-        if without_needle.outcome != "right"
-    ]
+    cells = [cell for cell in record.cells if cell.ctx == ctx]
+    pairs = (pair for cell in cells for pair in zip(cell.trials, control.trials, strict=True))
+    outcomes = [trial.outcome for trial, without_needle in pairs if without_needle.outcome != "right"]
     return Found(outcomes.count("right"), len(outcomes))
 
 

@@ -126,9 +126,8 @@ class Extension(Part):
 
     def _with_settings(self, name: str, **more: str | None) -> str:
         settings = self.model_dump(exclude={"method", "code", "settings", "label"}) | (self.settings or {}) | more
-        items = [
-            f"{key}={value:{'.12g' * isinstance(value, float)}}" for key, value in settings.items() if value is not None
-        ]
+        given = {key: value for key, value in settings.items() if value is not None}
+        items = [f"{key}={value:{'.12g' * isinstance(value, float)}}" for key, value in given.items()]
         return f"{name}:{','.join(items)}" if items else name
 
 

@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,6 +24,7 @@ from evalkit.records.schema import FORMAT, SCORING_VERSION, BaseRecord, ModelFac
 log = logging.getLogger(__name__)
 LOCAL = ".local"
 UNFINISHED = ".part"
+_PARSER: TypeAdapter[Record] = TypeAdapter(Record, config={"defer_build": True})
 
 
 @contextmanager
@@ -52,18 +52,13 @@ def slug(name: str, otherwise: str = "model") -> str:
     return re.sub(r"[^a-z0-9._]+", "-", name.lower()).strip("-.")[:60] or otherwise
 
 
-@cache
-def _parser() -> TypeAdapter[Record]:
-    return TypeAdapter(Record)
-
-
 def read_record(path: Path) -> Record:
     try:
         content = json.loads(path.read_bytes())
         version = content["format"]
         if version <= FORMAT:
             # A file name that is not UTF-8 leaves half surrogates, which no table can hold.
-            return migrated(_parser().validate_json(json.dumps(content, ensure_ascii=False).encode(errors="replace")))
+            return migrated(_PARSER.validate_json(json.dumps(content, ensure_ascii=False).encode(errors="replace")))
     except OSError as error:
         raise EvalkitError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
