@@ -77,7 +77,7 @@ def _encoding(name: str) -> str:
     return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
 
-def _yes_or_no(value: bool | Literal["auto", "yes", "no"]) -> Any:
+def yes_or_no(value: bool | Literal["auto", "yes", "no"]) -> Any:
     return ("yes" if value else "no") if isinstance(value, bool) else value
 
 
@@ -95,7 +95,7 @@ Length = Annotated[int, BeforeValidator(parse_length)]
 Contexts = Annotated[tuple[int, ...], BeforeValidator(_contexts)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 NameOrPath = Annotated[str, BeforeValidator(_text)]
-Switch = Annotated[Literal["auto", "yes", "no"], BeforeValidator(_yes_or_no)]
+Switch = Annotated[Literal["auto", "yes", "no"], BeforeValidator(yes_or_no)]
 Repeated = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 # In Python, a method or a task may also be the object itself. `plugins.py` checks that it is of the right class.
 Methods = Annotated[tuple[str | InstanceOf[BaseModel], ...], BeforeValidator(_listed), Field(min_length=1)]

@@ -52,9 +52,8 @@ def marks(*records: BaseRecord) -> list[str]:
 
 
 def count(number: float) -> str:
-    return (
-        f"{number / 1e9:.1f}B" if number >= 1e9 else f"{number / 1e6:.0f}M" if number >= 1e7 else f"{number / 1e6:.2g}M"
-    )
+    millions = f"{number / 1e6:.0f}M" if number >= 1e7 else f"{number / 1e6:.2g}M"
+    return f"{number / 1e9:.1f}B" if number >= 1e9 else millions
 
 
 def _listed(value: Any) -> str:

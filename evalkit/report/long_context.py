@@ -29,14 +29,8 @@ _FORMATS = {
 
 def _method(record: CurveRecord | NeedleRecord) -> tuple[Any, ...]:
     extension, alone = record.settings.extension, record.variant > 1 and record.key
-    return (
-        describe.identity(record.model),
-        record.settings.dtype,
-        extension.method,
-        extension.code,
-        extension.label,
-        alone,
-    )
+    method = extension.method, extension.code, extension.label
+    return describe.identity(record.model), record.settings.dtype, method, alone
 
 
 def effective_length(record: NeedleRecord) -> int | str:
@@ -45,10 +39,8 @@ def effective_length(record: NeedleRecord) -> int | str:
 
 
 def long_context(needles: list[NeedleRecord], curves: list[CurveRecord], names: Names) -> Table | None:
-    widest = {
-        _method(curve): curve
-        for curve in sorted(curves, key=lambda curve: (not why_outdated(curve), curve.settings.ctx[-1]))
-    }
+    widest_last = sorted(curves, key=lambda curve: (not why_outdated(curve), curve.settings.ctx[-1]))
+    widest = {_method(curve): curve for curve in widest_last}
     pairs: list[tuple[NeedleRecord | None, CurveRecord | None]]
     pairs = [(needle, widest.get(_method(needle))) for needle in needles]
     used = {id(curve) for _, curve in pairs}

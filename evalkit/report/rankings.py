@@ -55,14 +55,9 @@ def _length(record: ScoreRecord) -> float:
 
 
 def _set_up(record: Any) -> tuple[Any, ...]:
-    return (
-        describe.identity(record.model),
-        record.settings.dtype,
-        record.settings.bos,
-        record.settings.chat,
-        record.settings.extension,
-        record.variant > 1 and record.key,  # A repeated result of users' own code cannot be matched across contexts.
-    )
+    settings = record.settings
+    alone = record.variant > 1 and record.key  # A repeated result of users' own code cannot be matched across contexts.
+    return describe.identity(record.model), settings.dtype, settings.bos, settings.chat, settings.extension, alone
 
 
 def rankings(records: list[ScoreRecord], names: Names) -> list[Table]:
@@ -86,22 +81,17 @@ def rankings(records: list[ScoreRecord], names: Names) -> list[Table]:
         table.title += f" (text {family.sha256[:8]})" if titles[table.title] > 1 else ""
     if tables:
         family, length, stride = order[0]
-        longer = [
-            key
-            for key in order
-            if key[0] == family and key[1] > length and (key[1] == math.inf or key[2] * length == stride * key[1])
-        ]
-        _add_longer(tables[0], [groups[key] for key in sorted(longer, key=lambda key: key[1])])
+        longer = [key for key in order if key[0] == family and key[1] > length]
+        alike = [key for key in longer if key[1] == math.inf or key[2] * length == stride * key[1]]
+        _add_longer(tables[0], [groups[key] for key in sorted(alike, key=lambda key: key[1])])
     return tables
 
 
 def title_of(record: ScoreRecord) -> str:
     settings = record.settings
-    windows = (
-        f"whole documents in pieces of {settings.stride}"
-        if settings.window is None
-        else f"context {settings.ctx}, stride {settings.stride}"
-    )
+    windows = f"context {settings.ctx}, stride {settings.stride}"
+    if settings.window is None:
+        windows = f"whole documents in pieces of {settings.stride}"
     old = f" (scoring version {record.scoring_version})" if why_outdated(record) else ""
     return f"{record.text_label}: {settings.protocol}, {windows}{old}"
 

@@ -46,13 +46,8 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(
-        md=markdown_text,
-        one_line=one_line,
-        command=describe.command,
-        caveat=describe.caveat,
-        how_it_ran=describe.how_it_ran,
-    )
+    environment.filters.update(md=markdown_text, one_line=one_line)
+    environment.filters.update(command=describe.command, caveat=describe.caveat, how_it_ran=describe.how_it_ran)
     environment.globals.update(generated=_GENERATED, ranking_note=rankings.NOTE, plots=pictures.FOLDER)
     return environment
 
@@ -70,9 +65,7 @@ class Site:
     failed: Sequence[dict[str, str]] = ()  # The entries that failed in this run and are not optional.
 
     def __post_init__(self) -> None:
-        scores, curves, needles = (
-            self._of_kind(kind) for kind in (schema.ScoreRecord, schema.CurveRecord, schema.NeedleRecord)
-        )
+        scores, curves, needles = map(self._of_kind, (schema.ScoreRecord, schema.CurveRecord, schema.NeedleRecord))
         self._names = describe.display_names([*scores, *curves, *needles])
         self.rankings = rankings.rankings(scores, self._names)
         rows = [row | {"Reason": PUBLIC_REASON} for row in self.not_run]

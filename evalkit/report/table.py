@@ -31,9 +31,8 @@ def one_line(text: str) -> str:
 
 def markdown_text(text: str) -> str:
     """Escape with HTML entities, because not every renderer honours a backslash inside a table."""
-    return re.sub(
-        r"[\\`*\[\]<>|&$~#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", lambda mark: f"&#{ord(mark[0])};", one_line(text)
-    )
+    marks = r"[\\`*\[\]<>|&$~#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)"
+    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", one_line(text))
 
 
 @dataclass

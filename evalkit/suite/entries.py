@@ -14,7 +14,7 @@ from evalkit.errors import EvalkitError, first_line
 from evalkit.models.location import hash_file
 from evalkit.models.names import hub_id
 from evalkit.models.saved import ADAPTER_CONFIG, base_named_in
-from evalkit.options import REPEATED, CurveOptions, MeasureOptions, NeedleOptions, ScoreOptions, flag_of
+from evalkit.options import REPEATED, CurveOptions, MeasureOptions, NeedleOptions, ScoreOptions, flag_of, yes_or_no
 from evalkit.records.schema import FIRST_VERSION, digest
 from evalkit.usercode import names_function
 
@@ -51,7 +51,7 @@ class Entry:
             if isinstance(value, bool) and name not in ("bos", "chat"):
                 words += [flag] if value else ["--no-progress"] if name == "progress" else []
             else:
-                items = list(map(_as_word, _as_list(value)))
+                items = [str(yes_or_no(item)) for item in _as_list(value)]
                 words += [f"{flag}={item}" for item in (items if name in REPEATED else [",".join(items)])]
         return words
 
@@ -71,10 +71,6 @@ class Entry:
             for inside in ("", "/**/*"):
                 matches = map(Path, glob.glob(pattern + inside, recursive=True))
                 yield from sorted((match for match in matches if match.is_file()), key=natural_order)
-
-
-def _as_word(value: Any) -> str:
-    return {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -90,9 +90,8 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
     with saving_to(final):
         model.save_pretrained(final)
         tokenizer.inner.save_pretrained(final)
-    for_the_row = ScoreOptions.parse(
-        scoring | {"name": run_name} | options.model_dump(include={"out", "trust_remote_code", "progress"})
-    )
+    carried_over = options.model_dump(include={"out", "trust_remote_code", "progress"})
+    for_the_row = ScoreOptions.parse(scoring | {"name": run_name} | carried_over)
     return Trained(final, Score(str(final.resolve()), None, for_the_row, validation).run()[0], history)
 
 

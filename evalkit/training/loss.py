@@ -51,8 +51,5 @@ def takes_tiled_loss(model: Any, ids: Tensor) -> bool:
     if fast_paths.transform != LogitTransform() or head.bias is not None or model.base_model is model:
         return False
     own, hidden = model.eval()(ids, labels=ids, use_cache=False), model.base_model(input_ids=ids, use_cache=False)[0]
-    return (
-        hidden.shape[-1] == head.in_features
-        and torch.allclose(head(hidden), own.logits)
-        and torch.allclose(tiled_loss(model, ids), own.loss, rtol=1e-6)
-    )
+    has_plain_logits = hidden.shape[-1] == head.in_features and torch.allclose(head(hidden), own.logits)
+    return has_plain_logits and torch.allclose(tiled_loss(model, ids), own.loss, rtol=1e-6)

@@ -40,12 +40,11 @@ def concepts(model: Any, **options: Unpack[ConceptKeywords]) -> ConceptRecord:
     """`model` is the folder of a trained concept model, `file.py:factory`, or a live module."""
     asked = ConceptOptions.parse(options)
     corpus, source = open_corpus(asked), None
-    if not (isinstance(model, str | Path) and names_function(str(model))):
+    if isinstance(model, str | Path) and names_function(str(model)):
+        source, model = without_folders(str(model)), call_factory(str(model), asked.model_arg)[0]
+    else:
         asked.refuse(["model_arg"], "without a factory")
-    if isinstance(model, str | Path):
-        if names_function(str(model)):
-            source, model = without_folders(str(model)), call_factory(str(model), asked.model_arg)[0]
-        else:
+        if isinstance(model, str | Path):
             model = ConceptModel.load(Path(model).expanduser().resolve())
             source = model.source
     own = model.settings if isinstance(model, ConceptModel) else None
