@@ -13,6 +13,7 @@ from benchmarks.common import FIVE_MODELS, run_parts, show
 from benchmarks.needles import needles
 from benchmarks.peers import llama_perplexity, lm_eval
 from benchmarks.processes import run_evalkit, run_measured
+from evalkit.backends.local.memory.plan import Plan
 from evalkit.corpus import wikitext
 from evalkit.models.checkpoint import load_tokenizer
 from evalkit.models.location import locate
@@ -53,7 +54,7 @@ def beside_the_guide(
     rows = []
     for dtype, records in ours.items():
         speed, record = median(map(rate, records)), records[0]
-        ceiling = product_rate(given.device, torch.float32 if dtype == "f32" else torch.bfloat16)
+        ceiling = product_rate(given.device, Plan(dtype, torch.device(given.device)).kernel_dtype)
         share = needed_flops(model, record) * speed / record["metrics"]["tokens_scored"] / ceiling
         rows.append(
             {

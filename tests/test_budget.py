@@ -12,6 +12,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -22,6 +23,7 @@ from benchmarks.shapes import SHAPES
 from evalkit import EvalkitError, host
 from evalkit.backends.local import engine
 from evalkit.backends.local.devices import CUDA_OVERHEAD
+from evalkit.backends.local.linear import Keep, Linear, Weight
 from evalkit.backends.local.memory.estimate import Footprint
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.planner import fitting_plans
@@ -267,3 +269,39 @@ def test_a_scored_model_is_not_kept_alive():
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.fixture
+def bf16_products(monkeypatch):
+    """Says whether the processor has instructions for them, whatever this one has."""
+    return lambda has: monkeypatch.setattr("evalkit.backends.local.memory.plan.has_bf16_products", lambda _: has)
+
+
+@pytest.mark.parametrize("keep", Keep)
+def test_without_bf16_instructions_f32_kernels_give_the_bf16_product(keep, bf16_products):
+    bf16_products(False)
+    x, weight, bias = torch.randn(3, 50, 64), torch.randn(80, 64), 100 * torch.randn(80)
+    matrix = Weight(weight.detach, Plan("bf16"), torch.device("cpu"), keep, pack=True)
+    expected = (x.bfloat16().double() @ weight.bfloat16().double().T).bfloat16().float() + bias
+    # A sum that falls just between two BF16 values may be rounded either way.
+    assert (Linear(matrix, (80, 64), bias, torch.float32)(x) == expected).float().mean() > 0.995
+    assert matrix.get().dtype == torch.float32
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "gpt_oss"])
+def test_without_bf16_instructions_both_kinds_of_bf16_keep_their_losses(model_type, bf16_products):
+    model = tiny_model(model_type)
+    for dtype in ("bf16", "bf16-native"):
+        bf16_products(True)
+        expected = token_losses(model, dtype=dtype)
+        bf16_products(False)
+        assert_close_in_bf16(got := token_losses(model, dtype=dtype), expected)
+        assert np.abs(got - token_losses(model)).mean() > 1e-3
+
+
+def test_without_bf16_instructions_a_budget_still_keeps_weights_in_16_bits(config_only, bf16_products):
+    bf16_products(False)
+    folder, options = config_only("mistral-7b"), {"device": "cpu", "ctx": 512}
+    roomy, tight = (evalkit.plan(folder, memory=size, **options) for size in ("64GiB", "24GiB"))
+    assert (roomy.step, tight.widen_on_use, tight.streamed_layers) == ("full speed", True, 0)
+    assert roomy.predicted_peak_bytes > 4 * roomy.parameters * 0.95 > 1.5 * tight.predicted_peak_bytes

@@ -143,7 +143,7 @@ def _effective_length(record: NeedleRecord) -> list[str]:
     settings, verdict, baseline = record.settings, retrieval_verdict(record), baseline_of(record)
     prompts = settings.trials * len(settings.depths)
     needless = sum(prompts - found_at(record, ctx).prompts for ctx in settings.ctx)
-    note = f"{counted(needless, 'prompt')} do not count: the model answers them without the needle too."
+    note = f"{counted(needless, 'prompt')} {'does' if needless == 1 else 'do'} not count: the control is right too."
     notes = [note] if needless else []
     if verdict is None:
         cause = f"is under {LOWEST_BASELINE:.0%}" if baseline.prompts else "does not need the needle"

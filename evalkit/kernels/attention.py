@@ -6,8 +6,9 @@ Queries are [batch, heads, queries, width]; keys and values may have fewer heads
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import product
+from timeit import timeit
 from typing import NamedTuple
 
 import torch
@@ -95,7 +96,23 @@ def _by_head_is_faster(query: Tensor, key: Tensor, visible: CausalWindow) -> boo
     rows = query.shape[2] * query.shape[1] // key.shape[1]
     keys = min(visible.offset + query.shape[2], visible.window or math.inf)
     large = rows >= 64 and rows * keys >= _ONEDNN_FROM_SCORES
-    return large and visible.allowed is None and operators.onednn_beats_blas(query.device, query.dtype)
+    has_both = query.dtype == torch.float32 and operators.has_onednn(query.device, query.dtype)
+    return large and visible.allowed is None and has_both and _by_head_wins_trial()
+
+
+@cache
+def _by_head_wins_trial() -> bool:
+    """torch's fused attention multiplies with MKL, which on some processors has half the speed of oneDNN.
+
+    On others it is as fast, and then the fused form wins. Their names and features do not tell the two kinds apart.
+    """
+    query = torch.ones(1, 2, 2048, 64, dtype=torch.float32, device="cpu")
+    arguments = query, query, query, 1 / 64, CausalWindow()
+    routes = partial(_attend_explicitly, *arguments, cap=None, by_head=True), partial(_attend_fused, *arguments)
+    if not operators.has_fused_attention(query.device, query.dtype, 64):
+        return True
+    by_head, fused = zip(*([timeit(route, number=1) for route in routes] for _ in range(3)), strict=True)
+    return min(by_head) < min(fused)
 
 
 def _empty_result(query: Tensor, value: Tensor) -> Attended:

@@ -44,11 +44,13 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @cache
-def onednn_beats_blas(device: torch.device, dtype: torch.dtype) -> bool:
-    """torch's fused attention multiplies with MKL, which leaves AVX-512 unused on AMD processors."""
-    is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
-    amd_with_avx512 = is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return dtype == torch.float32 and amd_with_avx512 and has_onednn(device, dtype)
+def has_bf16_products(device: torch.device) -> bool:
+    """Whether it has instructions for them. A processor without is 3 to 6 times slower in BF16 than in F32."""
+    if device.type != "cpu":
+        return True
+    # oneDNN also claims BF16 on plain AVX-512, where it converts each value as it goes.
+    has_instructions = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    return has_instructions and has_onednn(device, torch.bfloat16)
 
 
 def kernel_cache_bytes(device: torch.device) -> int:

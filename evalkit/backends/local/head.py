@@ -151,15 +151,16 @@ class TiledHead(Head):
         self.vocabulary = len(fetch())
         self.tile_shape = plan.head_rows, plan.head_columns
         self._plan, self._transform = plan, transform
-        self._bias = None if bias is None else bias.to(plan.device, plan.stream_dtype, copy=True)
+        bias_dtype = torch.promote_types(plan.stream_dtype, plan.kernel_dtype)
+        self._bias = None if bias is None else bias.to(plan.device, plan.stream_dtype, copy=True).to(bias_dtype)
         columns = _slices(self.vocabulary, plan.head_columns)
         self._mean: Tensor | None = None
         if plan.dtype == "bf16":
             sums = (fetch()[part].to(plan.device).sum(0, dtype=torch.float32) for part in columns)
             self._mean = torch.stack(list(sums)).sum(0) / self.vocabulary
         keep = Keep.NOTHING if plan.streamed_head else Keep.STORED if plan.widen_on_use else Keep.READY
-        settings = plan.product_dtype, plan.device, keep, True, plan.copies_weights
-        self._tiles = [(part, Weight(partial(self._rows, fetch, part), *settings)) for part in columns]
+        weights = (Weight(partial(self._rows, fetch, part), plan, plan.device, keep, pack=True) for part in columns)
+        self._tiles = list(zip(columns, weights, strict=True))
 
     def _rows(self, fetch: Fetch, part: slice) -> Tensor:
         rows = fetch()[part].to(self._plan.device)
@@ -168,15 +169,15 @@ class TiledHead(Head):
     def tiles(self, hidden: Tensor) -> Iterator[Tile]:
         # Softmax ignores the offset that centring took away, but a tanh cap does not, so there it is put back.
         offset = (hidden @ self._mean)[:, None] if self._mean is not None and self._transform.cap else None
-        hidden = hidden.to(self._plan.product_dtype)
+        hidden = hidden.to(self._plan.product_dtype).to(self._plan.kernel_dtype)
         for columns, weight in self._tiles:
             bias = None if self._bias is None else self._bias[columns]
             with held([weight]):
                 for rows in _slices(len(hidden), self._plan.head_rows):
                     if self._mean is None:
-                        logits = operators.linear(hidden[rows], weight.get(), bias)
+                        logits = operators.linear(hidden[rows], weight.get(), bias).to(self._plan.stream_dtype)
                     else:
-                        logits = operators.linear(hidden[rows], weight.get()).float()
+                        logits = operators.linear(hidden[rows], weight.get()).to(self._plan.product_dtype).float()
                         logits = logits if bias is None else logits.add_(bias)
                         logits = logits if offset is None else logits.add_(offset[rows])
                     yield rows, columns, self._transform.apply_(logits).float()

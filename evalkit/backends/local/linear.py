@@ -8,6 +8,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor, nn
 
+from evalkit.backends.local.memory.plan import Plan
 from evalkit.errors import EvalkitError
 from evalkit.kernels import operators
 from evalkit.models.weights import Fetch
@@ -27,34 +28,41 @@ def weights_out_of_reach() -> Iterator[None]:
 
 class Keep(Enum):
     READY = auto()  # On the device, in the dtype that it is used in.
-    STORED = auto()  # On the device as the checkpoint has it; widened for each use.
+    STORED = auto()  # On the device in 16 bits; widened for each use.
     NOTHING = auto()  # Fetched for each use.
 
 
 class Weight:
     def __init__(
-        self, fetch: Fetch, dtype: torch.dtype, device: torch.device, keep: Keep, pack: bool = False, copy: bool = False
+        self, fetch: Fetch, plan: Plan, device: torch.device, keep: Keep, in_product: bool = True, pack: bool = False
     ) -> None:
-        """`pack` allows oneDNN's blocked layout. `copy` says that `fetch` gives a view of a file, not to be kept."""
-        self.dtype, self.device = dtype, device
+        """A weight that is not `in_product`, such as a table of positions, is in the dtype of the residual stream.
+
+        `pack` allows oneDNN's blocked layout, which only its own kernels take.
+        """
+        self.rounded_to = plan.product_dtype if in_product else plan.stream_dtype
+        self.dtype, self.device = plan.kernel_dtype if in_product else plan.stream_dtype, device
         self._fetch = fetch
         self._ready: Tensor | None = None
         self._holders = 0
         if keep is Keep.STORED:
-            self._fetch = fetch().to(device, copy=copy).detach
+            dtype = None if self.rounded_to == torch.float32 else self.rounded_to
+            self._fetch = fetch().to(device, dtype, copy=plan.copies_weights).detach
         elif keep is Keep.READY:
-            packs = pack and operators.has_onednn(device, dtype)
-            ready = fetch().to(device).to(dtype, copy=copy and device.type == "cpu" and not packs)
-            self._ready = operators.pack(ready) if packs else ready
-            self._holders = 1
+            packs = pack and operators.has_onednn(device, self.dtype)
+            ready = self._converted(copy=plan.copies_weights and device.type == "cpu" and not packs)
+            self._ready, self._holders = operators.pack(ready) if packs else ready, 1
+
+    def _converted(self, copy: bool = False) -> Tensor:
+        # Moved first and converted second: the narrow form crosses the bus, and the device does the work.
+        return self._fetch().to(self.device).to(self.rounded_to, copy=copy).to(self.dtype)
 
     def get(self) -> Tensor:
         if _is_installing.get():
             raise EvalkitError("A method that reads or changes the model's weights must have `needs_weights = True`.")
         if self._ready is not None:
             return self._ready
-        # Moved first and converted second: the narrow form crosses the bus, and the device does the work.
-        ready = self._fetch().to(self.device).to(self.dtype)
+        ready = self._converted()
         if self._holders:
             self._ready = ready
         return ready
@@ -99,10 +107,13 @@ class Linear(nn.Module):
         self, x: Tensor, activation: str | None = None, times: Tensor | None = None, narrow: bool = False
     ) -> Tensor:
         """`narrow` says that the result only feeds another product, so it need not be widened."""
-        x = x.to(self.matrix.dtype)
-        if narrow or activation or times is not None or x.dtype == self.stream_dtype:
-            result = operators.linear(x, self.matrix.get(), self.bias, activation, times)
-            return result if narrow else result.to(self.stream_dtype)
-        # Some biases are far larger than the product, whose digits a sum in 16 bits would lose.
-        result = operators.linear(x, self.matrix.get()).to(self.stream_dtype)
-        return result if self.bias is None else result.add_(self.bias)
+        matrix = self.matrix
+        x = x.to(matrix.rounded_to).to(matrix.dtype)
+        # Some biases are far larger than the product, whose digits a sum in 16 bits would lose. So where nothing
+        # else is folded into the product, the bias is added afterwards, in the stream's dtype.
+        folds = narrow or activation or times is not None or matrix.rounded_to == self.stream_dtype
+        result = operators.linear(x, matrix.get(), self.bias if folds else None, activation, times)
+        if narrow:
+            return result
+        result = result.to(matrix.rounded_to).to(self.stream_dtype)
+        return result if folds or self.bias is None else result.add_(self.bias)

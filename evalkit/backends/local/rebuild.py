@@ -157,9 +157,9 @@ class Rebuilder:
         fetch: Fetch = (lambda: stored().t()) if transposed else stored
         rows, columns = module.weight.shape[::-1] if transposed else module.weight.shape
         large = rows * columns >= LARGE
-        dtype = plan.product_dtype if large else plan.stream_dtype
-        matrix = Weight(fetch, dtype, device, keep if large else Keep.READY, keep is Keep.READY, plan.copies_weights)
-        bias = None if module.bias is None else self._small(prefix + "bias", device, plan.stream_dtype)
+        matrix = Weight(fetch, plan, device, keep if large else Keep.READY, large, pack=keep is Keep.READY)
+        bias_dtype = torch.promote_types(plan.stream_dtype, matrix.dtype)
+        bias = None if module.bias is None else self._small(prefix + "bias", device, plan.stream_dtype).to(bias_dtype)
         return Linear(matrix, (rows, columns), bias, plan.stream_dtype)
 
     def _small(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -169,7 +169,9 @@ class Rebuilder:
     def _fill(self, rebuilt: Any, module: Any, prefix: str, device: torch.device, keep: Keep) -> None:
         plan = self._plan
         experts = hasattr(module, "num_experts") and any(p.ndim == 3 for p in module.parameters(recurse=False))
-        dtype = plan.product_dtype if experts else plan.stream_dtype
+        # Experts multiply by their weights themselves. Under the plain cast they must do so in BF16, however slowly.
+        experts &= plan.dtype != "bf16-native"
+        dtype = plan.kernel_dtype if experts else plan.stream_dtype
         internals.replace_parameters(rebuilt, parameters := _LazyParameters())
         for name, parameter in internals.own_parameters(module).items():
             if parameter is None:
@@ -182,8 +184,8 @@ class Rebuilder:
                 if self._read_rows and is_table(module) and name == "weight":
                     rebuilt.__class__, rebuilt.fetch = _reading_rows(rebuilt.__class__), fetch
                 else:
-                    kept = Keep.STORED if keep is Keep.READY and dtype != plan.product_dtype else keep
-                    parameters.weights[name] = Weight(fetch, dtype, device, kept, copy=plan.copies_weights)
+                    kept = Keep.STORED if keep is Keep.READY and dtype != plan.kernel_dtype else keep
+                    parameters.weights[name] = Weight(fetch, plan, device, kept, in_product=experts)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             # RoPE needs its frequencies in F32. Only the plain cast leaves them as they are.
             buffer_dtype = buffer.dtype if plan.dtype == "bf16-native" else torch.float32

@@ -142,7 +142,8 @@ class Footprint:
 
     def _resident(self, plan: Plan, device: torch.device) -> int:
         shape, storage = self.shape, self.storage
-        dtype = storage.dtype if plan.widen_on_use else plan.product_dtype
+        narrow = storage.dtype if plan.dtype == "f32" else plan.product_dtype
+        dtype = narrow if plan.widen_on_use else plan.kernel_dtype
         # Weights that are on the device anyway are used in place, unless they are converted or packed.
         in_memory = storage.loaded_on == device or (device.type == "cpu" and not storage.on_disk)
         in_place = in_memory and dtype == storage.dtype and (plan.widen_on_use or device.type != "cpu")
@@ -173,9 +174,9 @@ class Footprint:
         feed = (3 * shape.feedforward * rows // 2 + 2 * shape.width * tokens) * each
         fetched = 0
         if plan.widen_on_use or plan.streamed_layers:
-            fetched = shape.largest_block * plan.product_dtype.itemsize
+            fetched = shape.largest_block * plan.kernel_dtype.itemsize
         # A weight on its way in exists twice for a moment: as stored, and converted.
-        arriving = shape.largest_block // 2 * (self.storage.dtype.itemsize + plan.product_dtype.itemsize)
+        arriving = shape.largest_block // 2 * (self.storage.dtype.itemsize + plan.kernel_dtype.itemsize)
         return stream + max(attention + fetched // 2, feed + fetched, arriving)
 
     def _in_head(self, plan: Plan) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from evalkit.kernels.operators import has_bf16_products
 from evalkit.options import Dtype
 
 
@@ -16,7 +17,7 @@ class Plan:
     head_rows: int = 1024
     head_columns: int = 1024
     slice_tokens: int = 4096  # Feed-forward blocks take this many tokens at a time.
-    widen_on_use: bool = False  # Weights stay in the checkpoint's 16 bits, and F32 copies are short-lived.
+    widen_on_use: bool = False  # Weights stay in 16 bits, and F32 copies are short-lived.
     streamed_layers: int = 0  # The last layers, which are read from host memory or disk for each batch.
     streamed_head: bool = False
     # Weights come as views of a mapped file. The system maps whole megabytes round each view and counts them all as
@@ -26,8 +27,13 @@ class Plan:
 
     @property
     def product_dtype(self) -> torch.dtype:
-        """Of the large matrix products."""
+        """What the factors of the large matrix products are rounded to."""
         return torch.float32 if self.dtype == "f32" else torch.bfloat16
+
+    @property
+    def kernel_dtype(self) -> torch.dtype:
+        """What they are multiplied in. BF16 kernels sum in F32, so F32 kernels give the same on the rounded factors."""
+        return self.product_dtype if has_bf16_products(self.device) else torch.float32
 
     @property
     def stream_dtype(self) -> torch.dtype:

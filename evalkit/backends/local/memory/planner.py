@@ -51,7 +51,7 @@ def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]
     yield (plan := replace(plan, head_rows=1024, step="smaller head tiles"))
     while plan.slice_tokens > 512:
         yield (plan := replace(plan, slice_tokens=plan.slice_tokens // 2, step="feed-forward layers in slices"))
-    if dtype == "f32" and footprint.storage.dtype.itemsize == 2:
+    if plan.kernel_dtype == torch.float32 and (dtype != "f32" or footprint.storage.dtype.itemsize == 2):
         plan = replace(plan, widen_on_use=True, step="16-bit weights, widened a layer at a time")
         yield replace(plan, slice_tokens=2048)
         yield plan
