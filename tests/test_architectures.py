@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 from types import MethodType
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from evalkit import EvalkitError
 from evalkit.backends.local.body import CacheSupport
 from evalkit.backends.local.head import LogitTransform
 from evalkit.backends.local.verify import Verifier
+from evalkit.kernels import interface
 from evalkit.methods import NoMethod
 from evalkit.models.live import LiveModel
 from tests.conftest import ROOT
@@ -61,6 +63,15 @@ def test_common_architectures_get_every_fast_path(model_type):
         and fast_paths.pads
     )
     assert fast_paths.reads_rows and fast_paths.cache is CacheSupport.REWINDS
+
+
+def test_only_the_last_layer_skips_the_positions_that_are_not_scored():
+    """Their number reaches attention as a keyword. If transformers stopped passing it on, only speed would show it."""
+    model, texts = tiny_model(), [" ".join(TEXTS) * 2]  # Enough windows for a batch without the first.
+    with patch.object(interface, "attend_for_output", side_effect=interface.attend_for_output) as attend:
+        assert token_losses(model, data=texts, stride=8) == each_token_of(model, texts=texts, stride=8)
+    queries = [call.args[0].shape[2] for call in attend.call_args_list if call.args[1].shape[2] > 40]
+    assert min(queries[::2]) > 40 and min(queries[1::2]) <= 9
 
 
 def test_a_cap_is_found_even_where_the_logits_are_too_small_to_show_it():

@@ -299,6 +299,14 @@ def test_without_bf16_instructions_both_kinds_of_bf16_keep_their_losses(model_ty
         assert np.abs(got - token_losses(model)).mean() > 1e-3
 
 
+def test_without_bf16_instructions_the_plain_cast_still_rounds_its_logits(bf16_products):
+    """A large bias that all logits share changes nothing in F32, and takes their digits in BF16."""
+    model = tiny_model("phi")
+    model.lm_head.bias.data.fill_(512)
+    bf16_products(False)
+    assert np.abs(token_losses(model, dtype="bf16-native") - token_losses(model)).mean() > 0.3
+
+
 def test_without_bf16_instructions_a_budget_still_keeps_weights_in_16_bits(config_only, bf16_products):
     bf16_products(False)
     folder, options = config_only("mistral-7b"), {"device": "cpu", "ctx": 512}

@@ -157,11 +157,11 @@ def test_settings_that_may_be_secret_are_not_published_and_still_tell_rows_apart
         path: str
         mode: Literal["slow", "fast"] = "fast"
 
-    records = evalkit.score(checkpoint, data=TEXTS, extend=[Private(path="/home/a"), Private(path="/home/b")])
+    records = evalkit.score(checkpoint, data=TEXTS, extend=[Private(path="secret/a"), Private(path="secret/b")])
     assert records[0].settings.extension.settings == {"path": "...", "mode": "fast"} and len(evalkit.load()) == 2
     assert "private settings" in caveat(records[0]) and "Python object" in caveat(records[0])
     assert len(set(evalkit.table(records)["method"])) == 2
-    assert not any("/home" in path.read_text() for path in Path("results").glob("*.json"))
+    assert not any("secret" in path.read_text() for path in Path("results").glob("*.json"))
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,11 @@ from evalkit.usercode import PACKAGES_IN_A_FORWARD
 _LIBRARIES = "torch", "transformers"
 _REGISTRIES = modeling_utils.ALL_ATTENTION_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
 _ROPE_TYPES = "linear", "dynamic", "yarn", "longrope", "llama3"
-_have_patched: set[str | None] = set()  # The hashes of the methods that did, earlier in this process.
+_have_patched: set[str | None] = set()  # The code hashes of the methods that have patched any, in this process.
 
 
 class SharedCode(AbstractContextManager["SharedCode"]):
-    """A snapshot of them before a run. If a user's method patches any, leaving the context puts them back."""
+    """A snapshot of those functions before a run. Leaving the context undoes a user's method's patches to them."""
 
     def __init__(self, model: nn.Module, method: Method) -> None:
         self._method = method
@@ -52,7 +52,7 @@ class SharedCode(AbstractContextManager["SharedCode"]):
             now[place][1](self._saved.get(place, [None])[0])
 
     def is_patched(self, allowed: bool) -> bool:
-        """Call it once the method is installed."""
+        """Whether the method, just installed, has patched any. Refuses if it may not, or did only in an earlier run."""
         described, changes = self._method.describe(), self.changes()
         if changes and not allowed:
             raise EvalkitError(

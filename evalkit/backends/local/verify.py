@@ -137,7 +137,7 @@ class Verifier:
         return plain, barred
 
     def _take_first_reference(self, plain: FastPaths, may_stub_head: bool = True) -> FastPaths:
-        """Of a model that has not been looked at before."""
+        """The same as `_take_reference`, for a new model. A user's model object is also compared with its copy."""
         model = self.loaded.structure
         stubs_head = may_stub_head and head_name(model) is not None
         # A model that multiplies by its table itself would get NaN from one that is read by rows.
