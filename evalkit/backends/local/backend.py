@@ -64,7 +64,7 @@ class LocalBackend(Backend):
         return Allowance(chosen, baseline=devices.used_bytes(chosen[0]))
 
     def check(self, workload: Workload) -> None:
-        from evalkit.backends.local.worker import require_budget
+        from evalkit.backends.local.memory.admission import require_budget
 
         require_budget(self, workload)
 

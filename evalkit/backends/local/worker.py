@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,46 +10,19 @@ from evalkit.backends.interface import Capability, Workload
 from evalkit.backends.local import devices, divergence
 from evalkit.backends.local.backend import LocalBackend
 from evalkit.backends.local.chunked_prefill import ChunkedScorer
-from evalkit.backends.local.engine import Allowance, Engine, expected_footprint, out_of_memory
+from evalkit.backends.local.engine import Allowance, Engine, out_of_memory
 from evalkit.backends.local.generator import Generator
+from evalkit.backends.local.memory.admission import allowance_for, least_memory
 from evalkit.backends.local.memory.meter import PeakMeter
-from evalkit.backends.local.memory.planner import fitting_plans, ladder
 from evalkit.backends.local.scorer import Scorer
 from evalkit.backends.local.shared_code import SharedCode
 from evalkit.backends.requests import Batch, ScoreRequest
-from evalkit.errors import BudgetError, EvalkitError
+from evalkit.errors import EvalkitError
 from evalkit.models.checkpoint import Checkpoint
 from evalkit.records.schema import Run
 from evalkit.units import format_size
 
 log = logging.getLogger(__name__)
-
-
-def require_budget(backend: LocalBackend, workload: Workload) -> None:
-    """Raise `BudgetError` if no plan will fit."""
-    allowance = _allowance(backend, workload)
-    footprint = expected_footprint(backend.spec.source, workload, allowance)
-    limit = devices.memory_limit(allowance.devices, workload.memory)
-    fits = partial(fitting_plans, dtype=workload.set_up.settings.dtype, devices=allowance.devices, limit=limit)
-    try:
-        fits(footprint)
-    except BudgetError:
-        if workload.set_up.method.needs_weights:  # It may turn out to need the model's own attention, so name that.
-            fits(replace(footprint, fast_paths=replace(footprint.fast_paths, attention=False)))
-        raise
-
-
-def _allowance(backend: LocalBackend, workload: Workload) -> Allowance:
-    """Only a budget for the CPU covers the measure's text and results. A comparison reserves the second model's too."""
-    reserved = workload.host_bytes if backend.allowance.devices[0].type == "cpu" else 0
-    reserved += _least_memory(*workload.second) + divergence.WORKING_BYTES if workload.second else 0
-    return replace(backend.allowance, reserved=reserved)
-
-
-def _least_memory(backend: Any, workload: Workload) -> int:
-    """What a model needs on its smallest plan, beyond what the process holds."""
-    footprint = expected_footprint(backend.spec.source, workload, Allowance(backend.allowance.devices))
-    return min(map(footprint.peak, ladder(footprint, workload.set_up.settings.dtype, backend.allowance.devices)))
 
 
 class Worker:
@@ -80,11 +52,11 @@ class Worker:
     def _start(self, stack: ExitStack) -> Any:
         """Load the model or the two, and choose what turns their hidden states into results."""
         workload = self._workload
-        engine = self._load(stack, self._backend, workload, _allowance(self._backend, workload))
+        engine = self._load(stack, self._backend, workload, allowance_for(self._backend, workload))
         if workload.second:
             other: Any = workload.second[0]
             # The second is planned on top of the first's peak, less the part that was reserved there for it.
-            held = engine.footprint.peak(engine.plan) - _least_memory(*workload.second)
+            held = engine.footprint.peak(engine.plan) - least_memory(*workload.second)
             second = self._load(stack, other, workload.second[1], Allowance(other.allowance.devices, baseline=held))
             return divergence.Comparer(engine, second)
         if Capability.GENERATE in workload.needs:
