@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from evalkit.backends.local.memory.estimate import Shape
+from evalkit.backends.local.memory.shape import Shape
 from evalkit.kernels import operators
 from evalkit.measures.protocols import sliding
 from evalkit.models.checkpoint import Checkpoint

@@ -40,6 +40,7 @@ SHAPES = {
         num_key_value_heads=8,
         tie_word_embeddings=True,
     ),
+    "llama-3.1-8b": _shape("llama", 4096, 14336, 32, 32, 128256, 131072, "bfloat16", num_key_value_heads=8),
     "mistral-7b": _shape(
         "mistral", 4096, 14336, 32, 32, 32000, 32768, "bfloat16", num_key_value_heads=8, sliding_window=4096
     ),
@@ -47,15 +48,36 @@ SHAPES = {
 _SHARD_BYTES = 2**30
 
 
-def write_checkpoint(shape: str, folder: Path, device: str = "cpu") -> Path:
-    """Written a shard at a time, so that it takes little memory. It has no tokenizer."""
-    config = AutoConfig.for_model(**SHAPES[shape])
+def _save_config(shape: str, folder: Path, **changes: object) -> tuple:
+    """Gives it, and the model's parameters without their values."""
+    config = AutoConfig.for_model(**SHAPES[shape] | changes)
     with init_empty_weights():
         model = AutoModelForCausalLM.from_config(config)
     model.tie_weights()
     config.save_pretrained(folder)
+    return config, list(model.named_parameters())
+
+
+def write_hollow_checkpoint(shape: str, folder: Path, **changes: object) -> Path:
+    """All its weights are 0, and take no room on a disk that allows holes in files. It has no tokenizer."""
+    config, parameters = _save_config(shape, folder, **changes)
+    header, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, parameter in parameters:
+        place = [end, end := end + parameter.numel() * config.dtype.itemsize]
+        dtype = "BF16" if config.dtype == torch.bfloat16 else "F16"
+        header[name] = {"dtype": dtype, "shape": list(parameter.shape), "data_offsets": place}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return folder
+
+
+def write_checkpoint(shape: str, folder: Path, device: str = "cpu") -> Path:
+    """Written a shard at a time, so that it takes little memory. It has no tokenizer."""
+    config, parameters = _save_config(shape, folder)
     random, shard, placed = torch.Generator(device).manual_seed(0), {}, {}
-    parameters = list(model.named_parameters())
     for index, (name, parameter) in enumerate(parameters, 1):
         values = 0.02 * torch.randn(parameter.shape, generator=random, device=device)
         shard[name] = (values + ("norm" in name and name.endswith("weight"))).to("cpu", config.dtype)

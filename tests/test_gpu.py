@@ -15,7 +15,11 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("sight", [CausalWindow(), CausalWindow(77), CausalWindow(0, 300), CausalWindow(77, 300)])
 def test_attention_equals_the_dense_form(dtype, sight):
-    assert operators.has_fused_attention(torch.device("cuda", 0), dtype, 64)
+    device = torch.device("cuda", 0)
+    if dtype == torch.bfloat16 and not operators.has_bf16_products(device):
+        pytest.skip("this card has no BF16")
+    assert attention.has_fused(device, dtype, 64)
+    assert attention.has_flash(device, dtype, 64) == (dtype != torch.float32 and operators.has_bf16_products(device))
     query, (key, value) = (
         torch.randn(2, 4, 1500, 64).to(dtype),
         torch.randn(2, 2, 2, 1500 + sight.offset, 64).to(dtype),

@@ -50,7 +50,7 @@ def test_attention_equals_the_dense_form(route, queries, offset, window, key_hea
 
 
 def test_the_private_attention_operator_works_here():
-    assert operators.has_fused_attention(torch.device("cpu"), torch.float32, 32)
+    assert attention.has_fused(torch.device("cpu"), torch.float32, 32)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -199,12 +199,12 @@ def test_what_prompts_share_is_computed_once(monkeypatch):
 
 
 def test_an_interrupted_grid_goes_on(checkpoint, monkeypatch):
-    options, run, calls = {"ctx": 200, "trials": 1, "max_new_tokens": 4}, Generator.run, []
+    options, run, calls = {"ctx": 200, "trials": 4, "max_new_tokens": 4}, Generator.run, []
     expected = evalkit.needle(checkpoint, out=None, **options)
 
     def interrupted(self, jobs):
-        calls.append(1)
-        if len(calls) == 4:
+        calls.append(len(jobs))
+        if len(calls) == 2:
             raise KeyboardInterrupt
         return run(self, jobs)
 
@@ -212,9 +212,8 @@ def test_an_interrupted_grid_goes_on(checkpoint, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         evalkit.needle(checkpoint, **options)
     resumed = evalkit.needle(checkpoint, **options)
-    assert len(calls) == 7 and [one.trials[0].answer for one in resumed.cells] == [
-        one.trials[0].answer for one in expected.cells
-    ]
+    answers = [[trial.answer for cell in record.cells for trial in cell.trials] for record in (resumed, expected)]
+    assert sum(calls) == 6 * 4 + calls[1] and answers[0] == answers[1]
 
 
 def test_the_command_prints_a_grid_for_each_method_and_saves_a_heat_map(cli, checkpoint):

@@ -23,7 +23,10 @@ def prepare(quiet: bool, debug: bool) -> None:
     logger.setLevel(logging.DEBUG if debug else logging.WARNING if quiet else logging.INFO)
     for library in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(library, "warning" if debug else "error")
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # It closes the gaps in a GPU's memory, but exists only on Linux, and fails on some machines under WSL2.
+    has_segments = sys.platform == "linux" and "microsoft" not in platform.release().lower()
+    if has_segments and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Up to 500 MB at their defaults.
         os.environ.setdefault(cache, "96")
     if not sys.stderr.isatty():

@@ -3,6 +3,7 @@
 Queries are [batch, heads, queries, width]; keys and values may have fewer heads.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from torch import Tensor
 
 from evalkit.kernels import operators
 
+log = logging.getLogger(__name__)
+
 LOG2_E = math.log2(math.e)
 # The score of a hidden key. With -inf, a padded query that sees no key would give NaN, which later layers spread.
 _HIDDEN = -1e30
@@ -25,6 +28,8 @@ _KEYS_AT_ONCE = 2048
 _FUSED_BLOCK = {"cpu": 128, "accelerator": 1024}
 # Below this many scores a head, a call for each head costs more than oneDNN gains.
 _ONEDNN_FROM_SCORES = 2**17
+# Why a fused kernel is not used, by the type of device and the dtype.
+without_fused_attention: dict[tuple[str, torch.dtype], str] = {}
 
 
 class Attended(NamedTuple):
@@ -56,30 +61,95 @@ class CausalWindow:
     def is_plain(self, queries: int) -> bool:
         return self.allowed is None and (self.window is None or self.window >= self.offset + queries)
 
+    def from_key(self, first: int) -> "CausalWindow":
+        """The same, for keys whose `first` earliest ones have been left out."""
+        allowed = self.allowed
+
+        def shifted(rows: slice, keys: slice) -> Tensor:
+            assert allowed
+            return allowed(rows, slice(keys.start + first, keys.stop + first))
+
+        return CausalWindow(self.offset - first, self.window, shifted if allowed else None)
+
+
+Route = Callable[[Tensor, Tensor, Tensor, float, CausalWindow], Attended | Tensor]
+
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, visible: CausalWindow, cap: float | None = None
 ) -> Attended:
     """Attention by the fastest route that this device has. `cap` soft-caps the scores."""
+    key, value, visible = _in_sight(query, key, value, visible)
     if _by_head_is_faster(query, key, visible):
         return _attend_explicitly(query, key, value, scale, visible, cap, by_head=True)
-    width = query.shape[-1]
-    if cap is None and value.shape[-1] == width and operators.has_fused_attention(query.device, query.dtype, width):
-        return _attend_fused(query, key, value, scale, visible)
+    width, value_width = query.shape[-1], value.shape[-1]
+    if cap is None and query.is_cuda and value_width < width:  # As in DeepSeek. The kernels want one width.
+        output, log_sum = attend(query, key, F.pad(value, (0, width - value_width)), scale, visible)
+        return Attended(output[..., :value_width], log_sum)
+    if cap is None and value_width == width:
+        if visible.allowed is None and has_flash(query.device, query.dtype, width):
+            return _attend_flash(query, key, value, scale, visible)
+        if not query.is_mps and has_fused(query.device, query.dtype, width):
+            return _attend_fused(query, key, value, scale, visible)
     return _attend_explicitly(query, key, value, scale, visible, cap, by_head=False)
 
 
 def attend_for_output(
     query: Tensor, key: Tensor, value: Tensor, scale: float, visible: CausalWindow, cap: float | None = None
 ) -> Tensor:
-    """`attend` without the log-sum-exp, which lets a GPU use its flash kernels."""
-    whole = visible.offset == 0 and query.shape[2] == key.shape[2] and visible.is_plain(query.shape[2])
-    if query.is_cuda and query.element_size() == 2 and whole and cap is None:
-        grouped = key.shape[1] != query.shape[1]
-        arguments = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, grouped)
-        if torch.backends.cuda.can_use_flash_attention(arguments):
-            return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
+    """`attend` without the log-sum-exp. torch's public function can then serve, which has more kernels to pick from."""
+    key, value, visible = _in_sight(query, key, value, visible)
+    device, dtype, width = query.device, query.dtype, query.shape[-1]
+    if cap is None and value.shape[-1] == width:
+        if visible.offset == 0 and visible.is_plain(query.shape[2]) and has_flash(device, dtype, width):
+            # On recent cards it picks cuDNN's kernel, which is faster still.
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        if query.is_mps and _passes_trial(_attend_publicly, device, dtype, width):
+            return _attend_publicly(query, key, value, scale, visible)
     return attend(query, key, value, scale, visible, cap).output
+
+
+def _in_sight(query: Tensor, key: Tensor, value: Tensor, visible: CausalWindow) -> tuple[Tensor, Tensor, CausalWindow]:
+    """Without the keys that no query sees. One new token then sees all that are left, and needs no mask."""
+    _, keys = next(visible.blocks(query.shape[2], query.shape[2]))
+    if keys == slice(0, key.shape[2]):
+        return key, value, visible
+    return key[:, :, keys], value[:, :, keys], visible.from_key(keys.start)
+
+
+def has_flash(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    could = device.type == "cuda" and dtype.itemsize == 2 and operators.has_bf16_products(device)
+    return could and _passes_trial(_attend_flash, device, dtype, width)
+
+
+def has_fused(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    return _passes_trial(_attend_fused, device, dtype, width)
+
+
+@cache
+def _passes_trial(route: Route, device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """Whether a fused kernel runs here, and gives what the explicit form gives on the CPU."""
+    noise = torch.randn(3, 1, 4, 1100, width, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
+    tolerance, fault = 2e-4 if dtype == torch.float32 else 6e-2, None
+    # A whole pass, a window after a cache, and one token after many: libraries have another kernel for each.
+    for queries, visible in (37, CausalWindow()), (37, CausalWindow(20, 24)), (1, CausalWindow(1099)):
+        parts = 2 * noise[0, :, :, :queries], *noise[1:, :, :2, : visible.offset + queries]
+        query, key, value = (part.float() for part in parts)
+        expected = _attend_explicitly(query, key, value, width**-0.5, visible, None, by_head=False)
+        try:
+            query, key, value = (part.to(device) for part in parts)
+            got = route(query, key, value, width**-0.5, visible)
+            pairs = zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected.output)]
+            if not all(torch.allclose(ours.cpu().float(), wanted, 0, tolerance) for ours, wanted in pairs):
+                fault = "torch's kernel disagrees with the plain form"
+        except RuntimeError as error:
+            if operators.is_out_of_memory(error):  # That says nothing of the kernel, and must not be remembered.
+                raise
+            log.debug("A fused attention kernel failed.", exc_info=error)
+            fault = f"torch's kernel raised {type(error).__name__}"
+    if fault:
+        without_fused_attention[device.type, dtype] = fault
+    return not fault
 
 
 def merge(first: Attended, second: Attended) -> Attended:
@@ -109,7 +179,7 @@ def _by_head_wins_trial() -> bool:
     query = torch.ones(1, 2, 2048, 64, dtype=torch.float32, device="cpu")
     arguments = query, query, query, 1 / 64, CausalWindow()
     routes = partial(_attend_explicitly, *arguments, cap=None, by_head=True), partial(_attend_fused, *arguments)
-    if not operators.has_fused_attention(query.device, query.dtype, 64):
+    if not has_fused(query.device, query.dtype, 64):
         return True
     by_head, fused = zip(*([timeit(route, number=1) for route in routes] for _ in range(3)), strict=True)
     return min(by_head) < min(fused)
@@ -120,6 +190,33 @@ def _empty_result(query: Tensor, value: Tensor) -> Attended:
     # Laid out as the model wants it next, to save a copy.
     output = query.new_empty(batch, queries, heads, value.shape[-1]).transpose(1, 2)
     return Attended(output, query.new_empty(batch, heads, queries, dtype=torch.float32))
+
+
+def _attend_flash(query: Tensor, key: Tensor, value: Tensor, scale: float, visible: CausalWindow) -> Attended:
+    window = None if visible.is_plain(query.shape[2]) else visible.window
+    return Attended(*operators.flash_attention(query, key, value, scale, window))
+
+
+def _attend_publicly(query: Tensor, key: Tensor, value: Tensor, scale: float, visible: CausalWindow) -> Tensor:
+    """For a Mac, whose only fused kernel is the public one. It may hold its scores, so it gets a block at a time."""
+    output = _empty_result(query, value).output
+    for rows, keys in visible.blocks(query.shape[2], _block_size(query, visible)):
+        parts = query[:, :, rows].contiguous(), key[:, :, keys].contiguous(), value[:, :, keys].contiguous()
+        bias = _bias(query, visible, rows, keys)
+        output[:, :, rows] = F.scaled_dot_product_attention(*parts, bias, scale=scale, enable_gqa=True)
+    return output
+
+
+def _bias(query: Tensor, visible: CausalWindow, rows: slice, keys: slice) -> Tensor:
+    shape = (len(query) if visible.allowed else 1, 1, rows.stop - rows.start, keys.stop - keys.start)
+    return _hide(query.new_zeros(shape), visible, rows, keys)
+
+
+def _block_size(query: Tensor, visible: CausalWindow) -> int:
+    """So many queries of every head have no more than `SCORES_AT_ONCE`. A power of two keeps the shapes few."""
+    batch, heads, queries, _ = query.shape
+    reach = min(visible.offset + queries, visible.window or math.inf)
+    return 2 ** int(math.log2(max(16, min(1024, SCORES_AT_ONCE[_kind(query)] / (batch * heads * reach)))))
 
 
 def _attend_fused(query: Tensor, key: Tensor, value: Tensor, scale: float, visible: CausalWindow) -> Attended:
@@ -136,8 +233,7 @@ def _attend_fused(query: Tensor, key: Tensor, value: Tensor, scale: float, visib
         return merge(own, over(everyone, slice(visible.offset), causal=False)) if visible.offset else own
     result = _empty_result(query, value)
     for rows, keys in visible.blocks(queries, _FUSED_BLOCK[_kind(query)]):
-        shape = (len(query) if visible.allowed else 1, 1, rows.stop - rows.start, keys.stop - keys.start)
-        bias = _hide(query.new_zeros(shape), visible, rows, keys)
+        bias = _bias(query, visible, rows, keys)
         result.output[:, :, rows], result.log_sum[:, :, rows] = over(rows, keys, False, bias)
     return result
 
@@ -148,11 +244,10 @@ def _attend_explicitly(
     batch, heads, queries, _ = query.shape
     sharing = heads // key.shape[1]
     result = _empty_result(query, value)
-    reach = min(visible.offset + queries, visible.window or math.inf)
     if not by_head:
-        size = int(max(16, min(1024, SCORES_AT_ONCE[_kind(query)] // (batch * heads * reach))))
-        _attend_blocks(query, key.float(), value.float(), scale, visible, cap, size, result)
+        _attend_blocks(query, key.float(), value.float(), scale, visible, cap, _block_size(query, visible), result)
         return result
+    reach = min(visible.offset + queries, visible.window or math.inf)
     # Tall blocks multiply faster, but waste more work on the masked corners.
     reach = min(reach, _KEYS_AT_ONCE) if visible.is_plain(queries) else reach
     size = 512 if sharing == 1 and not visible.window else 256

@@ -1,7 +1,7 @@
 """Every private torch operator that evalkit uses, each beside its portable equivalent."""
 
-import logging
 import os
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -11,8 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
-
-log = logging.getLogger(__name__)
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -30,8 +28,22 @@ _POST_OPS: dict[str | None, tuple[str, list[float], str]] = {
 _HALVES = (torch.bfloat16, torch.float16)
 _TYPICAL_ROWS = 1024
 _BYTES_A_KERNEL = 480_000
-# Why `has_fused_attention` has said no, by the type of device and the dtype.
-without_fused_attention: dict[tuple[str, torch.dtype], str] = {}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MPS, cuBLAS, the CPU's allocator and a mapping of a file under a `ulimit` all raise a plain RuntimeError."""
+    said = re.search("out of memory|(can't|cannot) allocate memory|bad_alloc|_ALLOC_FAILED", str(error), re.IGNORECASE)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, which on CUDA would first wait for all the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def _generation(device: torch.device) -> int:
+    """A CUDA card's major compute capability. One that is planned for, and is not here, is taken to be recent."""
+    return torch.cuda.get_device_capability(device)[0] if (device.index or 0) < torch.cuda.device_count() else 8
 
 
 @cache
@@ -46,11 +58,35 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
 @cache
 def has_bf16_products(device: torch.device) -> bool:
     """Whether it has instructions for them. A processor without is 3 to 6 times slower in BF16 than in F32."""
-    if device.type != "cpu":
-        return True
+    if device.type != "cpu":  # torch also claims BF16 on older cards, where it is emulated.
+        return device.type != "cuda" or _generation(device) >= 8
     # oneDNN also claims BF16 on plain AVX-512, where it converts each value as it goes.
     has_instructions = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
     return has_instructions and has_onednn(device, torch.bfloat16)
+
+
+def has_fp16_products(device: torch.device) -> bool:
+    """Whether it has tensor cores for them, as a T4 or a V100 has."""
+    return device.type == "cuda" and _generation(device) >= 7
+
+
+@cache
+def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `wide_linear` works here."""
+    if device.type != "cuda" or dtype not in _HALVES:
+        return False
+    factor = torch.full((8, 16), 255.0, dtype=dtype, device=device)  # Their product is too fine for 16 bits.
+    try:
+        return bool((wide_linear(factor, factor) == 16 * 255**2).all())
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+
+
+def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """The product of 16-bit factors as it is summed, in F32. That saves rounding it and widening it again."""
+    return torch.mm(x.reshape(-1, x.shape[-1]), weight.t(), out_dtype=torch.float32).view(*x.shape[:-1], len(weight))
 
 
 def kernel_cache_bytes(device: torch.device) -> int:
@@ -80,7 +116,9 @@ def linear(
 def portable_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, times: Tensor | None = None
 ) -> Tensor:
-    result = F.linear(x, weight, None if bias is None else bias.to(x.dtype))
+    # As a matrix, because some Macs give wrong BF16 products for an input with more axes (pytorch issue 180776).
+    rows = x.reshape(-1, x.shape[-1])
+    result = F.linear(rows, weight, None if bias is None else bias.to(x.dtype)).view(*x.shape[:-1], len(weight))
     if activation:
         result = ACTIVATIONS[activation](result)
     return result if times is None else result.mul_(times)
@@ -110,35 +148,16 @@ def fused_attention(
     return output, log_sum[..., :queries]
 
 
-def portable_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor) -> tuple[Tensor, Tensor]:
-    scores = query.float() @ key.float().mT * scale + bias
-    return scores.softmax(-1) @ value.float(), scores.logsumexp(-1)
-
-
-@cache
-def has_fused_attention(device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    """Whether the operator runs here and gives the portable form's result."""
-    noise = torch.randn(3, 1, 2, 37, width, generator=torch.Generator().manual_seed(0), device="cpu")
-    query, key, value = noise.to(device, dtype)
-    bias = torch.full((37, 37), -torch.inf).triu(1).to(device, dtype)
-    scale, tolerance = width**-0.5, 1e-4 if dtype == torch.float32 else 5e-2
-    expected = portable_attention(query, key, value, scale, bias)
-    try:
-        results = [fused_attention(query, key, value, scale, *mask) for mask in ((True, None), (False, bias))]
-    except (RuntimeError, NotImplementedError) as error:
-        if isinstance(error, torch.OutOfMemoryError):  # That says nothing of the operator, and must not be remembered.
-            raise
-        log.debug("The fused attention operator failed.", exc_info=error)
-        without_fused_attention[device.type, dtype] = f"torch's operator raised {type(error).__name__}"
-        return False
-    agrees = all(
-        torch.allclose(got.float(), wanted, atol=tolerance, rtol=0)
-        for result in results
-        for got, wanted in zip(result, expected, strict=True)
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """FlashAttention with its window and log-sum-exp, which are not public. The last query stands at the last key."""
+    parts = [(part if part.stride(-1) == 1 else part.contiguous()).transpose(1, 2) for part in (query, key, value)]
+    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
+        *parts, None, None, query.shape[2], key.shape[2], 0.0, True, False, scale=scale, **sides
     )
-    if not agrees:
-        without_fused_attention[device.type, dtype] = "torch's operator disagrees with the plain form"
-    return agrees
+    return output.transpose(1, 2), log_sum
 
 
 class InFloat32(TorchDispatchMode):

@@ -43,7 +43,8 @@ class Method(Plugin):
     # only changes configs, buffers or weights needs neither.
     supports_cache: ClassVar[bool] = False  # Reading in pieces, through the cache, equals reading in one pass.
     supports_padding: ClassVar[bool] = False  # A position depends neither on later tokens nor on other rows.
-    replaces_attention: ClassVar[bool] = False  # It sets an `attender` on layers: see `kernels/interface.py`.
+    replaces_attention: ClassVar[bool] = False  # It sets `bands` or an `attender`: see `kernels/interface.py`.
+    varies_with_length: ClassVar[bool] = False  # It makes RoPE depend on the length, so prompts are read in one pass.
 
     def resolve(self, target: Target) -> Self:
         """Fill in the settings that were left open, or raise `EvalkitError` for a model that it cannot serve."""
@@ -61,6 +62,11 @@ class Method(Plugin):
     def has_effect(self) -> bool:
         """False where its settings leave the model as it is, as a scaling factor of 1 does."""
         return True
+
+    @property
+    def near_keys(self) -> int:
+        """How many of the latest keys the cache holds in a second form. The plan allows for them."""
+        return 0
 
 
 class NoMethod(Method):

@@ -64,6 +64,7 @@ class DynamicNtk(RopeScaling):
     """It scales by each input's own length, so it acts with a factor of 1 too, which is its default."""
 
     name = "dynamic"
+    varies_with_length = True
 
     @property
     def has_effect(self) -> bool:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from evalkit.errors import EvalkitError
 from evalkit.kernels import interface
 from evalkit.kernels.attention import Attended
+from evalkit.kernels.bands import AttentionCall
+from evalkit.kernels.operators import upload
 from evalkit.models.limits import text_config
 from evalkit.models.rope import rotary_modules
 
@@ -30,7 +32,7 @@ class Rotation:
             first, second = slice(self.start, stop, 2), slice(self.start + 1, stop, 2)
         else:
             first, second = slice(self.start, self.start + pairs), slice(self.start + pairs, stop)
-        cos, sin = turns.to(vectors.device)
+        cos, sin = turns
         x, y = vectors[..., first], vectors[..., second]
         turned = vectors.clone(memory_format=torch.contiguous_format)
         turned[..., first] = (x * cos).addcmul_(y, sin, value=-1)
@@ -44,11 +46,19 @@ class Rotation:
         return torch.stack([angles.cos(), angles.sin()]).float()
 
 
-@lru_cache(maxsize=4)
-def turns_to_groups(rotation: Rotation, start: int, stop: int, group: int, shift: int) -> Tensor:
-    """From each position i in the range to i // group + shift. Every layer asks for the same."""
-    positions = torch.arange(start, stop, device="cpu")
-    return rotation.between(positions, positions // group + shift)
+def move_to_groups(rotation: Rotation, group: int, shift: int, vectors: Tensor, first: int) -> Tensor:
+    """Rotate each of the vectors, whose positions i start at `first`, on to i // group + shift."""
+    turns = _turns_of_token if vectors.shape[2] == 1 else _turns_of_range
+    return rotation.turn(vectors, turns(rotation, first, first + vectors.shape[2], group, shift, vectors.device))
+
+
+def _turns(rotation: Rotation, start: int, stop: int, group: int, shift: int, device: torch.device) -> Tensor:
+    positions = torch.arange(start, stop, device="cpu")  # The angles need F64, which a Mac's GPU lacks.
+    return upload(rotation.between(positions, positions // group + shift), device)
+
+
+# Every layer asks for the same. Ranges are large, and single tokens come from many replies in turn.
+_turns_of_range, _turns_of_token = lru_cache(maxsize=4)(_turns), lru_cache(maxsize=256)(_turns)
 
 
 def find_rotations(model: nn.Module, forward: Callable[..., Any], trained: int) -> dict[str, Rotation]:
@@ -87,11 +97,11 @@ def find_rotations(model: nn.Module, forward: Callable[..., Any], trained: int) 
     return rotations
 
 
-def _watch(model: nn.Module, forward: Callable[..., Any], positions: Tensor) -> dict[str, interface.AttentionCall]:
+def _watch(model: nn.Module, forward: Callable[..., Any], positions: Tensor) -> dict[str, AttentionCall]:
     """What each attention layer is given, for a batch that has one token at each of these positions."""
-    seen: dict[str, interface.AttentionCall] = {}
+    seen: dict[str, AttentionCall] = {}
 
-    def record(name: str, call: interface.AttentionCall) -> Attended:
+    def record(name: str, call: AttentionCall) -> Attended:
         seen[name] = call
         return call.plainly()
 

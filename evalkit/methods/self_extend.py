@@ -27,6 +27,10 @@ class SelfExtend(Method):
     def has_effect(self) -> bool:
         return self.group != 1
 
+    @property
+    def near_keys(self) -> int:
+        return self.window or 0 if self.has_effect else 0
+
     def resolve(self, target: Target) -> Self:
         trained, wanted = target.require_rope(self.name), target.ctx
         if target.rope in ("dynamic", "longrope"):
@@ -51,14 +55,13 @@ class SelfExtend(Method):
 
     def install(self, model: Any, trained_ctx: Any) -> None:
         from evalkit.kernels.interface import configure
-        from evalkit.methods.self_extend_attention import GroupedAttention
+        from evalkit.methods.self_extend_attention import GroupedBands
         from evalkit.models.limits import lift_sliding_window
 
         assert self.group and self.window
         lift_sliding_window(model, trained_ctx)
         for name, rotation in self._rotations.items():
-            attender = GroupedAttention(rotation, self.group, self.window, self._seen)
-            configure(model.get_submodule(name), attender=attender)
+            configure(model.get_submodule(name), bands=GroupedBands(rotation, self.group, self.window, self._seen))
 
 
 def reach(group: int, window: int, trained: int) -> int:

@@ -85,6 +85,6 @@ def set_attention_name(config: Any, name: str | None) -> None:
         raise RuntimeError("transformers has changed where a config keeps the name of its attention function.")
 
 
-def use_eager_experts(config: Any) -> None:
-    """The grouped forms want all of a layer's experts at once, and kernels that the CPU lacks."""
-    config._experts_implementation_internal = "eager"
+def choose_experts(config: Any, grouped: bool) -> None:
+    """Whether a layer's experts run as one grouped product, or one after another in a Python loop."""
+    config._experts_implementation_internal = "grouped_mm" if grouped else "eager"

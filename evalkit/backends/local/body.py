@@ -12,11 +12,13 @@ from transformers import PreTrainedModel
 
 from evalkit.backends.local.devices import is_out_of_memory
 from evalkit.backends.local.head import Head, HeadReachedError, HeadStub, LogitTransform, OwnHead, TiledHead, head_name
-from evalkit.backends.local.linear import weights_out_of_reach
+from evalkit.backends.local.linear import Weight, weights_out_of_reach
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.rebuild import Rebuilder, placeholder
+from evalkit.backends.local.uploads import Streaming
 from evalkit.errors import EvalkitError, first_line
 from evalkit.kernels import interface
+from evalkit.kernels.operators import upload
 from evalkit.methods.interface import Method
 from evalkit.models import internals, rope
 from evalkit.models.weights import Loaded
@@ -45,6 +47,9 @@ class FastPaths:
     batches: bool = False  # Other rows of a batch do not change a row.
     pads: bool = False  # Nor do later tokens change a position, so a sequence can be padded or ride on a longer one.
     cache: CacheSupport = CacheSupport.NONE
+    stores_keys: bool = False  # evalkit's attention keeps the keys and values, in place of transformers' cache.
+    decodes_together: bool = False  # So each row of a batch can have a cache of its own.
+    chunks: bool = False  # A long prompt can be read a chunk at a time.
     has_users_code: bool = False  # Not a fast path: a user has put code into the model, or a method of their own.
     depends_on_length: bool = False  # And that code may act differently at each length.
     dropped: tuple[str, ...] = ()  # The fast paths that do not hold, in words and with the reason.
@@ -53,13 +58,26 @@ class FastPaths:
 class Body:
     """Where the head cannot be stubbed, its "hidden states" are the logits themselves."""
 
-    def __init__(self, loaded: Loaded, plan: Plan, fast_paths: FastPaths, method: Method, trained: int | None) -> None:
+    def __init__(
+        self,
+        loaded: Loaded,
+        plan: Plan,
+        fast_paths: FastPaths,
+        method: Method,
+        trained: int | None,
+        streaming: Streaming | None = None,
+        weights: dict[str, Weight] | None = None,
+    ) -> None:
+        """`weights` are those that an earlier body has left on the device."""
         self.plan, self.fast_paths, self._loaded = plan, fast_paths, loaded
+        self.streaming, self.weights = streaming or Streaming(plan), {} if weights is None else weights
+        self.most_tokens = 0  # In any one pass so far.
         name = head_name(loaded.structure) if fast_paths.stubs_head else None
         head: Any = loaded.structure.get_submodule(name) if name else None
         self.stub = HeadStub(placeholder(head.weight.shape, plan.stream_dtype, plan.device)) if name else None
 
-        rebuilder = Rebuilder(loaded, plan, {id(head): self.stub} if self.stub else {}, fast_paths.reads_rows)
+        stubs: dict[int, nn.Module] = {id(head): self.stub} if self.stub else {}
+        rebuilder = Rebuilder(loaded, plan, stubs, fast_paths.reads_rows, self.streaming, self.weights)
         self.module: Any = rebuilder.build()
         self._choose_attention()
         rope.refresh(self.module)
@@ -74,10 +92,11 @@ class Body:
         self._tells_attention = fast_paths.attention and _takes_any_keyword(self.module)
 
     def _choose_attention(self) -> None:
+        is_quantised = hasattr(getattr(self.module, "config", None), "quantization_config")
         for config in internals.configs_of(self.module):
             if hasattr(config, "rescale_every") and not getattr(self.module.base_model, "layers_are_rescaled", False):
                 config.rescale_every = 0  # RWKV would divide its weights in place, to suit FP16.
-            internals.use_eager_experts(config)
+            internals.choose_experts(config, grouped=self.plan.groups_experts and not is_quantised)
         if self.fast_paths.attention:
             interface.use_attention(self.module, interface.IMPLEMENTATION)
         elif internals.takes_custom_attention(self.module) and not self.fast_paths.keeps_attention:
@@ -90,6 +109,7 @@ class Body:
     def hidden(self, ids: Tensor, first: int = 0, **inputs: Any) -> Tensor:
         """[batch, length] ids to the [batch, length - first, width] hidden states of the positions from `first` on."""
         self._reset_rope()
+        self.most_tokens = max(self.most_tokens, ids.numel())
         scored = ids.shape[1] - first if self.fast_paths.skips_unscored else None
         if scored and self._tells_attention:
             inputs["scored_positions"] = scored
@@ -119,14 +139,14 @@ class Body:
         if self.stub is None or name is None:
             return OwnHead(lambda logits: logits, vocabulary, self.plan)
         if transform is None:
-            own: Callable[[Tensor], Tensor] = Rebuilder(loaded, self.plan, {}, read_rows=False).build(name)
+            own: Callable[[Tensor], Tensor] = Rebuilder(loaded, self.plan, {}, False, self.streaming, {}).build(name)
             return OwnHead(lambda hidden: self.after_head(own(hidden[None])[0]), vocabulary, self.plan)
         has_bias = getattr(loaded.structure.get_submodule(name), "bias", None) is not None
         bias = loaded.weights[f"{name}.bias"]() if has_bias else None
-        return TiledHead(loaded.weights[f"{name}.weight"], bias, transform, self.plan)
+        return TiledHead(loaded.weights[f"{name}.weight"], bias, transform, self.plan, self.streaming)
 
     def _forward(self, ids: Tensor, **inputs: Any) -> Tensor:
-        ids, has_users_code = ids.to(self.plan.device), self.fast_paths.has_users_code
+        ids, has_users_code = upload(ids, self.plan.device), self.fast_paths.has_users_code
         inputs = plain_inputs(self.module, ids, gives_mask=has_users_code and "cache" not in inputs) | inputs
         try:
             output = self.module(ids, **inputs)

@@ -11,6 +11,7 @@ from evalkit.backends.local.body import CacheSupport
 from evalkit.backends.local.engine import Engine
 from evalkit.backends.requests import Batch, ScoreRequest, Scores
 from evalkit.errors import EvalkitError
+from evalkit.kernels.operators import upload
 from evalkit.models.rope import frequency_class
 
 
@@ -46,10 +47,12 @@ class ChunkedScorer:
         for request, span in zip(requests, spans, strict=True):
             self.engine.require_known_tokens(request)
             targets[span] = request.targets
+        self.engine.caches = []  # The last document's goes first.
         cache = self.engine.new_cache(len(tokens))
         for start in range(0, stop, piece):
             hidden = cache.read(tokens[: min(start + piece, stop)], start)  # [piece, width]
             if len(rows := np.flatnonzero(targets[start : start + piece] >= 0)):
-                wanted = torch.from_numpy(targets[start + rows]).to(hidden.device)
-                losses[start + rows] = self.engine.head.losses(hidden[torch.from_numpy(rows)], wanted)
+                places, wanted = upload(torch.from_numpy(np.stack([rows, targets[start + rows]])), hidden.device)
+                losses[start + rows] = self.engine.head.losses(hidden[places], wanted)
+        self.engine.caches = [cache]
         return [Scores(losses[span]) for span in spans]

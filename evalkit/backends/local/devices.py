@@ -13,11 +13,13 @@ import torch
 
 from evalkit import host
 from evalkit.errors import EvalkitError
+from evalkit.kernels.operators import is_out_of_memory as is_out_of_memory
 from evalkit.records.schema import Run
 from evalkit.units import MIB
 
 # What a process holds on a GPU outside torch's allocator: the context, kernels and library workspaces.
 CUDA_OVERHEAD = 768 * MIB
+_MPS_DEFAULT_CAP = 1.7  # torch's own, as a share of the recommended memory. It has no call that reads the cap.
 # Engines of large models. Parts of one are freed only by the garbage collector, and with torch loaded a collection
 # takes longer than a small model's whole run. So `release` collects only while one of these may be left.
 large_owners: list[ref[Any]] = []
@@ -44,7 +46,7 @@ def choose_devices(text: str | None, loaded_on: torch.device | None = None) -> t
             raise EvalkitError(f"This machine has no {device} that torch can use. Leave out --device.")
     if devices == (torch.device("cuda"),):
         return (torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % counts["cuda"]),)
-    return devices
+    return (torch.device("mps", 0),) if devices[0].type == "mps" else devices  # As its tensors name it.
 
 
 def describe(device: torch.device) -> str:
@@ -80,20 +82,20 @@ def release(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """MPS raises a plain RuntimeError, and so do the CPU's allocator and a mapping of a file under a `ulimit`."""
-    said = re.search("out of memory|(can't|cannot) allocate memory|bad_alloc", str(error), re.IGNORECASE)
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
-
-
 def memory_limit(devices: tuple[torch.device, ...], budget: int | None) -> host.Limit:
     """The most that this process could hold on each device: the budget, or what it has and what is free."""
     return min([*([host.Limit(budget, "--memory")] if budget else []), *map(_usable, devices)])
 
 
+def host_room() -> int:
+    """How much more host memory this process could take."""
+    return _usable(torch.device("cpu")).bytes - host.resident_bytes()
+
+
 def _usable(device: torch.device) -> host.Limit:
     if device.type == "mps":
-        return host.Limit(torch.mps.recommended_max_memory(), "the device's memory")
+        shared = used_bytes(device) + host_room()  # A Mac's GPU has no memory of its own.
+        return host.Limit(min(torch.mps.recommended_max_memory(), shared), "the device's free memory")
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0] - CUDA_OVERHEAD
         return host.Limit(used_bytes(device) + free, "the device's free memory")
@@ -109,6 +111,12 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
             if family.fp32_precision not in ("ieee", "none"):
                 stack.callback(setattr, family, "fp32_precision", family.fp32_precision)
                 family.fp32_precision = "ieee"
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))  # Triton's kernels run on the current one.
+            for kind in ("bf16", "fp16"):  # By default, cuBLAS may add up partial sums in 16 bits.
+                flag = f"allow_{kind}_reduced_precision_reduction"
+                stack.callback(setattr, backends.cuda.matmul, flag, getattr(backends.cuda.matmul, flag))
+                setattr(backends.cuda.matmul, flag, False)
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.random.fork_rng(devices=[]):
@@ -117,7 +125,7 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def bounded(devices: tuple[torch.device, ...], budget: int | None) -> Iterator[None]:
-    """Make CUDA's allocator fail rather than pass the budget, so that the run can step down."""
+    """Make a GPU's allocator fail rather than pass the budget, so that the run can step down."""
     with ExitStack() as stack:
         for device in devices:
             if device.type == "cuda" and budget:
@@ -125,4 +133,9 @@ def bounded(devices: tuple[torch.device, ...], budget: int | None) -> Iterator[N
                 stack.callback(torch.cuda.set_per_process_memory_fraction, before, device)
                 share = (budget - CUDA_OVERHEAD) / torch.cuda.get_device_properties(device).total_memory
                 torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), device)
+            elif device.type == "mps":  # Without a cap it would not fail, but make the whole Mac swap.
+                before = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", _MPS_DEFAULT_CAP))
+                stack.callback(torch.mps.set_per_process_memory_fraction, before)
+                share = memory_limit(devices, budget).bytes / torch.mps.recommended_max_memory()
+                torch.mps.set_per_process_memory_fraction(share)
         yield

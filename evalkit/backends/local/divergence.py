@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from evalkit.backends.local.engine import Engine
-from evalkit.backends.local.head import Head, RunningSoftmax
+from evalkit.backends.local.head import Head, RunningSoftmax, log_sums_and_losses
 from evalkit.backends.local.scorer import Scorer
 from evalkit.backends.requests import Batch, Divergences, ScoreRequest
+from evalkit.kernels.operators import upload
 
 _LOGITS_AT_ONCE = 2**22
 # Besides each model's own tile: their difference, and the rows whose likeliest token is looked for.
@@ -33,11 +34,14 @@ class Comparer:
 
     def run(self, requests: Sequence[ScoreRequest]) -> list[Divergences]:
         (hidden, targets, places), (other_hidden, _, other_places) = (s.predictions(requests) for s in self._scorers)
-        rows, other_rows = (torch.from_numpy(np.concatenate(indexes)) for indexes in (places, other_places))
+        rows = upload(torch.from_numpy(np.concatenate(places)), hidden.device)
+        other_rows = upload(torch.from_numpy(np.concatenate(other_places)), other_hidden.device)
         first, second = (scorer.engine.head for scorer in self._scorers)
         (height, width), (other_height, other_width) = first.tile_shape, second.tile_shape
         width, shared = min(width, other_width), min(first.vocabulary, second.vocabulary)
-        step = min(height, other_height, max(16, _LOGITS_AT_ONCE // width))
+        step = min(height, other_height)
+        if hidden.is_cpu:  # A GPU takes whole tiles, and the plan of each model there allows for a spare one.
+            step = min(step, max(16, _LOGITS_AT_ONCE // width))
         parts = [
             _divergence(
                 _Side(first, hidden[mine], targets[mine], width, shared),
@@ -46,7 +50,7 @@ class Comparer:
             )
             for mine, theirs in zip(rows.split(step), other_rows.split(step), strict=True)
         ]
-        values = torch.cat(parts, dim=1).float().numpy()  # [4, predictions]
+        values = _finished(torch.cat(parts, dim=1)).float().numpy()  # [4, predictions]
         by_request = np.split(values, np.cumsum([len(indexes) for indexes in places])[:-1], axis=1)
         return [Divergences(losses, second_losses, kl, agrees > 0) for losses, second_losses, kl, agrees in by_request]
 
@@ -55,7 +59,7 @@ class _Side:
     """One model's logits for some rows, in strips that are cut at the same columns as the other's."""
 
     def __init__(self, head: Head, hidden: Tensor, targets: Tensor, width: int, shared: int) -> None:
-        self.softmax, self.likeliest = RunningSoftmax(targets), torch.zeros_like(targets)
+        self.softmax, self.likeliest = RunningSoftmax(targets), torch.zeros_like(targets[:, None])
         self._top = torch.full_like(self.softmax.total, -torch.inf)
         self.strips: Iterator[tuple[int, Tensor]] = (
             (start, tile[:, start - columns.start : stop - columns.start].to(targets.device))
@@ -64,9 +68,14 @@ class _Side:
         )
 
     def add(self, start: int, logits: Tensor) -> Tensor:
-        top = logits.amax(1, keepdim=True)
-        higher = (top > self._top).nonzero()[:, 0]  # Few rows, after the first strips; and `argmax` is slow.
-        self.likeliest[higher], self._top[higher] = start + logits[higher].argmax(1), top[higher]
+        if logits.is_cpu:  # `argmax` is slow there, and after the first strips few rows need it.
+            top = logits.amax(1, keepdim=True)
+            higher = (top > self._top).nonzero()[:, 0]
+            self.likeliest[higher], self._top[higher] = start + logits[higher].argmax(1, keepdim=True), top[higher]
+        else:  # Finding those rows would make the host wait.
+            top, place = logits.max(1, keepdim=True)
+            self.likeliest = torch.where(top > self._top, start + place, self.likeliest)
+            self._top = torch.maximum(self._top, top)
         return self.softmax.add(slice(None), start, logits, top)
 
 
@@ -76,7 +85,7 @@ def _cuts(columns: slice, width: int, shared: int) -> list[int]:
 
 
 def _divergence(first: _Side, second: _Side, shared_strips: int) -> Tensor:
-    """[4, rows]: both losses, KL(first || second), and 1 where the likeliest tokens agree.
+    """The sums that `_finished` needs, [15, rows].
 
     With p the first model's probabilities, KL = sum(p * (logits - other logits)) - log-sum-exp + other log-sum-exp.
     Each term can be summed strip by strip.
@@ -89,10 +98,18 @@ def _divergence(first: _Side, second: _Side, shared_strips: int) -> Tensor:
         apart.sub_(offset)
         second.add(start, other_logits)
         weighted.mul_(first.add(start, logits)).add_(apart.mul_(logits).nansum(1, keepdim=True))
-    mean = (weighted / first.softmax.total)[:, 0].cpu().double() + offset[:, 0].cpu().double()
-    kl = mean - first.softmax.log_sums() + second.softmax.log_sums()
+        del logits, other_logits, apart  # Before the next tiles are made.
+    over_shared = [first.softmax.state(), second.softmax.state()]
+    mean = weighted / first.softmax.total
     for side in (first, second):  # One head may be padded further, with rows that are no tokens.
         for strip in side.strips:
             side.add(*strip)
-    agree = (first.likeliest == second.likeliest).cpu().double()
-    return torch.stack([first.softmax.losses(), second.softmax.losses(), kl.clamp_(min=0), agree])
+    others = torch.cat([mean, offset, (first.likeliest == second.likeliest).float()], dim=1).T
+    return torch.cat([*over_shared, first.softmax.state(), second.softmax.state(), others])
+
+
+def _finished(sums: Tensor) -> Tensor:
+    """[4, rows]: both losses, KL(first || second), and 1 where the likeliest tokens agree."""
+    *states, (mean, offset, agree) = sums.cpu().double().split(3)
+    (log_sums, _), (other_log_sums, _), (_, losses), (_, other_losses) = map(log_sums_and_losses, states)
+    return torch.stack([losses, other_losses, (mean + offset - log_sums + other_log_sums).clamp_(min=0), agree])

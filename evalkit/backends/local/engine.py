@@ -3,34 +3,47 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
 from weakref import ref
 
 import torch
+from torch import nn
 
 from evalkit import host
 from evalkit.backends.interface import Capability, Workload
 from evalkit.backends.local import devices
 from evalkit.backends.local.body import Body, FastPaths
+from evalkit.backends.local.crosscheck import WrongDeviceError, fault_of_device
 from evalkit.backends.local.head import Head, LogitTransform, head_name
-from evalkit.backends.local.memory.estimate import SCATTER, Footprint, Shape, lasting_bytes
+from evalkit.backends.local.linear import Keep, Weight
+from evalkit.backends.local.memory.estimate import SCATTER, Footprint, lasting_bytes
 from evalkit.backends.local.memory.plan import Plan
-from evalkit.backends.local.memory.planner import fitting_plans
+from evalkit.backends.local.memory.planner import fitting_plans, uploaded_bytes
+from evalkit.backends.local.memory.shape import Shape
+from evalkit.backends.local.patches import foreign_code
 from evalkit.backends.local.prefix_cache import PrefixCache
+from evalkit.backends.local.uploads import Staged, Streaming, resident_weights
 from evalkit.backends.local.verify import Verifier
 from evalkit.backends.requests import ScoreRequest
 from evalkit.errors import BudgetError, EvalkitError
+from evalkit.kernels.attention import without_fused_attention
 from evalkit.kernels.interface import has_users_attention
-from evalkit.kernels.operators import without_fused_attention
+from evalkit.methods.interface import Method, NoMethod
 from evalkit.models.checkpoint import Checkpoint
 from evalkit.models.internals import takes_custom_attention
+from evalkit.models.limits import picks_keys, sliding_window
 from evalkit.models.live import LiveModel
-from evalkit.models.weights import Storage
+from evalkit.models.rope import frequency_class
+from evalkit.models.weights import Loaded, Storage
 from evalkit.units import MIB, format_size
 
 log = logging.getLogger(__name__)
 
 Source = Checkpoint | LiveModel
 _LARGE = 48 * MIB  # An engine that holds more than this is worth a garbage collection when it ends.
+_SHARE_OF_HOST = 0.8  # Of the host's free memory, so much may be pinned for a GPU's caches and weights.
+_SCAN_KERNELS = "mamba_ssm", "fla"  # transformers uses them where they are installed, and otherwise a far slower form.
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class Allowance:
     devices: tuple[torch.device, ...]
     baseline: int = 0  # What the process held before the command's first run.
     reserved: int = 0  # What the measure, or a second model, will need.
+    dropped: tuple[str, ...] = ()  # The device that was wanted, with the reason, if this is the CPU in its place.
 
 
 def expected_footprint(source: Source, workload: Workload, allowance: Allowance, fetch: bool = False) -> Footprint:
@@ -50,15 +64,51 @@ def expected_footprint(source: Source, workload: Workload, allowance: Allowance,
         baseline, storage = baseline + 4 * shape.total, Storage(torch.float32, False, allowance.devices[0])
     attention = takes_custom_attention(structure) and not has_users_attention(structure)
     hoped = FastPaths(head_name(structure) is not None, LogitTransform(), attention=attention, fuses=True, batches=True)
-    cached = workload.longest if workload.piece or Capability.GENERATE in workload.needs else 0
-    longest = workload.piece or workload.longest
-    return Footprint(shape, storage, hoped, baseline, longest, method.replaces_attention, cached)
+    generates = Capability.GENERATE in workload.needs
+    cached = workload.longest if workload.piece or generates else 0
+    # A budget that is named must do, so evalkit's cache and chunks are counted on only where they always hold.
+    if (
+        cached
+        and attention
+        and not (shape.has_state or method.is_users or picks_keys(structure) or foreign_code(structure))
+    ):
+        hoped = replace(hoped, stores_keys=True, decodes_together=True, chunks=True)
+    if method.replaces_attention:  # It lifts a window that every layer has, and may keep the near keys twice.
+        tracks = [track._replace(reach=None) if sliding_window(structure) else track for track in shape.tracks]
+        near = [track._replace(reach=method.near_keys) for track in tracks[::2] if method.near_keys and not track.reach]
+        shape = replace(shape, tracks=(*tracks, *near))
+    footprint = Footprint(
+        shape,
+        storage,
+        hoped,
+        baseline,
+        workload.piece or workload.longest,
+        method.replaces_attention,
+        cached,
+        generates,
+    )
+    if allowance.devices[0].type == "cuda" and torch.cuda.is_available():
+        footprint = replace(footprint, host_room=_SHARE_OF_HOST * devices.host_room())
+    return _with_fast_paths(footprint, hoped, structure, method)
+
+
+def _with_fast_paths(footprint: Footprint, fast_paths: FastPaths, model: nn.Module, method: Method) -> Footprint:
+    """Where RoPE depends on the input's length, a prompt must be read in one pass and decoded by itself."""
+    if not footprint.generates or method.varies_with_length or frequency_class(model, footprint.longest):
+        fast_paths = replace(fast_paths, chunks=False, decodes_together=False)
+    # A user's attender is given keys in F32, and so is attention with a cap.
+    narrows = (
+        fast_paths.stores_keys
+        and not footprint.shape.caps_scores
+        and not (method.is_users and method.replaces_attention)
+    )
+    return replace(footprint, fast_paths=fast_paths, narrows_cache=narrows)
 
 
 class Engine:
     body: Body
     head: Head
-    cache: PrefixCache | None = None  # What the model remembers between batches.
+    caches: list[PrefixCache]  # What the model remembers from the last batch. The last of them read the last prompt.
     _plans: list[Plan]  # Those that fit, the current one first.
 
     def __init__(
@@ -66,7 +116,7 @@ class Engine:
     ) -> None:
         """`tokens` is the size of the tokenizer's vocabulary. `is_patched` is for the `Verifier`."""
         self.workload, self._settings, self._devices = workload, workload.set_up.settings, allowance.devices
-        device = allowance.devices[0]
+        device, method, self._dropped = allowance.devices[0], workload.set_up.method, list(allowance.dropped)
         self._limit = devices.memory_limit(allowance.devices, workload.memory)
         # What earlier runs of the same command left in the process, beyond what every plan allows for.
         self._left_over = max(0, devices.used_bytes(device) - allowance.baseline - lasting_bytes(device))
@@ -74,19 +124,89 @@ class Engine:
             self.footprint = expected_footprint(source, workload, allowance, fetch)
             self._plan()
 
-        tokens = min(tokens, self.footprint.shape.vocabulary or tokens)
-        is_native = self._settings.dtype == "bf16-native"
-        verifier = Verifier(source.load(is_native, device), device, tokens, self._settings.trained_ctx, is_patched)
-        fast_paths = verifier.verify(workload.set_up.method, wants_cache=self.footprint.cached_tokens > 0)
-        self._loaded, self._method = verifier.loaded, verifier.method
+        self._tokens = min(tokens, self.footprint.shape.vocabulary or tokens)
+        loaded = source.load(self._settings.dtype == "bf16-native", device)
+        self._loading_peak = 0
+        staged = self._stage(loaded) if device.type != "cpu" and not method.needs_weights else None
+        self._verify(staged.loaded if staged else loaded, is_patched)
+        self._plan()
+        if staged:
+            staged.hand_over(self._plans[0])
+        self._build()
+        if staged:
+            staged.clear()
+        if device.type != "cpu":
+            self._hold_to_cpu()
 
-        shape = replace(self.footprint.shape, vocabulary=verifier.vocabulary)
-        self.footprint = replace(self.footprint, shape=shape, fast_paths=fast_paths)
+    def _stage(self, loaded: Loaded) -> Staged:
+        """The checks run in F32, so they need room to widen a block of weights."""
+        plan, footprint = self._plans[0], self.footprint
+        held = footprint.baseline + lasting_bytes(plan.device) + footprint.arriving(replace(plan, dtype="f32"))
+        staged = Staged(
+            loaded, plan, room=self._limit.bytes - self._left_over - held - 2 * footprint.shape.largest_block
+        )
+        self._loading_peak = held + staged.bytes
+        return staged
+
+    def _verify(self, loaded: Loaded, is_patched: Callable[[], bool]) -> None:
+        """Take the model, and what is known of it, from its checks."""
+        method, plan, footprint = self.workload.set_up.method, self._plans[0], self.footprint
+        on = partial(Verifier, loaded, tokens=self._tokens, trained=self._settings.trained_ctx)
+        verifier = on(plan.device, is_patched=is_patched, layer_devices=plan.layer_devices)
+        try:
+            fast_paths = verifier.verify(method, footprint.cached_tokens > 0, footprint.generates)
+        except EvalkitError as error:
+            if plan.device.type != "cpu" and not _passes(on(plan.device)) and _passes(on(torch.device("cpu"))):
+                raise WrongDeviceError("the model fails its checks there, and passes them on the CPU") from error
+            raise
+        self._loaded, self._method = verifier.loaded, verifier.method
+        shape = replace(footprint.shape, vocabulary=verifier.vocabulary)
+        if verifier.tracks is not None:
+            shape = replace(shape, tracks=verifier.tracks)
+        self.footprint = _with_fast_paths(replace(footprint, shape=shape), fast_paths, self._loaded.structure, method)
+
+    def _hold_to_cpu(self) -> None:
+        def build(plan: Plan) -> tuple[Body, Head]:
+            body = Body(self._loaded, plan, self.footprint.fast_paths, self._method, self._settings.trained_ctx)
+            return body, body.build_head(self.footprint.shape.vocabulary)
+
+        model = type(self._loaded.structure), self.footprint.shape.layers, self.footprint.shape.head
+        while fault := fault_of_device(self.body, self.head, build, self._tokens, model):
+            if self.plan.kernel_dtype == torch.float32:
+                raise WrongDeviceError(fault)
+            self.use_f32_kernels(fault)
+
+    def use_f32_kernels(self, reason: str) -> None:
+        """They give the same number, more slowly."""
+        self._dropped.append(f"the device's 16-bit kernels: {reason}")
+        self.footprint = replace(self.footprint, f32_kernels=True)
         self._plan()
         self._build()
 
+    def learn(self, working_bytes: int, longest: int) -> bool:
+        """Correct the estimate by what a batch took, and change plan if that matters. False if it was too small."""
+        footprint, plan, tokens = self.footprint, self.plan, self.body.most_tokens
+        if 2 * tokens < footprint.tokens(plan):
+            return False
+        as_run = replace(
+            footprint, longest=min(longest, footprint.longest), cached_tokens=min(longest, footprint.cached_tokens)
+        )
+        self.footprint = replace(
+            footprint, learnt=working_bytes / as_run.live_working(replace(plan, batch_tokens=tokens))
+        )
+        try:
+            self._plan()
+        except BudgetError:  # It has just run, so it may well go on.
+            return True
+        gains = uploaded_bytes(footprint, self._plans[0]) < 0.8 * uploaded_bytes(footprint, plan)
+        if gains or plan not in self._plans:
+            self._build()
+            self.announce()
+        return True
+
     def new_cache(self, capacity: int | None = None) -> PrefixCache:
-        return PrefixCache(self.body, self.body.fast_paths.cache, capacity or self.workload.longest)
+        capacity = capacity or self.workload.longest
+        return PrefixCache(self.body, self.body.fast_paths, capacity, self.footprint.tokens(self.plan))
 
     def require_known_tokens(self, request: ScoreRequest) -> None:
         if (largest := max(request.tokens.max(), request.targets.max())) >= (known := self.head.vocabulary):
@@ -96,17 +216,23 @@ class Engine:
 
     @property
     def predicted_peak(self) -> int:
-        return self.footprint.peak(self.plan) + self._left_over
+        return max(self.footprint.peak(self.plan), self._loading_peak) + self._left_over
 
     @property
     def dropped(self) -> list[str]:
         """The fast paths that this model runs without, each with the reason."""
-        dropped = list(self.body.fast_paths.dropped)
+        dropped = [*self._dropped, *self.body.fast_paths.dropped]
         if self.body.untraced:
             dropped.append(f"fused feed-forward blocks: tracing one raised {type(self.body.untraced[0]).__name__}")
         kernel = self.plan.device.type, self.plan.attention_dtype or self.plan.stream_dtype
         if self.body.fast_paths.attention and kernel in without_fused_attention:
             dropped.append(f"fused attention: {without_fused_attention[kernel]}")
+        if self.body.streaming.lacks_room:
+            dropped.append("fetching every streamed weight ahead: the host has too little memory to pin them")
+        if self.plan.device.type == "cuda" and self.footprint.shape.has_scan and not any(map(find_spec, _SCAN_KERNELS)):
+            dropped.append(
+                "kernels for its state-space layers: neither mamba-ssm nor flash-linear-attention is installed"
+            )
         return dropped
 
     @property
@@ -137,11 +263,16 @@ class Engine:
 
     def _build(self) -> None:
         self.plan, fast_paths = self._plans[0], self.footprint.fast_paths
-        for part in ("body", "head", "cache"):  # The last plan's weights go before the next one's come.
+        weights, self.caches = self._weights_to_keep(), []
+        for part in ("body", "head"):  # The last plan's other weights go before the next one's come.
             vars(self).pop(part, None)
         devices.release(self.plan.device)
+        room = min(self.footprint.host_room, 2**62) - self.footprint.offloaded_bytes(self.plan)
+        streaming = Streaming(self.plan, int(room))
         try:
-            self.body = Body(self._loaded, self.plan, fast_paths, self._method, self._settings.trained_ctx)
+            self.body = Body(
+                self._loaded, self.plan, fast_paths, self._method, self._settings.trained_ctx, streaming, weights
+            )
             if self.footprint.peak(self.plan) - self.footprint.baseline - lasting_bytes(self.plan.device) > _LARGE:
                 devices.large_owners.append(ref(self))
             self.head = self.body.build_head(self.footprint.shape.vocabulary)
@@ -151,7 +282,20 @@ class Engine:
         except (RuntimeError, MemoryError) as error:
             if not devices.is_out_of_memory(error):
                 raise
+        del weights, streaming
         self.recover()  # Outside the handler, where the failed attempt's tensors are no longer held.
+
+    def _weights_to_keep(self) -> dict[str, Weight]:
+        """Those of the last plan that the new one keeps on a GPU in the same form, so that they are uploaded once."""
+        last = getattr(self, "body", None)
+        if not last or self.plan.device.type == "cpu" or last.plan.kernel_dtype != self.plan.kernel_dtype:
+            return {}
+        resident = resident_weights(self._loaded.structure, self.plan)
+        return {
+            name: weight
+            for name, weight in last.weights.items()
+            if resident.get(name) == weight.device and weight.keep is not Keep.NOTHING
+        }
 
     def _trim_between_blocks(self) -> None:
         """glibc's heap fills with gaps that large aligned tensors do not fit, and would grow with every layer."""
@@ -174,6 +318,14 @@ class Engine:
         log.warning("The device ran out of memory. Stepping down.")
         if not self.step_down():
             raise out_of_memory(self._devices[0], "on the smallest plan")
+
+
+def _passes(verifier: Verifier) -> bool:
+    try:
+        verifier.verify(NoMethod())
+    except (EvalkitError, RuntimeError):
+        return False
+    return True
 
 
 def out_of_memory(device: torch.device, when: str) -> EvalkitError:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from evalkit.backends.local.linear import Keep, Weight, held
 from evalkit.backends.local.memory.plan import Plan
+from evalkit.backends.local.uploads import Streaming
 from evalkit.kernels import operators
 from evalkit.models.weights import Fetch
 
@@ -105,13 +106,16 @@ class RunningSoftmax:
         self.shift[rows] = lower
         return shrunk
 
-    def log_sums(self) -> Tensor:
-        """In F64 and on the CPU, as are the losses."""
-        total, shift = torch.stack([self.total, self.shift])[..., 0].cpu().double()
-        return (total.log2() - shift) / _LOG2_E
+    def state(self) -> Tensor:
+        """[3, rows]. A caller takes all that it needs from the device in one go, since each time it must wait."""
+        return torch.stack([self.total, self.shift, self._chosen])[..., 0]
 
-    def losses(self) -> Tensor:
-        return self.log_sums() - self._chosen[:, 0].cpu().double()
+
+def log_sums_and_losses(state: Tensor) -> tuple[Tensor, Tensor]:
+    """From a `RunningSoftmax.state`, in F64 and on the CPU."""
+    total, shift, chosen = state.cpu().double()
+    log_sums = (total.log2() - shift) / _LOG2_E
+    return log_sums, log_sums - chosen
 
 
 class Head(ABC):
@@ -133,7 +137,8 @@ class Head(ABC):
         softmax = RunningSoftmax(targets)
         for rows, columns, logits in self.tiles(hidden):
             softmax.add(rows, columns.start, logits)
-        return softmax.losses().float().numpy()
+            del logits  # Before the next tile is made.
+        return log_sums_and_losses(softmax.state())[1].float().numpy()
 
 
 def _slices(length: int, size: int) -> list[slice]:
@@ -147,7 +152,14 @@ class TiledHead(Head):
     but which would leave 16 bits no digits for their differences.
     """
 
-    def __init__(self, fetch: Fetch, bias: Tensor | None, transform: LogitTransform, plan: Plan) -> None:
+    def __init__(
+        self,
+        fetch: Fetch,
+        bias: Tensor | None,
+        transform: LogitTransform,
+        plan: Plan,
+        streaming: Streaming | None = None,
+    ) -> None:
         self.vocabulary = len(fetch())
         self.tile_shape = plan.head_rows, plan.head_columns
         self._plan, self._transform = plan, transform
@@ -156,15 +168,15 @@ class TiledHead(Head):
         columns = _slices(self.vocabulary, plan.head_columns)
         self._mean: Tensor | None = None
         if plan.dtype == "bf16":
-            sums = (fetch()[part].to(plan.device).sum(0, dtype=torch.float32) for part in columns)
-            self._mean = torch.stack(list(sums)).sum(0) / self.vocabulary
+            sums = (fetch()[part].sum(0, dtype=torch.float32) for part in columns)
+            self._mean = (torch.stack(list(sums)).sum(0) / self.vocabulary).to(plan.device)
         keep = Keep.NOTHING if plan.streamed_head else Keep.STORED if plan.widen_on_use else Keep.READY
-        weights = (Weight(partial(self._rows, fetch, part), plan, plan.device, keep, pack=True) for part in columns)
-        self._tiles = list(zip(columns, weights, strict=True))
-
-    def _rows(self, fetch: Fetch, part: slice) -> Tensor:
-        rows = fetch()[part].to(self._plan.device)
-        return rows if self._mean is None else rows.float() - self._mean
+        self._tiles = []
+        for part in columns:
+            rows: Fetch = partial(_rows_of, fetch, part)
+            rows = streaming.ahead(rows, plan.device) if streaming and plan.streamed_head else rows
+            centred = partial(_centred, rows, self._mean) if self._mean is not None else rows
+            self._tiles.append((part, Weight(centred, plan, plan.device, keep, pack=True)))
 
     def tiles(self, hidden: Tensor) -> Iterator[Tile]:
         # Softmax ignores the offset that centring took away, but a tanh cap does not, so there it is put back.
@@ -174,13 +186,29 @@ class TiledHead(Head):
             bias = None if self._bias is None else self._bias[columns]
             with held([weight]):
                 for rows in _slices(len(hidden), self._plan.head_rows):
-                    if self._mean is None:
-                        logits = operators.linear(hidden[rows], weight.get(), bias).to(self._plan.stream_dtype)
-                    else:
-                        logits = operators.linear(hidden[rows], weight.get()).to(self._plan.product_dtype).float()
-                        logits = logits if bias is None else logits.add_(bias)
-                        logits = logits if offset is None else logits.add_(offset[rows])
-                    yield rows, columns, self._transform.apply_(logits).float()
+                    yield (
+                        rows,
+                        columns,
+                        self._tile(hidden[rows], weight.get(), bias, None if offset is None else offset[rows]),
+                    )
+
+    def _tile(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, offset: Tensor | None) -> Tensor:
+        if self._mean is None:
+            return self._transform.apply_(operators.linear(hidden, weight, bias).to(self._plan.stream_dtype)).float()
+        if operators.has_wide_products(hidden.device, hidden.dtype):
+            logits = operators.wide_linear(hidden, weight)
+        else:
+            logits = operators.linear(hidden, weight).to(self._plan.product_dtype).float()
+        logits = logits if bias is None else logits.add_(bias)
+        return self._transform.apply_(logits if offset is None else logits.add_(offset))
+
+
+def _rows_of(fetch: Fetch, part: slice) -> Tensor:
+    return fetch()[part]
+
+
+def _centred(fetch: Fetch, mean: Tensor) -> Tensor:
+    return fetch().to(mean.device) - mean
 
 
 class OwnHead(Head):

@@ -42,7 +42,7 @@ class Weight:
         """
         self.rounded_to = plan.product_dtype if in_product else plan.stream_dtype
         self.dtype, self.device = plan.kernel_dtype if in_product else plan.stream_dtype, device
-        self._fetch = fetch
+        self.keep, self._fetch = keep, fetch
         self._ready: Tensor | None = None
         self._holders = 0
         if keep is Keep.STORED:
@@ -111,7 +111,11 @@ class Linear(nn.Module):
         x = x.to(matrix.rounded_to).to(matrix.dtype)
         # Some biases are far larger than the product, whose digits a sum in 16 bits would lose. So where nothing
         # else is folded into the product, the bias is added afterwards, in the stream's dtype.
-        folds = narrow or activation or times is not None or matrix.rounded_to == self.stream_dtype
+        folds = narrow or activation or times is not None
+        if not folds and matrix.dtype != self.stream_dtype and operators.has_wide_products(x.device, matrix.dtype):
+            result = operators.wide_linear(x, matrix.get())
+            return (result if self.bias is None else result.add_(self.bias)).to(self.stream_dtype)
+        folds = folds or matrix.rounded_to == self.stream_dtype
         result = operators.linear(x, matrix.get(), self.bias if folds else None, activation, times)
         if narrow:
             return result

@@ -1,15 +1,24 @@
 """Reads one sequence after another, and does not compute again what the model still remembers."""
 
-from typing import Any
+from collections.abc import Sequence
+from copy import copy
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, DynamicLayer
 
-from evalkit.backends.local.body import Body, CacheSupport
+from evalkit.backends.local.body import Body, CacheSupport, FastPaths
 from evalkit.corpus.documents import Ids
+from evalkit.errors import EvalkitError
+from evalkit.kernels.cache import KeyValueCache, using
+from evalkit.kernels.operators import upload
 from evalkit.models.rope import uses_long_factors
+
+# Prompts that part at nearly the same token should find the same bookmark, so it is set at a multiple of this.
+_BOOKMARK_STEP = 64
 
 
 def has_own_state(model: nn.Module) -> bool:
@@ -43,17 +52,57 @@ class _PreallocatedLayer(DynamicLayer):
         return self.keys, self.values
 
 
-class PrefixCache:
-    """`capacity` is the most tokens that it will have to hold."""
+class _WithoutKeys(DynamicCache):
+    """What the model is given while evalkit's attention keeps the keys: their number, and any other layers' state."""
 
-    def __init__(self, body: Body, support: CacheSupport, capacity: int) -> None:
-        self.body, self._support, self._capacity = body, support, capacity
-        self._state: Any = None
+    def __init__(self, config: Any = None) -> None:
+        super().__init__(config=config)
+        self._past: int | None = None
+        self._added: dict[int, int] = {}
+
+    def after(self, past: int | None) -> Self:
+        """For the next pass. `past` is None if its rows differ in length."""
+        self._past, self._added = past, {}
+        return self
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        self._added[layer_idx] = key_states.shape[2]
+        return key_states, value_states
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        if self._past is None:
+            raise EvalkitError("The model asks for the one length of rows that have several.")
+        return self._past + self._added.get(layer_idx, 0)
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self._past or 0
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return (self._past or 0) + query_length, 0
+
+
+class PrefixCache:
+    """`capacity` is the most tokens that it will have to hold. It reads `chunk` at a time, if the model allows."""
+
+    def __init__(self, body: Body, fast_paths: FastPaths, capacity: int, chunk: int) -> None:
+        self.body, self._support, self._capacity = body, fast_paths.cache, capacity
+        self._chunk = chunk if fast_paths.chunks else None
+        self.keys = KeyValueCache(capacity, chunk, body.plan.offloaded_caches) if fast_paths.stores_keys else None
+        self._state: Any = None  # transformers' cache, or what a model's own `forward_with_state` gave.
         self._read: Ids = np.empty(0, np.int32)
         self._is_long = False
 
     def forget(self) -> None:
         self._rewind(0)
+
+    def fork(self) -> Self:
+        """A copy that goes on by itself. Only for a model that `decodes_together`, which has no other state."""
+        assert self.keys
+        forked = copy(self)
+        forked.keys = self.keys.fork()
+        return forked
 
     def read(self, tokens: Ids, first: int) -> Tensor:
         """The [len(tokens) - first, width] hidden states of `tokens[first:]`."""
@@ -62,34 +111,72 @@ class PrefixCache:
         if (is_long := uses_long_factors(self.body.module, len(tokens))) != self._is_long:
             self.forget()  # LongRoPE has switched its frequencies, and the stored keys were made with the others.
         self._is_long = is_long
-        self._rewind(shared_length(self._read, tokens[:first]))
-        start = len(self._read)
-        if start and self._support is CacheSupport.TOKENS:
-            steps = [self._go_on(tokens[at : at + 1], 0) for at in range(start, len(tokens))]
-            hidden = torch.cat(steps[first - start :])
-        else:
-            hidden = self._go_on(tokens[start:], first - start)
-        self._read = tokens
-        return hidden
+        self._rewind(shared := shared_length(self._read, tokens[:first]))
+        if len(self._read) and self._support is CacheSupport.TOKENS:
+            steps = [self._go_on(tokens[: at + 1], at) for at in range(len(self._read), len(tokens))]
+            return torch.cat(steps[first - len(tokens) :])
+        if self._chunk:
+            place = shared // _BOOKMARK_STEP * _BOOKMARK_STEP
+            if self.keys and self._support is CacheSupport.REWINDS and place > len(self._read):
+                # Keys that this prompt shares with the last had slid out. The next is likely to want them too.
+                self._catch_up(tokens[:place])
+                self.keys.bookmark()
+            # The last chunk holds all the wanted positions, and as many before them as fill it.
+            whole_chunks = (len(tokens) - len(self._read) - 1) // self._chunk * self._chunk
+            self._catch_up(tokens[: min(first, len(self._read) + whole_chunks)])
+        return self._go_on(tokens, first)
+
+    @staticmethod
+    def read_together(caches: Sequence["PrefixCache"], sequences: Sequence[Ids]) -> Tensor:
+        """The [rows, width] hidden states of each sequence's last token, from one pass."""
+        for cache, tokens in zip(caches, sequences, strict=True):
+            cache._rewind(shared_length(cache._read, tokens[:-1]))
+            cache._catch_up(tokens[:-1])
+        body, keys = caches[0].body, [cache.keys for cache in caches if cache.keys]
+        ids = torch.tensor([[int(tokens[-1])] for tokens in sequences])
+        positions = upload(torch.tensor([[len(tokens) - 1] for tokens in sequences]), body.plan.device)
+        with using(keys, 1):
+            hidden = body.hidden(ids, position_ids=positions, cache=_WithoutKeys().after(None), use_cache=True)
+        for cache, tokens in zip(caches, sequences, strict=True):
+            cache._read = tokens
+        return hidden[:, 0]
+
+    def _catch_up(self, tokens: Ids) -> None:
+        """Read on to the end of these, for the cache alone."""
+        while len(self._read) < len(tokens):
+            part = tokens[: len(self._read) + (self._chunk or len(tokens))]
+            self._go_on(part, len(part) - 1)
 
     def _rewind(self, length: int) -> None:
         if length == len(self._read):
             return
-        if self._support is CacheSupport.REWINDS:
+        if self._support is not CacheSupport.REWINDS:
+            self._state, length = None, 0
+        elif self.keys is None:
             self._state.crop(length - len(self._read))
-            self._read = self._read[:length]
-        else:
-            self._state, self._read = None, self._read[:0]
+        self._read = self._read[: self.keys.rewind(length) if self.keys else length]
 
     def _go_on(self, tokens: Ids, first: int) -> Tensor:
-        if has_own_state(self.body.module):
-            hidden, self._state = self.body.hidden_and_state(_as_batch(tokens), self._state)
-            return hidden[0, first:]
-        if self._state is None and self._support is CacheSupport.REWINDS:
-            self._state = Cache(layer_class_to_replicate=lambda: _PreallocatedLayer(self._capacity))
-        elif self._state is None:
-            self._state = DynamicCache(config=self.body.module.config)
-        return self.body.hidden(_as_batch(tokens), first, cache=self._state, use_cache=True)[0]
+        """One pass over those that are not yet read."""
+        body, start = self.body, len(self._read)
+        new, self._read = _as_batch(tokens[start:]), tokens
+        if has_own_state(body.module):
+            hidden, self._state = body.hidden_and_state(new, self._state)
+            return hidden[0, first - start :]
+        if self._state is None:
+            self._state = self._new_state()
+        with using([self.keys] if self.keys else [], new.shape[1]):
+            state = self._state.after(start) if self.keys else self._state
+            return body.hidden(new, first - start, cache=state, use_cache=True)[0]
+
+    def _new_state(self) -> Cache:
+        """A cache that is to rewind is made without the config, so that a layer which keeps other state fails in it."""
+        config = None if self._support is CacheSupport.REWINDS else self.body.module.config
+        if self.keys:
+            return _WithoutKeys(config)
+        if config is None:
+            return Cache(layer_class_to_replicate=partial(_PreallocatedLayer, self._capacity))
+        return DynamicCache(config=config)
 
 
 def _as_batch(tokens: Ids) -> Tensor:

@@ -18,7 +18,10 @@ from evalkit.backends.local import feedforward, patches
 from evalkit.backends.local.feedforward import FeedForward
 from evalkit.backends.local.linear import Keep, Linear, Weight, held
 from evalkit.backends.local.memory.plan import Plan
+from evalkit.backends.local.uploads import Streaming
+from evalkit.errors import EvalkitError
 from evalkit.kernels import interface
+from evalkit.kernels.operators import upload
 from evalkit.models import internals
 from evalkit.models.internals import own_children
 from evalkit.models.limits import decoder_layers, idle_modules
@@ -63,7 +66,7 @@ class _RowReader(nn.Embedding):
         stretch = max(1, _ROWS_AT_ONCE_ELEMENTS // self.embedding_dim)
         _, counts = (wanted // stretch).unique_consecutive(return_counts=True)
         rows = torch.cat([self.fetch()[part] for part in wanted.split(counts.tolist())])
-        return rows.to(self.weight.device, self.weight.dtype)[places]
+        return upload(rows, self.weight.device).to(self.weight.dtype)[upload(places, self.weight.device)]
 
 
 @cache
@@ -73,9 +76,22 @@ def _reading_rows(kind: type) -> type:
 
 
 class Rebuilder:
-    """`replacements` gives ready-made modules for some of the model's, by `id`."""
+    """`replacements` gives ready-made modules for some of the model's, by `id`.
 
-    def __init__(self, loaded: Loaded, plan: Plan, replacements: dict[int, nn.Module], read_rows: bool) -> None:
+    `weights` may have some from an earlier build, by name. Those that suit the plan are used, and new ones are added.
+    """
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        plan: Plan,
+        replacements: dict[int, nn.Module],
+        read_rows: bool,
+        streaming: Streaming,
+        weights: dict[str, Weight],
+    ) -> None:
+        self._streaming, self._weights = streaming, weights
+        self._layer: int | None = None  # The one that is being copied.
         self.layers: list[nn.Module] = []
         self.untraced: list[Exception] = []  # Why some feed-forward blocks are neither fused nor sliced.
         self.runs_originals = False  # Some of the loaded modules themselves will run, untouched by any method.
@@ -111,9 +127,12 @@ class Rebuilder:
             return self._copies[id(module)]
         plan, layer = self._plan, self._layers.get(id(module))
         if layer is not None:
-            device = plan.layer_devices[layer] if plan.layer_devices else device
+            self._layer = layer
+            device = plan.device_of(layer)
             keep = Keep.NOTHING if layer >= len(self._layers) - plan.streamed_layers else self._resident
         keep = Keep.NOTHING if id(module) in self._idle else keep
+        if plan.layer_devices and device != plan.device and patches.is_quantised(module):
+            raise EvalkitError("A quantised model's layers cannot be spread over several GPUs. Give one --device.")
 
         if is_plain_linear(module):
             rebuilt = self._linear(module, prefix, device, keep)
@@ -124,12 +143,13 @@ class Rebuilder:
                     own_children(rebuilt)[name] = self._copy(child, f"{prefix}{name}.", device, keep)
             if not patches.is_quantised(module):
                 self._fill(rebuilt, module, prefix, device, keep)
-            interface.configure(rebuilt, dtype=plan.attention_dtype)
+            interface.configure(rebuilt, dtype=plan.attention_dtype, layer=self._layer)
 
         if layer is not None:
             self.layers.append(rebuilt)
+            self._layer = None
             if device != plan.device:
-                _run_on(rebuilt, device, plan.device)
+                _run_on(rebuilt, device, (*plan.layer_devices, plan.device)[layer + 1])
         self._copies[id(module)] = rebuilt
         return rebuilt
 
@@ -152,15 +172,26 @@ class Rebuilder:
         return rebuilt
 
     def _linear(self, module: Any, prefix: str, device: torch.device, keep: Keep) -> nn.Module:
-        plan, stored = self._plan, self._loaded.weights[prefix + "weight"]
-        transposed = isinstance(module, Conv1D)
-        fetch: Fetch = (lambda: stored().t()) if transposed else stored
+        plan, transposed = self._plan, isinstance(module, Conv1D)
         rows, columns = module.weight.shape[::-1] if transposed else module.weight.shape
         large = rows * columns >= LARGE
-        matrix = Weight(fetch, plan, device, keep if large else Keep.READY, large, pack=keep is Keep.READY)
+        how = {"in_product": large, "pack": keep is Keep.READY, "transposed": transposed}
+        matrix = self._weight(module, prefix + "weight", device, keep if large else Keep.READY, **how)
         bias_dtype = torch.promote_types(plan.stream_dtype, matrix.dtype)
         bias = None if module.bias is None else self._small(prefix + "bias", device, plan.stream_dtype).to(bias_dtype)
         return Linear(matrix, (rows, columns), bias, plan.stream_dtype)
+
+    def _weight(
+        self, module: nn.Module, name: str, device: torch.device, keep: Keep, transposed: bool = False, **how: bool
+    ) -> Weight:
+        if name in self._weights and self._weights[name].keep is keep:
+            return self._weights[name]
+        self._weights.pop(name, None)  # Its memory goes before the new form's comes.
+        stored = self._loaded.weights[name]
+        if keep is Keep.NOTHING and id(module) not in self._idle:
+            stored = self._streaming.ahead(stored, device)
+        self._weights[name] = Weight((lambda: stored().t()) if transposed else stored, self._plan, device, keep, **how)
+        return self._weights[name]
 
     def _small(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         stored = self._loaded.weights[name]()
@@ -180,12 +211,14 @@ class Rebuilder:
                 parameters[name] = self._small(prefix + name, device, dtype)
             else:
                 parameters[name] = placeholder(parameter.shape, dtype, device)
-                fetch = self._loaded.weights[prefix + name]
                 if self._read_rows and is_table(module) and name == "weight":
-                    rebuilt.__class__, rebuilt.fetch = _reading_rows(rebuilt.__class__), fetch
+                    rebuilt.__class__, rebuilt.fetch = (
+                        _reading_rows(rebuilt.__class__),
+                        self._loaded.weights[prefix + name],
+                    )
                 else:
                     kept = Keep.STORED if keep is Keep.READY and dtype != plan.kernel_dtype else keep
-                    parameters.weights[name] = Weight(fetch, plan, device, kept, in_product=experts)
+                    parameters.weights[name] = self._weight(module, prefix + name, device, kept, in_product=experts)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             # RoPE needs its frequencies in F32. Only the plain cast leaves them as they are.
             buffer_dtype = buffer.dtype if plan.dtype == "bf16-native" else torch.float32
@@ -211,6 +244,13 @@ def _in_dtype(forward: Callable[..., Tensor], dtype: torch.dtype, x: Tensor, *re
     return forward(x.to(dtype), *rest, **keywords).to(x.dtype)
 
 
-def _run_on(layer: nn.Module, device: torch.device, home: torch.device) -> None:
-    layer.register_forward_pre_hook(lambda _, *inputs: send_to_device(inputs, device), with_kwargs=True)
-    layer.register_forward_hook(lambda _, inputs, output: send_to_device(output, home))
+def _run_on(layer: nn.Module, device: torch.device, then: torch.device) -> None:
+    """`then` is where its output is wanted: on the next layer's device, or after the last on the first."""
+    forward = layer.forward
+
+    def on_device(*arguments: Any, **keywords: Any) -> Any:
+        with torch.cuda.device(device if device.type == "cuda" else -1):  # Triton's kernels run on the current one.
+            output = forward(*send_to_device(arguments, device), **send_to_device(keywords, device))
+        return send_to_device(output, then)
+
+    layer.forward = on_device

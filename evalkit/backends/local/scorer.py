@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evalkit.backends.local.engine import Engine
 from evalkit.backends.requests import Batch, ScoreRequest, Scores
+from evalkit.kernels.operators import upload
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Scorer:
                 positions = number * length + request.first + np.arange(len(request.targets))
                 codes[index] = positions * vocabulary + request.targets
         distinct, places = np.unique(np.concatenate(codes), return_inverse=True)
-        flat, targets = torch.from_numpy(np.stack(np.divmod(distinct, vocabulary))).to(self.engine.plan.device)
+        flat, targets = upload(torch.from_numpy(np.stack(np.divmod(distinct, vocabulary))), self.engine.plan.device)
 
         hidden = self.engine.body.hidden(torch.from_numpy(ids), first)  # [rows, length - first, width]
         wanted = hidden[flat // length, flat % length - first]  # [predictions, width]

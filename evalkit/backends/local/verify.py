@@ -15,6 +15,7 @@ from evalkit.backends.local.body import Body, CacheSupport, FastPaths
 from evalkit.backends.local.devices import is_out_of_memory
 from evalkit.backends.local.head import LogitTransform, head_name
 from evalkit.backends.local.memory.plan import Plan
+from evalkit.backends.local.memory.shape import Track
 from evalkit.backends.local.own_forward import own_output
 from evalkit.backends.local.patches import calls_foreign_code, edits_logits, foreign_code
 from evalkit.backends.local.prefix_cache import PrefixCache, has_own_state
@@ -53,15 +54,17 @@ class Verifier:
         tokens: int,
         trained: int | None,
         is_patched: Callable[[], bool] = bool,
+        layer_devices: tuple[torch.device, ...] = (),
     ) -> None:
         """Token ids are below `tokens`. `is_patched` says whether a user's method has changed transformers itself."""
         self.loaded, self._device, self._tokens, self._trained = loaded, device, tokens, trained
-        self._is_patched = is_patched
+        self._is_patched, self._layer_devices = is_patched, layer_devices
+        self.tracks: tuple[Track, ...] | None = None  # What a cache keeps, if evalkit's attention keeps it.
         self.method: Method = NoMethod()
         self._ids = torch.randint(tokens, (2, _LENGTH + _EXTRA), generator=torch.Generator().manual_seed(0))
         self._short = self._ids[:1, :_LENGTH]
 
-    def verify(self, method: Method, wants_cache: bool = False) -> FastPaths:
+    def verify(self, method: Method, wants_cache: bool = False, generates: bool = False) -> FastPaths:
         """The fast paths that hold for this model under this method."""
         has_own_attention = has_users_attention(self.loaded.structure)
         own_code = "its own attention" if has_own_attention else foreign_code(self.loaded.structure)
@@ -88,18 +91,26 @@ class Verifier:
         dropped = {words: barred[name] for name, words in _IN_WORDS.items() if barred.get(name)}
         if fast_paths.transform is None:
             dropped["the tiled head"] = "the model's head is not a plain linear layer with at most a scale and a cap"
-        if wants_cache:
-            cache, reason = (CacheSupport.NONE, barred["cache"]) if "cache" in barred else self._try_cache(fast_paths)
-            fast_paths = replace(fast_paths, cache=cache)
-            if reason:
-                dropped["the cache" if cache is CacheSupport.NONE else "rewinding the cache"] = reason
+        if wants_cache and "cache" in barred:
+            dropped["the cache"] = barred["cache"]
+        elif wants_cache:
+            # Users' code in the forward may read transformers' cache, and must then find the keys there.
+            may_store = fast_paths.attention and not own_code and "stores_keys" not in barred
+            fast_paths = self._try_cache(fast_paths, may_store, dropped)
+            if generates and fast_paths.stores_keys and fast_paths.cache is CacheSupport.REWINDS and fast_paths.batches:
+                fast_paths = self._try_decoding_together(fast_paths, dropped)
         self.method = NoMethod() if method.needs_weights else method
+        if fast_paths.stores_keys:  # With the method, which may lift a window or keep keys twice.
+            cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
+            cache.read(self._short[0, :2].numpy().astype("int32"), 0)
+            self.tracks = Track.of(cache.keys) if cache.keys else None
         by_reason = {why: [words for words in dropped if dropped[words] == why] for why in dropped.values()}
         return replace(fast_paths, dropped=tuple(f"{', '.join(names)}: {why}" for why, names in by_reason.items()))
 
     def _rebuild(self, fast_paths: FastPaths) -> Body:
         """Every weight is streamed, so that verifying fits any budget."""
-        plan = Plan(device=self._device, streamed_layers=len(decoder_layers(self.loaded.structure)), streamed_head=True)
+        layers = len(decoder_layers(self.loaded.structure))
+        plan = Plan("f32", self._device, self._layer_devices, streamed_layers=layers, streamed_head=True)
         return Body(self.loaded, plan, fast_paths, self.method, self._trained)
 
     def _with_users_method(self, plain: FastPaths, method: Method) -> tuple[FastPaths, dict[str, str]]:
@@ -130,6 +141,7 @@ class Verifier:
             return plain, {}
         reason = "the method adds code to the forward pass, and has no `supports_{} = True`"
         barred = {} if method.supports_cache else {"cache": reason.format("cache")}
+        barred |= {} if method.replaces_attention else {"stores_keys": ""}
         if not method.supports_padding:
             barred |= dict.fromkeys(("skips_unscored", "batches", "pads"), reason.format("padding"))
         if method.needs_weights and not (method.supports_cache or method.supports_padding):
@@ -229,24 +241,46 @@ class Verifier:
                 "predictions, so its loss would mean nothing. Give a causal language model."
             )
 
-    def _try_cache(self, fast_paths: FastPaths) -> tuple[CacheSupport, str | None]:
-        """The best support that holds, and why the next better one does not."""
+    def _try_cache(self, fast_paths: FastPaths, may_store: bool, dropped: dict[str, str]) -> FastPaths:
+        """The best support that holds. Why a better one does not is added to `dropped`."""
         if has_own_state(self.loaded.structure):  # It defines what reading in pieces means: there is nothing to check.
-            return CacheSupport.PIECES, None
-        body, tokens, reason = self._rebuild(fast_paths), self._short[0].numpy().astype("int32"), None
+            return replace(fast_paths, cache=CacheSupport.PIECES)
+        body, tokens = self._rebuild(fast_paths), self._short[0].numpy().astype("int32")
 
-        def read_in_pieces(support: CacheSupport) -> Tensor:
-            cache = PrefixCache(body, support, capacity=_LENGTH)
+        def read_in_pieces(cache: PrefixCache, detours: bool) -> Tensor:
             cache.read(tokens[:-_EXTRA], 0)
-            if support is CacheSupport.REWINDS:  # Take a detour, which the next call must undo.
+            if detours:  # The next call must undo this one.
                 cache.read(np.append(tokens[:_FIRST], tokens[:_EXTRA]), _FIRST)
             return cache.read(tokens, _LENGTH - _EXTRA)
 
         for support in (CacheSupport.REWINDS, CacheSupport.PIECES, CacheSupport.TOKENS):
-            if not (fault := _fault(partial(read_in_pieces, support), self._expected[0, -_EXTRA:])):
-                return support, reason
-            reason = fault
-        return CacheSupport.NONE, reason
+            faults: list[str] = []
+            for stores_keys in (True, False) if may_store else (False,):
+                tried = replace(fast_paths, cache=support, stores_keys=stores_keys)
+                cache = PrefixCache(body, tried, _LENGTH, _LENGTH)
+                read = partial(read_in_pieces, cache, detours=support is CacheSupport.REWINDS)
+                if fault := _fault(read, self._expected[0, -_EXTRA:]):
+                    faults.append(fault)
+                    continue
+                dropped |= {"evalkit's cache": faults[0]} if faults else {}
+                is_blind_to_cuts = support >= CacheSupport.PIECES and not fast_paths.depends_on_length
+                return replace(tried, chunks=is_blind_to_cuts)
+            dropped["rewinding the cache"] = faults[-1]
+        dropped["the cache"] = dropped.pop("rewinding the cache")
+        return fast_paths
+
+    def _try_decoding_together(self, fast_paths: FastPaths, dropped: dict[str, str]) -> FastPaths:
+        """Two rows of different lengths, the second on a copy of the first's cache."""
+        cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
+        tokens, lengths = self._short[0].numpy().astype("int32"), [_FIRST, _LENGTH]
+
+        def decode() -> Tensor:
+            cache.read(tokens, 0)
+            return PrefixCache.read_together([cache, cache.fork()], [tokens[:length] for length in lengths])
+
+        if fault := _fault(decode, torch.stack([self._expected[0, length - 1] for length in lengths])):
+            dropped["decoding in batches"] = fault
+        return replace(fast_paths, decodes_together=not fault and not fast_paths.depends_on_length)
 
 
 def _fault(run: Callable[[], Tensor], expected: Tensor) -> str | None:

@@ -3,17 +3,22 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import astuple
 from functools import partial
 from typing import Any, Self
+
+import numpy as np
+import torch
 
 from evalkit.backends.interface import Capability, Workload
 from evalkit.backends.local import devices, divergence
 from evalkit.backends.local.backend import LocalBackend
 from evalkit.backends.local.chunked_prefill import ChunkedScorer
+from evalkit.backends.local.crosscheck import WrongDeviceError
 from evalkit.backends.local.engine import Allowance, Engine, out_of_memory
 from evalkit.backends.local.generator import Generator
 from evalkit.backends.local.memory.admission import allowance_for, least_memory
-from evalkit.backends.local.memory.meter import PeakMeter
+from evalkit.backends.local.memory.meter import PeakMeter, WorkingMeter
 from evalkit.backends.local.scorer import Scorer
 from evalkit.backends.local.shared_code import SharedCode
 from evalkit.backends.requests import Batch, ScoreRequest
@@ -29,25 +34,46 @@ class Worker:
     def __init__(self, backend: LocalBackend, workload: Workload) -> None:
         self._backend, self._workload, self._devices = backend, workload, backend.allowance.devices
         self._engines: list[Engine] = []  # Two in a comparison. The last was planned last, so it covers both.
+        self._calculator: Any = None
         self._batched_for: object = None  # The plan under which this rank last cut batches.
 
     @contextmanager
     def loaded(self) -> Iterator[Self]:
-        devices.release(self._devices[0])
-        with ExitStack() as stack:
-            stack.enter_context(devices.exact_arithmetic(self._devices[0]))
-            stack.enter_context(devices.bounded(self._devices, self._workload.memory))
-            self._peak = stack.enter_context(PeakMeter(self._devices))
-            try:
-                self._calculator: Any = self._start(stack)
-                self._peak_seen = self._peak.read()
+        try:
+            with ExitStack() as stack:
+                try:
+                    self._load_on_devices(stack)
+                except WrongDeviceError as error:
+                    log.debug("The device's fault:", exc_info=True)
+                    self._move_to_cpu(str(error))
+                if self._calculator is None:  # Outside the handler, where the failed attempt is no longer held.
+                    stack.close()
+                    self._load_on_devices(stack)
                 yield self
-            except Exception as error:
-                if devices.is_out_of_memory(error) and not isinstance(error, EvalkitError):
-                    raise out_of_memory(self._devices[0], "outside the model's passes") from error
-                raise
-            finally:  # The caller may still name this object, and the next run needs the weights' memory.
-                self._calculator, self._engines = None, []
+        except Exception as error:
+            if devices.is_out_of_memory(error) and not isinstance(error, EvalkitError):
+                raise out_of_memory(self._devices[0], "outside the model's passes") from error
+            raise
+        finally:  # The caller may still name this object, and the next run needs the weights' memory.
+            self._calculator, self._engines = None, []
+
+    def _load_on_devices(self, stack: ExitStack) -> None:
+        devices.release(self._devices[0])
+        stack.enter_context(devices.exact_arithmetic(self._devices[0]))
+        stack.enter_context(devices.bounded(self._devices, self._workload.memory))
+        self._peak = stack.enter_context(PeakMeter(self._devices))
+        self._calculator = self._start(stack)
+        self._peak_seen = self._peak.read()
+        self._is_learning = self._devices[0].type == "cuda" and len(self._engines) == 1
+
+    def _move_to_cpu(self, reason: str) -> None:
+        """For the rest of the command."""
+        name, cpu, self._engines = devices.describe(self._devices[0]), torch.device("cpu"), []
+        log.warning("%s cannot be trusted with this model: %s. Running on the CPU instead.", name, reason)
+        backends: list[Any] = [self._backend, *(self._workload.second or ())[:1]]
+        for backend in backends:
+            backend.allowance = Allowance((cpu,), devices.used_bytes(cpu), dropped=(f"{name}: {reason}",))
+        self._devices = (cpu,)
 
     def _start(self, stack: ExitStack) -> Any:
         """Load the model or the two, and choose what turns their hidden states into results."""
@@ -94,20 +120,35 @@ class Worker:
 
     def _run_batch(self, requests: Sequence[ScoreRequest]) -> list[Any]:
         engine, budget = self._engines[-1], self._workload.memory
+        with WorkingMeter(self._devices if self._is_learning else (), not self._backend.spec.is_callers) as working:
+            results = self._attempt(requests)
+        if results is None:
+            self._is_learning = False  # Or it might go back up to the plan that has just failed.
+            engine.recover()
+            return self.run(requests)
+        in_fp16 = [each for each in self._engines if each.plan.kernel_dtype == torch.float16]
+        if in_fp16 and not all(np.isfinite(part).all() for result in results for part in astuple(result)):
+            log.warning("This model's values are too large for FP16. Going on with F32 kernels, which are slower.")
+            for each in in_fp16:
+                each.use_f32_kernels("this model's values are too large for FP16")
+            return self.run(requests)
+        if working.bytes:
+            self._is_learning = not engine.learn(working.bytes, max(len(request.tokens) for request in requests))
+        # Nothing stops a process from passing its budget on the CPU, so a wrong prediction is caught here.
+        if budget and (peak := self._peak.read()) > max(budget, self._peak_seen):
+            self._peak_seen = peak
+            log.warning("Memory reached %s, which is over the budget. Stepping down.", format_size(peak))
+            engine.step_down()
+        return results
+
+    def _attempt(self, requests: Sequence[ScoreRequest]) -> list[Any] | None:
+        """None if memory ran out. The error ends here, and with it its hold on the failed attempt's tensors."""
         try:
-            results = self._calculator.run(requests)
+            return self._calculator.run(requests)
         except (RuntimeError, MemoryError) as error:
             if not devices.is_out_of_memory(error):
                 raise
-        else:
-            # Nothing stops a process from passing its budget on the CPU, so a wrong prediction is caught here.
-            if budget and (peak := self._peak.read()) > max(budget, self._peak_seen):
-                self._peak_seen = peak
-                log.warning("Memory reached %s, which is over the budget. Stepping down.", format_size(peak))
-                engine.step_down()
-            return results
-        engine.recover()  # Outside the handler, where the failed attempt's tensors are no longer held.
-        return self.run(requests)
+        return None
 
     def describe_run(self, seconds: float) -> Run:
         return devices.describe_run(

@@ -1,30 +1,30 @@
-"""Predicts a plan's peak memory from a model's structure, which needs no weights."""
+"""Predicts a plan's peak memory from a model's shape, which needs no weights.
+
+Weights and caches are counted exactly. Working memory is estimated, and on CUDA then learnt from the first batch.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Self
 
 import torch
-from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from evalkit.backends.local import feedforward
 from evalkit.backends.local.body import FastPaths
-from evalkit.backends.local.head import head_name, own_head_rows
+from evalkit.backends.local.head import own_head_rows
 from evalkit.backends.local.memory.plan import Plan
-from evalkit.backends.local.rebuild import LARGE, is_table
+from evalkit.backends.local.memory.shape import Shape, Track
 from evalkit.kernels.attention import SCORES_AT_ONCE
+from evalkit.kernels.cache import room_for
 from evalkit.kernels.operators import kernel_cache_bytes
-from evalkit.models.internals import own_parameters
-from evalkit.models.limits import decoder_layers, idle_modules, text_config
 from evalkit.models.weights import Storage
 from evalkit.units import MIB
 
-# The next four are fitted to the runs of benchmarks/budget.py.
-# Library code that is paged in.
+# Library code that is paged in. On a GPU, the libraries' workspaces.
 _RUNNING_BYTES = {"cpu": 24 * MIB, "cuda": 192 * MIB, "mps": 256 * MIB}
-_STREAM_COPIES = 7  # Tensors of the residual stream's size that are alive at once.
-_PROJECTION_COPIES = 1.5  # Of each projection's output: itself, and its rotated or reshaped form.
-_ALLOCATOR_SLACK = 1.35  # Freed blocks that the next request does not fit.
+# Freed blocks that the next request does not fit, as a factor on working memory.
+_ALLOCATOR_SLACK = {"cpu": 1.35, "cuda": 1.15, "mps": 1.35}
+# Tensors of the residual stream's size that are alive at once, and copies of each projection's output. A GPU's are
+# those of a Llama layer while it applies RoPE. The CPU's are fitted to the resident memory in benchmarks/budget.py.
+_STREAM_COPIES = {"cpu": 7, "accelerator": 5}
+_PROJECTION_COPIES = {"cpu": 1.5, "accelerator": 1.0}
 # A process's peak differs by about this much from run to run, and a budget must hold for the high ones.
 SCATTER = 24 * MIB
 
@@ -35,88 +35,6 @@ def lasting_bytes(device: torch.device) -> int:
 
 
 @dataclass(frozen=True)
-class Shape:
-    """Counts of weights, and of values that each token holds."""
-
-    width: int
-    vocabulary: int
-    heads: int
-    layers: tuple[int, ...]
-    head: int
-    other: int  # Large weights outside the layers and the head.
-    small: int
-    total: int
-    largest_block: int  # The most weights that are widened at once.
-    projections: int  # Values a token, outside sliced feed-forward blocks.
-    feedforward: int
-    cached: int  # Keys and values a token, over all layers.
-
-    @classmethod
-    def of(cls, model: nn.Module, vocabulary: int | None = None) -> Self:
-        config, layers, name = text_config(model), decoder_layers(model), head_name(model)
-        head: Any = model.get_submodule(name).weight if name else torch.empty(0, 0)
-        widest = max((p.shape[-1] for p in model.parameters() if p.ndim), default=1)
-        width = getattr(config, "hidden_size", None) or widest
-        heads = _first_count(config, "num_attention_heads") or max(1, width // 64)
-        counts = tuple(sum(p.numel() for p in layer.parameters() if p.numel() >= LARGE) for layer in layers)
-        tables = {id(module.weight): module.weight.numel() for module in model.modules() if is_table(module)}
-        total = sum(p.numel() for p in model.parameters())
-        small = sum(p.numel() for p in model.parameters() if p.numel() < LARGE)
-        counted = sum(counts) + small + sum(tables.values()) + (0 if id(head) in tables else head.numel())
-        idle = {id(p): p.numel() for part in idle_modules(model) for p in part.parameters(False) if p.numel() >= LARGE}
-        counted += sum(size for weight, size in idle.items() if weight not in tables)
-        # Layers of equal size are alike, and tracing each takes a millisecond.
-        kinds = [_layer_needs(layer, config) for layer in dict(zip(counts, layers, strict=True)).values()]
-        block, projections, sliced = (max(column) for column in zip(*kinds, (0, 0, 0), strict=True))
-        key_width = _first_count(config, "head_dim") or width // heads
-        return cls(
-            width=width,
-            vocabulary=vocabulary or len(head) or _first_count(config, "vocab_size") or 0,
-            heads=heads,
-            layers=counts,
-            head=head.numel(),
-            other=max(0, total - counted),
-            small=small,
-            total=total,
-            largest_block=block,
-            projections=projections,
-            feedforward=sliced,
-            cached=2 * len(layers) * key_width * (_first_count(config, "num_key_value_heads") or heads),
-        )
-
-
-def _first_count(config: Any, *fields: str) -> int:
-    values = (getattr(config, field, None) for field in fields)
-    return next((max(value) if isinstance(value, list) else value for value in values if value), 0)
-
-
-def _layer_needs(layer: nn.Module, config: Any) -> tuple[int, int, int]:
-    """A layer's largest block of weights, and its values a token outside and inside sliced blocks."""
-    block = projections = sliced = 0
-    pending = [layer]
-    while pending:
-        module = pending.pop()
-        own = list(module.parameters(recurse=False))
-        if feedforward.trace(module, []):
-            block = max(block, sum(p.numel() for p in module.parameters()))
-            sliced = max(sliced, sum(_outputs(child) for child in module.children()))
-            continue
-        block = max(block, sum(p.numel() for p in own))
-        projections += _outputs(module)
-        if hasattr(module, "num_experts"):  # At worst, every token goes to one expert.
-            projections += sum(max(p.shape[1:]) for p in own if p.ndim == 3)
-        if "A_log" in own_parameters(module):  # Scans keep a state for every token.
-            state = _first_count(config, "state_size", "mamba_d_state", "linear_key_head_dim") or 16
-            projections += 4 * state * _first_count(config, "hidden_size")
-        pending.extend(module.children())
-    return block, projections, sliced
-
-
-def _outputs(module: nn.Module) -> int:
-    return module.nf if isinstance(module, Conv1D) else module.out_features if isinstance(module, nn.Linear) else 0
-
-
-@dataclass(frozen=True)
 class Footprint:
     """A model, the work asked of it, and what the process holds already."""
 
@@ -124,21 +42,34 @@ class Footprint:
     storage: Storage
     fast_paths: FastPaths
     baseline: int
-    longest: int  # The most tokens in one sequence.
+    longest: int  # The most tokens in one sequence, or in one piece of a document.
     replaces_attention: bool = False  # The method keeps rotated copies of queries and keys.
     cached_tokens: int = 0
+    generates: bool = False
+    narrows_cache: bool = False  # The cache is in the attention's dtype, not the stream's.
+    host_room: float = torch.inf  # For caches that a GPU cannot hold.
+    f32_kernels: bool = False
+    learnt: float = 1.0  # The working memory that a batch took, over the estimate.
 
     def peak(self, plan: Plan) -> int:
         """On the fullest device."""
         devices = dict.fromkeys((plan.device, *plan.layer_devices))
-        weights = max(self._resident(plan, device) for device in devices)
-        working = self.working(plan) + self._cached(plan)
-        return int(self.baseline + lasting_bytes(plan.device) + weights + working)
+        held = max(self._resident(plan, device) + self._cached(plan, device) for device in devices)
+        return self.baseline + lasting_bytes(plan.device) + held + self.working(plan)
 
     def working(self, plan: Plan) -> int:
-        """What a batch needs for a moment."""
-        slack = _ALLOCATOR_SLACK if plan.device.type == "cpu" else 1.15
-        return int(slack * max(self._in_layers(plan), self._in_head(plan)))
+        """What a batch needs for a moment, with the allocator's gaps."""
+        return int(_ALLOCATOR_SLACK[plan.device.type] * self.learnt * self.live_working(plan))
+
+    def live_working(self, plan: Plan) -> int:
+        in_layers = max(self.in_attention(plan), self.in_feedforward(plan), self.arriving(plan))
+        return max(in_layers, self.in_head(plan)) + plan.prefetch_bytes
+
+    def tokens(self, plan: Plan) -> int:
+        """The most in one pass."""
+        if self.cached_tokens:
+            return min(self.longest, plan.batch_tokens) if self.fast_paths.chunks else self.longest
+        return max(self.longest, plan.batch_tokens if self.fast_paths.batches else 0)
 
     def _resident(self, plan: Plan, device: torch.device) -> int:
         shape, storage = self.shape, self.storage
@@ -148,45 +79,81 @@ class Footprint:
         in_memory = storage.loaded_on == device or (device.type == "cpu" and not storage.on_disk)
         in_place = in_memory and dtype == storage.dtype and (plan.widen_on_use or device.type != "cpu")
         kept = shape.layers[: len(shape.layers) - plan.streamed_layers]
-        places = plan.layer_devices or (plan.device,) * len(kept)
-        count = sum(size for size, place in zip(kept, places, strict=False) if place == device)
+        count = sum(size for layer, size in enumerate(kept) if plan.device_of(layer) == device)
         count = 0 if in_place else count
         if device == plan.device and not plan.streamed_head and (not in_place or plan.dtype == "bf16"):
             count += shape.head + shape.other  # A centred head is always a copy.
         loaded = shape.total * storage.dtype.itemsize if in_memory and storage.loaded_on is None else 0
         return count * dtype.itemsize + shape.small * 4 + loaded
 
-    def _tokens(self, plan: Plan) -> int:
-        return max(self.longest, plan.batch_tokens if self.fast_paths.batches else 0)
+    def track_bytes(self, plan: Plan, track: Track, tokens: int | None = None) -> int:
+        """Of one sequence. By default, of as many tokens as it has room for on the device."""
+        reach = track.reach if self.fast_paths.stores_keys else None
+        dtype = (self.narrows_cache and plan.attention_dtype) or plan.stream_dtype
+        return (tokens or room_for(self.cached_tokens, self.tokens(plan), reach)) * track.width * dtype.itemsize
 
-    def _in_layers(self, plan: Plan) -> int:
-        shape, tokens, each = self.shape, self._tokens(plan), plan.stream_dtype.itemsize
-        stream = _STREAM_COPIES * shape.width * tokens * each
-        copies = _PROJECTION_COPIES + (0.5 if self.replaces_attention else 0)
-        attention = int(copies * shape.projections * tokens * each)
-        if self.fast_paths.attention:
-            at_once = SCORES_AT_ONCE["cpu" if plan.device.type == "cpu" else "accelerator"]
-            scores = min(at_once, shape.heads * tokens * self.longest // 4)
-            attention += (6 if plan.device.type == "cpu" else 12) * scores
-        else:  # The model's own attention holds its scores, a mask and their softmax.
-            attention += 3 * 4 * shape.heads * self.longest * tokens
+    def _cached(self, plan: Plan, device: torch.device) -> int:
+        total, offloaded = 0, set(plan.offloaded_caches)
+        for track in self.shape.tracks if self.cached_tokens else ():
+            if plan.device_of(track.layer) == device and track.layer not in offloaded:
+                total += self.track_bytes(plan, track)
+                if device.type == "cpu" and self.generates and (track.reach or torch.inf) < self.cached_tokens:
+                    total += self.track_bytes(plan, track, track.reach)  # A bookmark, which is in host memory.
+        return plan.replies * total
+
+    def offloaded_bytes(self, plan: Plan) -> int:
+        """In host memory."""
+        offloaded = set(plan.offloaded_caches)
+        return sum(self.track_bytes(plan, t, self.cached_tokens) for t in self.shape.tracks if t.layer in offloaded)
+
+    def _stream(self, plan: Plan) -> int:
+        return self.shape.width * self.tokens(plan) * plan.stream_dtype.itemsize
+
+    def _fetched(self, plan: Plan) -> int:
+        """Weights that exist only while they are in use."""
+        is_passing = plan.widen_on_use or plan.streamed_layers
+        return self.shape.largest_block * plan.kernel_dtype.itemsize if is_passing else 0
+
+    def arriving(self, plan: Plan) -> int:
+        """A weight on its way in exists twice for a moment: as stored, and converted."""
+        twice = self.shape.largest_block // 2 * (self.storage.dtype.itemsize + plan.kernel_dtype.itemsize)
+        return twice + _STREAM_COPIES["cpu"] * self._stream(plan) * (plan.device.type == "cpu")
+
+    def in_attention(self, plan: Plan) -> int:
+        shape, tokens, kind = self.shape, self.tokens(plan), "cpu" if plan.device.type == "cpu" else "accelerator"
+        copies = _PROJECTION_COPIES[kind] + (0.5 if self.replaces_attention else 0)
+        total = int(copies * shape.projections * tokens * plan.stream_dtype.itemsize)
+        keys = max(self.longest, self.cached_tokens)
+        if not self.fast_paths.attention:  # The model's own attention holds its scores, a mask and their softmax.
+            total += 3 * 4 * shape.heads * keys * tokens
+        elif plan.device.type != "cuda" or shape.caps_scores:  # CUDA's fused kernels hold no scores.
+            total += (6 if kind == "cpu" else 12) * min(SCORES_AT_ONCE[kind], shape.heads * tokens * keys // 4)
+        # One layer's keys and values: uploaded from the host, or converted from a cache in another dtype.
+        is_converted = self.cached_tokens and plan.attention_dtype and not self.narrows_cache
+        if plan.offloaded_caches or is_converted:
+            total += (3 if is_converted else 2) * max((self.track_bytes(plan, t) for t in shape.tracks), default=0)
+        return _STREAM_COPIES[kind] * self._stream(plan) + total + self._fetched(plan) // 2
+
+    def in_feedforward(self, plan: Plan) -> int:
+        shape, tokens = self.shape, self.tokens(plan)
         rows = min(tokens, plan.slice_tokens) if self.fast_paths.fuses else tokens
-        feed = (3 * shape.feedforward * rows // 2 + 2 * shape.width * tokens) * each
-        fetched = 0
-        if plan.widen_on_use or plan.streamed_layers:
-            fetched = shape.largest_block * plan.kernel_dtype.itemsize
-        # A weight on its way in exists twice for a moment: as stored, and converted.
-        arriving = shape.largest_block // 2 * (self.storage.dtype.itemsize + plan.kernel_dtype.itemsize)
-        return stream + max(attention + fetched // 2, feed + fetched, arriving)
+        if plan.device.type == "cpu":
+            inside = 3 * shape.feedforward * rows // 2 * plan.stream_dtype.itemsize
+            return (_STREAM_COPIES["cpu"] + 2) * self._stream(plan) + inside + self._fetched(plan)
+        each = plan.kernel_dtype.itemsize if self.fast_paths.fuses else 3 * plan.stream_dtype.itemsize // 2
+        inside = each * (shape.feedforward * rows + shape.routed * tokens * plan.groups_experts)
+        copies = _STREAM_COPIES["accelerator"] + (rows < tokens)  # The slices' results, and then the same joined.
+        return copies * self._stream(plan) + inside + self._fetched(plan)
 
-    def _in_head(self, plan: Plan) -> int:
-        shape, tokens = self.shape, self._tokens(plan)
+    def in_head(self, plan: Plan) -> int:
+        shape, tokens = self.shape, self.tokens(plan)
         if not self.fast_paths.stubs_head:
             return 2 * 4 * tokens * shape.vocabulary
         hidden = 3 * 4 * tokens * shape.width
         if self.fast_paths.transform is None:
             return hidden + 4 * shape.head + 4 * 4 * own_head_rows(plan, shape.vocabulary) * shape.vocabulary
-        return hidden + 3 * 4 * plan.head_columns * (min(tokens, plan.head_rows) + shape.width)
-
-    def _cached(self, plan: Plan) -> int:
-        return self.cached_tokens * self.shape.cached * plan.stream_dtype.itemsize
+        if plan.device.type == "cpu":
+            return hidden + 3 * 4 * plan.head_columns * (min(tokens, plan.head_rows) + shape.width)
+        # A tile of logits and a spare one, and a tile of the weight while it is centred.
+        rows = 64 if self.generates else min(tokens, plan.head_rows)
+        return hidden + min(plan.head_columns, shape.vocabulary) * (2 * 4 * rows + 8 * shape.width)

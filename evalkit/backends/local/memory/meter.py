@@ -47,3 +47,22 @@ class PeakMeter:
     def _watch(self) -> None:
         while not self._stop.wait(_SAMPLE_SECONDS):
             self._sampled = max(self._sampled, *map(used_bytes, self._devices))
+
+
+class WorkingMeter:
+    """What a batch on CUDA takes beyond what stays when it ends, on the fullest device. 0 if that is not known."""
+
+    def __init__(self, devices: tuple[torch.device, ...], may_reset: bool) -> None:
+        """A caller who trains a model may log torch's peak, which is then left alone."""
+        self._devices, self._may_reset, self.bytes = devices, may_reset, 0
+
+    def __enter__(self) -> Self:
+        for device in self._devices if self._may_reset else ():
+            torch.cuda.reset_peak_memory_stats(device)
+        self._marks = [torch.cuda.max_memory_allocated(device) for device in self._devices]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for device, before in zip(self._devices, self._marks, strict=True):
+            if (mark := torch.cuda.max_memory_allocated(device)) > before:
+                self.bytes = max(self.bytes, mark - torch.cuda.memory_allocated(device))

@@ -1,0 +1,140 @@
+"""The sizes of a model that its memory depends on, from its structure alone."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from evalkit.backends.local import feedforward
+from evalkit.backends.local.head import head_name
+from evalkit.backends.local.rebuild import LARGE, is_table
+from evalkit.kernels.cache import KeyValueCache
+from evalkit.models.internals import own_parameters
+from evalkit.models.limits import decoder_layers, idle_modules, sliding_window, text_config
+
+_WINDOW_FIELDS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+_WITHOUT_ATTENTION = {"linear_attention", "conv", "moe", "mlp", "mamba"}
+
+
+class Track(NamedTuple):
+    """A layer's values in a cache, or one form of its keys."""
+
+    layer: int | None
+    width: int  # Numbers a token.
+    reach: int | None  # No query looks further back.
+
+    @classmethod
+    def of(cls, cache: KeyValueCache) -> tuple[Self, ...]:
+        """As a pass has shown them to be."""
+        return tuple(cls(layer, track.width, track.reach) for (_, layer, _), track in cache.tracks.items())
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Counts of weights, and of values that each token holds."""
+
+    width: int
+    vocabulary: int
+    heads: int
+    layers: tuple[int, ...]
+    head: int
+    other: int  # Large weights outside the layers and the head.
+    small: int
+    total: int
+    largest_block: int  # The most weights that are widened at once.
+    projections: int  # Values a token, outside sliced feed-forward blocks.
+    feedforward: int
+    routed: int  # Values a token, if the experts that it goes to all run at once.
+    tracks: tuple[Track, ...]
+    caps_scores: bool  # No fused attention kernel can do that.
+    has_scan: bool  # Some layers are state-space models, or linear attention.
+    has_state: bool  # Some layers carry more from token to token than keys and values.
+
+    @property
+    def cached(self) -> int:
+        """Keys and values a token, over all layers."""
+        return sum(track.width for track in self.tracks)
+
+    @classmethod
+    def of(cls, model: nn.Module, vocabulary: int | None = None) -> Self:
+        config, layers, name = text_config(model), decoder_layers(model), head_name(model)
+        head: Any = model.get_submodule(name).weight if name else torch.empty(0, 0)
+        widest = max((p.shape[-1] for p in model.parameters() if p.ndim), default=1)
+        width = getattr(config, "hidden_size", None) or widest
+        heads = _first_count(config, "num_attention_heads") or max(1, width // 64)
+        counts = tuple(sum(p.numel() for p in layer.parameters() if p.numel() >= LARGE) for layer in layers)
+        tables = {id(module.weight): module.weight.numel() for module in model.modules() if is_table(module)}
+        total = sum(p.numel() for p in model.parameters())
+        small = sum(p.numel() for p in model.parameters() if p.numel() < LARGE)
+        counted = sum(counts) + small + sum(tables.values()) + (0 if id(head) in tables else head.numel())
+        idle = {id(p): p.numel() for part in idle_modules(model) for p in part.parameters(False) if p.numel() >= LARGE}
+        counted += sum(size for weight, size in idle.items() if weight not in tables)
+        # Layers of equal size are alike, and tracing each takes a millisecond.
+        kinds = [_layer_needs(layer, config) for layer in dict(zip(counts, layers, strict=True)).values()]
+        block, projections, sliced = (max(column) for column in zip(*kinds, (0, 0, 0), strict=True))
+        experts = [p.shape[1:] for layer in layers for p in layer.parameters() if p.ndim == 3 and p.numel() >= LARGE]
+        has_scan = any(name.endswith("A_log") for name, _ in model.named_parameters())
+        return cls(
+            width=width,
+            vocabulary=vocabulary or len(head) or _first_count(config, "vocab_size") or 0,
+            heads=heads,
+            layers=counts,
+            head=head.numel(),
+            other=max(0, total - counted),
+            small=small,
+            total=total,
+            largest_block=block,
+            projections=projections,
+            feedforward=sliced,
+            routed=2 * _first_count(config, "num_experts_per_tok", "top_k_experts") * max(map(sum, experts), default=0),
+            tracks=_tracks(model, layers, heads, width),
+            caps_scores=bool(getattr(config, "attn_logit_softcapping", None)),
+            has_scan=has_scan,
+            has_state=has_scan or bool(_WITHOUT_ATTENTION.intersection(getattr(config, "layer_types", None) or ())),
+        )
+
+
+def _first_count(config: Any, *fields: str) -> int:
+    values = (getattr(config, field, None) for field in fields)
+    return next((max(value) if isinstance(value, list) else value for value in values if value), 0)
+
+
+def _layer_needs(layer: nn.Module, config: Any) -> tuple[int, int, int]:
+    """A layer's largest block of weights, and its values a token outside and inside sliced blocks."""
+    block = projections = sliced = 0
+    pending = [layer]
+    while pending:
+        module = pending.pop()
+        own = list(module.parameters(recurse=False))
+        if feedforward.trace(module, []):
+            block = max(block, sum(p.numel() for p in module.parameters()))
+            sliced = max(sliced, sum(_outputs(child) for child in module.children()))
+            continue
+        block = max(block, sum(p.numel() for p in own))
+        projections += _outputs(module)
+        if hasattr(module, "num_experts"):  # At worst, every token goes to one expert.
+            projections += sum(max(p.shape[1:]) for p in own if p.ndim == 3)
+        if "A_log" in own_parameters(module):  # Scans keep a state for every token.
+            state = _first_count(config, "state_size", "mamba_d_state", "linear_key_head_dim") or 16
+            projections += 4 * state * _first_count(config, "hidden_size")
+        pending.extend(module.children())
+    return block, projections, sliced
+
+
+def _outputs(module: nn.Module) -> int:
+    return module.nf if isinstance(module, Conv1D) else module.out_features if isinstance(module, nn.Linear) else 0
+
+
+def _tracks(model: nn.Module, layers: list[nn.Module], heads: int, width: int) -> tuple[Track, ...]:
+    """Keys, then values, for each layer with attention, as far as the config tells."""
+    config, tracks = text_config(model), list[Track]()
+    key_width = _first_count(config, "qk_head_dim", "head_dim") or width // heads
+    widths = key_width, _first_count(config, "v_head_dim") or key_width
+    kinds = dict(enumerate(getattr(config, "layer_types", None) or ()))
+    for layer in (layer for layer in range(len(layers)) if kinds.get(layer) not in _WITHOUT_ATTENTION):
+        reach = sliding_window(model) or _first_count(config, _WINDOW_FIELDS.get(kinds.get(layer, ""), "")) or None
+        key_heads = _first_count(config, "num_key_value_heads") or heads
+        tracks += [Track(layer, key_heads * each, reach) for each in widths]
+    return tuple(tracks)

@@ -1,0 +1,297 @@
+"""Every measure on a simulated GPU: the numbers are the CPU's, and the counts are those that speed needs."""
+
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import evalkit
+from benchmarks.simulated_gpu import CARD_24_GB, hollow_model, observe, token_ids, traffic_ratio
+from evalkit import EvalkitError
+from evalkit.backends.local import devices, engine
+from evalkit.backends.local.memory import estimate
+from evalkit.backends.local.memory.planner import fitting_plans
+from evalkit.kernels import attention, cache
+from evalkit.kernels.attention import CausalWindow
+from evalkit.units import GIB, MIB, parse_size
+from tests.simulated_cuda import simulated
+from tests.test_kernels import dense_attention
+from tests.tiny import TEXTS, assert_close_in_bf16, save, tiny_model, tiny_tokenizer, token_losses
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or torch.backends.cuda.is_built(), reason="needs Linux and a torch without CUDA"
+)
+
+CARDS = {"A100": {}, "T4": {"capability": (7, 5)}, "GTX 1080": {"capability": (6, 1)}, "Mac": {"kind": "mps"}}
+GRID = {"ctx": 200, "depths": 60, "trials": 2, "max_new_tokens": 3, "out": None}
+
+
+def planned(monkeypatch, **changes):
+    monkeypatch.setattr(engine, "fitting_plans", lambda *given: [replace(fitting_plans(*given)[0], **changes)])
+
+
+def trials_of(record):
+    trials = [trial for cell in record.cells + record.controls for trial in cell.trials]
+    return [trial.answer for trial in trials], np.array([trial.answer_loss for trial in trials])
+
+
+def test_the_simulation_refuses_what_a_gpu_refuses():
+    with simulated(capability=(7, 5), memory=GIB, cards=2) as gpu:
+        here, there = torch.ones(1, 1, 8, 8, device="cuda:0"), torch.ones(8, device="cuda:1")
+        for other in (there, torch.ones(8)):
+            with pytest.raises(RuntimeError, match="same device"):
+                here + other
+        with pytest.raises(RuntimeError, match="no kernel"):
+            attention._attend_fused(*[here.bfloat16()] * 3, 1.0, CausalWindow())
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(GIB, dtype=torch.uint8, device="cuda")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            there.copy_(torch.zeros(8), non_blocking=True)
+        with pytest.raises(RuntimeError, match="may not have arrived"):
+            there.sum()
+        with gpu.counting() as counts:
+            assert float((here * 2).sum()) == 128
+    assert (counts["launches"], counts["syncs"]) == (3, 1)
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("visible", [CausalWindow(), CausalWindow(77), CausalWindow(0, 30), CausalWindow(77, 30)])
+@pytest.mark.parametrize("queries", [1, 90])
+def test_attention_equals_the_dense_form(card, visible, queries):
+    dtype = {"A100": torch.bfloat16, "T4": torch.float16}.get(card, torch.float32)
+    torch.manual_seed(0)
+    parts = [part.to(dtype) for part in (torch.randn(2, 4, queries, 16), *torch.randn(2, 2, 2, 170, 16))]
+    expected = dense_attention(*parts, 0.25, visible, None)
+    with simulated(**CARDS[card]) as gpu:
+        arguments = *(part.to(f"{gpu.kind}:0") for part in parts), 0.25, visible
+        got = [part.cpu() for part in (*attention.attend(*arguments), attention.attend_for_output(*arguments))]
+        assert gpu.counts["launches"] and not attention.without_fused_attention
+    for ours, wanted in zip(got, (*expected, expected[0]), strict=True):
+        torch.testing.assert_close(ours.double(), wanted, atol=1e-5 if dtype == torch.float32 else 2e-2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("card", "model_type"),
+    [("A100", name) for name in ("gpt2", "gemma2", "gpt_oss", "llama4_text", "gptj")]
+    + [("T4", "mistral"), ("GTX 1080", "gpt_neox"), ("Mac", "mistral")],
+)
+def test_each_tokens_loss_is_the_cpus(card, model_type):
+    expected = token_losses(model := tiny_model(model_type))
+    with simulated(**CARDS[card]) as gpu:
+        exact, mixed = (token_losses(model, device=gpu.kind, dtype=d, out=d) for d in ("f32", "bf16"))
+    assert exact == pytest.approx(expected, abs=1e-4)
+    assert_close_in_bf16(mixed, expected)
+    runs = [evalkit.load(folder)[0].run for folder in ("f32", "bf16")]
+    assert all("GPU" in run.device and not any("kernel" in note for note in run.dropped) for run in runs)
+    halves = {kind for kind in ("bfloat16", "float16") if gpu.counts[f"products in torch.{kind}"]}
+    assert halves == {"T4": {"float16"}, "GTX 1080": set()}.get(card, {"bfloat16"})
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "bf16-native"])
+def test_a_t4_has_fused_attention_and_never_multiplies_in_bf16(dtype, tmp_path):
+    model = hollow_model("mistral-7b", tmp_path, num_hidden_layers=1)
+    seen = observe("score", model, CARDS["T4"], data=token_ids(tmp_path, 8192), ctx="8k", dtype=dtype)
+    assert seen.batches[0]["products in torch.float16"] and not seen.total["products in torch.bfloat16"]
+    assert seen.batches[0]["launches"] < 300 and not seen.engine.dropped
+
+
+def test_values_too_large_for_fp16_are_scored_with_f32_kernels(caplog):
+    """Only one token of the text makes them so, which the check at loading does not meet."""
+    model, rare = tiny_model(), tiny_tokenizer()(TEXTS[1])["input_ids"][9]
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 0
+        model.model.embed_tokens.weight[rare, 0] = 100
+        model.model.layers[0].input_layernorm.weight[0] = 1e5
+        for projection in ("q_proj", "k_proj", "v_proj"):
+            model.model.layers[0].self_attn.get_submodule(projection).weight[:, 0] *= 1e-5
+    expected = pytest.approx(token_losses(model, data=TEXTS[1:2]), abs=0.08)
+    with simulated(**CARDS["T4"]):
+        assert token_losses(model, data=TEXTS[1:2], device="cuda", dtype="bf16", out="results") == expected
+    assert "too large for FP16" in caplog.text and "too large for FP16" in evalkit.load()[0].run.dropped[0]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "extend", "plan"),
+    [
+        ("mistral", "none", {"batch_tokens": 70}),
+        ("gemma2", "self-extend", {"batch_tokens": 100, "replies": 1, "offloaded_caches": (0, 1)}),
+        ("llama", "self-extend", {"streamed_layers": 2, "streamed_head": True, "prefetch_bytes": 2**17}),
+    ],
+)
+def test_needles_are_the_cpus_under_every_kind_of_plan(model_type, extend, plan, tmp_path, monkeypatch):
+    folder = save(tmp_path / "model", tiny_model(model_type))
+    answers, losses = trials_of(evalkit.needle(folder, extend=extend, **GRID))
+    planned(monkeypatch, **plan)
+    monkeypatch.setattr(cache, "_PAGE_BYTES", 2**13)
+    with simulated() as gpu:
+        exact = trials_of(evalkit.needle(folder, extend=extend, **GRID))
+        mixed = trials_of(evalkit.needle(folder, extend=extend, dtype="bf16", **GRID))
+    assert exact[0] == answers and exact[1] == pytest.approx(losses, abs=1e-3)
+    assert mixed[1] == pytest.approx(losses, rel=0.01) and not gpu.freed_early
+    assert bool(gpu.counts["pinned upload bytes"]) == (model_type != "mistral")
+
+
+def test_curves_comparisons_and_whole_documents_are_the_cpus(checkpoint):
+    def measured():
+        text = {"data": [" ".join(TEXTS)], "out": None}
+        curve = evalkit.curve(checkpoint, ctx="16,128", spans=2, extend="self-extend", **text)
+        apart = evalkit.compare(checkpoint, ctx=128, against="extend=self-extend", **text).divergence
+        whole = evalkit.score(checkpoint, ctx="full", stride=100, **text)
+        return [*(point.loss.value for point in curve.points), apart.kl.value, apart.top1_agreement, whole.metrics.loss]
+
+    expected = measured()
+    with simulated() as gpu:
+        assert measured() == pytest.approx(expected, abs=1e-4) and gpu.counts["launches"]
+
+
+def test_over_two_gpus_the_stream_crosses_once_each_way_and_each_has_its_own_cache(tmp_path):
+    folder = save(tmp_path / "model", tiny_model(num_hidden_layers=6))
+    expected, two = token_losses(folder), {"device": "cuda:0,cuda:1"}
+    with simulated(cards=2):
+        assert token_losses(folder, **two) == pytest.approx(expected, abs=1e-4)
+    seen = observe("score", folder, {"cards": 2, "hollow": False}, data=token_ids(tmp_path, 64), **two)
+    stream, rope = 4 * 63 * 128, 4 * 2 * 63 * 32
+    assert 2 * stream <= seen.batches[0]["crossing bytes"] < 2.2 * stream + 3 * 1.1 * rope
+
+    big, whole = hollow_model("llama-3.1-8b", tmp_path, num_hidden_layers=4), {"ctx": "full", "stride": "8k"}
+    seen = observe("score", big, {"cards": 2}, dtype="bf16", data=token_ids(tmp_path, 2**17), **whole, **two)
+    assert seen.peak <= seen.first_prediction < 1.15 * seen.peak
+
+
+@pytest.mark.parametrize(
+    ("operator", "dtype", "runs_on", "words"),
+    [
+        ("mm", "bf16", "Simulated GPU", "16-bit kernels: its output differs from the CPU's"),
+        ("_flash_attention_forward", "bf16", "Simulated GPU", "fused attention"),
+        ("rsqrt", "bf16", "threads", "Simulated GPU: its output differs from the CPU's"),
+        ("silu", "f32", "threads", "Simulated GPU: the model fails its checks there"),
+    ],
+)
+def test_a_device_that_computes_wrongly_is_not_believed(operator, dtype, runs_on, words, checkpoint, caplog):
+    faults = {
+        "mm": lambda result, first, *_: result.roll(1, 0) if first.dtype == torch.bfloat16 else result,
+        "_flash_attention_forward": lambda result, *_: (result[0].flip(2), *result[1:]),
+        "rsqrt": lambda result, *_: result * 1.5,
+        "silu": lambda result, *_: result * torch.nan,
+    }
+    expected = token_losses(checkpoint)
+    with simulated() as gpu:
+        gpu.faults[operator] = faults[operator]
+        assert_close_in_bf16(token_losses(checkpoint, dtype=dtype, out="results"), expected)
+    run = evalkit.load()[0].run
+    assert runs_on in run.device and words in run.dropped[0] and words in caplog.text
+
+
+def test_a_mac_gets_a_cap_a_fused_kernel_and_only_matrices(checkpoint):
+    with simulated(kind="mps") as gpu:
+        caps = []
+        gpu.faults["exp2_"] = lambda result, *_: caps.append(gpu.fraction[0]) or result
+        evalkit.score(checkpoint, data=TEXTS, memory="3GiB", out=None)
+    assert caps[-1] == 3 / 24 and gpu.fraction[0] > 1 and gpu.counts["scaled_dot_product_attention"]
+
+
+@pytest.fixture(scope="module")
+def mistral(tmp_path_factory):
+    return hollow_model("mistral-7b", tmp_path_factory.mktemp("hollow"))
+
+
+@pytest.fixture(scope="module")
+def narrow_mistral(tmp_path_factory):
+    """With few layers, for counts that each layer adds to alike."""
+    return hollow_model("mistral-7b", tmp_path_factory.mktemp("hollow"), num_hidden_layers=4)
+
+
+@pytest.mark.parametrize(("verb", "memory"), [("score", "8GiB"), ("needle", "16GiB")])
+def test_mistral_7b_keeps_to_its_budget_at_32k(verb, memory, mistral, tmp_path):
+    options = (
+        {"data": token_ids(tmp_path, 32768)} if verb == "score" else {"depths": 100, "trials": 1, "max_new_tokens": 2}
+    )
+    seen = observe(verb, mistral, {"memory": CARD_24_GB}, ctx="32k", memory=memory, **options)
+    assert seen.peak <= seen.first_prediction <= min(1.15 * seen.peak, parse_size(memory))
+    assert max(batch["syncs"] for batch in seen.batches) <= 4 or verb == "needle"
+    if verb == "score":  # The streamed weights are all pinned, and come on a stream of their own.
+        assert seen.batches[0]["upload bytes ahead"] > 0.99 * seen.batches[0]["upload bytes"] > 8 * GIB
+        assert seen.batches[0]["pinned upload bytes"] == seen.batches[0]["upload bytes ahead"]
+    else:
+        assert not seen.engine.plan.streamed_head and seen.total["upload bytes"] < 2 * 7.25e9
+        assert traffic_ratio(seen) < 1.3 and not seen.batches[0]["_scaled_dot_product_efficient_attention"]
+
+
+@pytest.mark.parametrize("extend", ["none", "self-extend"])
+def test_new_tokens_are_decoded_together_and_move_little_more_than_weights_and_cache(extend, narrow_mistral):
+    grid = {"ctx": "16k", "depths": 100, "trials": 2, "max_new_tokens": 3, "dtype": "bf16", "extend": extend}
+    seen = observe("needle", narrow_mistral, {}, **grid)
+    rows, counts = seen.new_tokens[-1]
+    assert rows > 1 and counts["syncs"] <= 2 and counts["upload bytes"] < MIB and traffic_ratio(seen) < 1.3
+    cached = [(track.width, track.reach < 2**20 and track.reach) for track in seen.engine.footprint.shape.tracks[:3]]
+    assert cached == ([(1024, 4096)] * 3 if extend == "none" else [(1024, False), (1024, 1024), (1024, False)])
+    assert counts["_flash_attention_forward"] == rows * 4 * (1 + (extend != "none"))
+
+
+def test_a_cache_that_does_not_fit_moves_to_the_host_as_far_as_that_has_room(tmp_path):
+    model = hollow_model("llama-3.1-8b", tmp_path, num_hidden_layers=4, num_key_value_heads=32)
+    grid = {"ctx": "32k", "depths": 100, "trials": 1, "max_new_tokens": 2, "dtype": "bf16", "memory": "5.25GiB"}
+    roomy, cramped = (observe("needle", model, {}, host_memory=room, **grid) for room in (64 * GIB, 0.75 * GIB))
+    assert len(roomy.first_plan.offloaded_caches) > 1 and not roomy.first_plan.streamed_head
+    assert len(cramped.first_plan.offloaded_caches) == 1 and cramped.first_plan.streamed_head
+    assert "too little memory to pin" in cramped.engine.dropped[0] and roomy.peak < 5.25 * GIB
+
+
+def test_a_comparison_costs_little_more_than_two_scorings(tmp_path):
+    model = hollow_model("llama-3.2-1b", tmp_path, num_hidden_layers=2)
+    options = {"data": token_ids(tmp_path, 8192), "dtype": "bf16"}
+    (score,), (compare,) = (
+        observe(verb, model, {}, **options, **more).batches
+        for verb, more in (("score", {}), ("compare", {"against": "bos=no"}))
+    )
+    assert compare["launches"] < 1.5 * 2 * score["launches"] and compare["syncs"] <= 2 * score["syncs"] <= 8
+
+
+@pytest.mark.parametrize("error", [0.3, 4.0])
+def test_a_wrong_estimate_is_corrected_by_the_first_batch(error, narrow_mistral, tmp_path, monkeypatch):
+    options = {
+        "data": token_ids(tmp_path, 40_000),
+        "ctx": "16k",
+        "dtype": "bf16",
+        "memory": "6GiB" if error < 1 else "11.7GiB",
+    }
+    right, live_working = observe("score", narrow_mistral, {}, **options), estimate.Footprint.live_working
+    monkeypatch.setattr(estimate.Footprint, "live_working", lambda *given: int(error * live_working(*given)))
+    seen = observe("score", narrow_mistral, {}, **options)
+    assert seen.first_plan != right.first_plan and not seen.engine.plan.streamed_layers
+    if error > 1:  # The layers that were resident are not uploaded again.
+        shape, streamed = seen.engine.footprint.shape, seen.first_plan.streamed_layers
+        again = seen.total["upload bytes"] - seen.loading["upload bytes"] - seen.batches[0]["upload bytes"]
+        assert 0 < streamed < 4 and again < 2 * (streamed + 0.1) * shape.layers[0] + 2 * shape.head
+        assert seen.engine.predicted_peak < 0.85 * seen.first_prediction
+
+
+def test_the_callers_cuda_settings_are_put_back(checkpoint):
+    settings, during = torch.backends.cuda.matmul, []
+    with simulated() as gpu:
+        gpu.faults["exp2_"] = lambda result, *_: (
+            during.append(settings.allow_bf16_reduced_precision_reduction) or result
+        )
+        evalkit.score(checkpoint, data=TEXTS, memory="2GiB", out=None)
+    assert during and not any(during) and settings.allow_bf16_reduced_precision_reduction and gpu.fraction[0] == 1
+
+
+def test_cublas_running_out_counts_as_running_out():
+    assert devices.is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"))
+
+
+def test_a_full_device_does_not_make_a_kernel_fail_for_good():
+    with simulated(memory=401 * MIB) as gpu:
+        with pytest.raises(torch.OutOfMemoryError):
+            attention.has_fused(torch.device("cuda", 0), torch.float32, 256)
+        gpu.memory = GIB
+        assert attention.has_fused(torch.device("cuda", 0), torch.float32, 256)
+
+
+def test_a_quantised_model_is_not_spread_over_gpus():
+    model = tiny_model()
+    model.model.layers[1].register_parameter("codes", torch.nn.Parameter(torch.zeros(4, dtype=torch.uint8), False))
+    with simulated(cards=2), pytest.raises(EvalkitError, match="quantised model's layers"):
+        token_losses(model, device="cuda:0,cuda:1")
