@@ -7,16 +7,16 @@
 # mypy: disable-error-code="overload-overlap"
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, overload
 
 from evalkit import options as opts
 from evalkit.backends.interface import Backend
 from evalkit.backends.local.memory.preview import PlanReport, preview
+from evalkit.backends.local.memory.rehearsal import open_rehearsal
 from evalkit.errors import EvalkitError
-from evalkit.keywords import CompareKeywords, CurveKeywords, NeedleKeywords, PlanKeywords, ScoreKeywords
+from evalkit.keywords import CompareKeywords, CurveKeywords, NeedleKeywords, ScoreKeywords
 from evalkit.measures.compare import compare_set_ups
 from evalkit.measures.curve import Curve
 from evalkit.measures.grid import Grid
@@ -30,7 +30,7 @@ from evalkit.records.privacy import AnyRecord
 from evalkit.records.schema import Comparison, CurveRecord, NeedleRecord, ScoreRecord
 from evalkit.records.store import Store, read_record
 from evalkit.report import pictures
-from evalkit.run import budget
+from evalkit.run.command import Command
 from evalkit.run.lifecycle import Measure
 from evalkit.run.ranks import is_follower
 
@@ -128,39 +128,69 @@ def token_losses(
     return token_table(models[0][0], tokenizer, models[0][1])
 
 
-def plan(model: str | Path, *, extend: Extend = "none", **options: Unpack[PlanKeywords]) -> PlanReport:
-    """The plan that `score` would choose, and its peak. With `memory` given, the device need not be here."""
-    return preview(str(model), opts.PlanOptions.parse({**options, "extend": extend}), budget.for_typical_text)
+@overload
+def plan(
+    model: Models,
+    tokenizer: Any = None,
+    *,
+    for_: Literal["score"] = ...,
+    ctx: Ctxs = ...,
+    extend: Extends = ...,
+    **options: Unpack[ScoreKeywords],
+) -> PlanReport: ...
+@overload
+def plan(
+    model: Models,
+    tokenizer: Any = None,
+    *,
+    for_: Literal["curve"],
+    extend: Extends = ...,
+    **options: Unpack[CurveKeywords],
+) -> PlanReport: ...
+@overload
+def plan(
+    model: Models,
+    tokenizer: Any = None,
+    *,
+    for_: Literal["needle"],
+    extend: Extends = ...,
+    **options: Unpack[NeedleKeywords],
+) -> PlanReport: ...
+def plan(model: Models, tokenizer: Any = None, *, for_: str = "score", **options: Any) -> PlanReport:
+    """What the call that `for_` names would do with these options: its plans, peak, tokens and time, or its refusal."""
+    asked = opts.options_to_plan(for_).parse(options)
+    measure = next(kind for kind in Measure.__subclasses__() if kind.kind == for_)
+    return preview(for_, _command(measure, model, tokenizer, asked, only_rehearsed=True).rehearse)
 
 
 def score_records(model: Any, tokenizer: Any, options: opts.ScoreOptions) -> Iterator[ScoreRecord]:
-    models, is_list = _models(model, options), isinstance(model, list | tuple) and len(model) > 1
-    if is_list and options.ctx is None:  # So that they rank together.
-        shared = min(Score(each, tokenizer, options).wanted[0].settings.ctx for each, _ in models)
-        models = _models(model, options.model_copy(update={"ctx": (shared,)}))
-    records = []
-    for found in _in_turn(Score, models, tokenizer):
+    records, command = [], _command(Score, model, tokenizer, options)
+    for found in command.run():
         records += found
         yield from found
     steps = [step_of(record.model.source) for record in records]
-    if len(models) > 1 and not is_list and None not in steps:  # One run's checkpoints.
+    if len(command.models) > 1 and not _is_list(model) and None not in steps:  # One run's checkpoints.
         _save_plots(options, [pictures.of_steps(records, steps)])
 
 
 def plotted_records(measure: Any, model: Any, tokenizer: Any, options: Any) -> Iterator[Any]:
     records: list[Any]
-    for records in _in_turn(measure, _models(model, options), tokenizer):
+    for records in _command(measure, model, tokenizer, options).run():
         yield from records
         _save_plots(options, pictures.of_long_context(records))
 
 
-def _in_turn(
-    measure: Callable[..., Measure[Any, AnyRecord]], models: list[tuple[Any, AnyOptions]], tokenizer: Any
-) -> Iterator[list[AnyRecord]]:
-    def run(model: Any, options: AnyOptions, changes: dict[str, Any]) -> list[AnyRecord]:
-        return measure(model, tokenizer, options.model_copy(update=changes)).run()
+def _command(measure: Any, model: Any, tokenizer: Any, options: Any, only_rehearsed: bool = False) -> Command:
+    command = Command(measure, _models(model, options), tokenizer, open_rehearsal)
+    if measure is Score and _is_list(model) and options.ctx is None:  # One context, so that they rank together.
+        make = command.rehearsed if only_rehearsed else command.measure
+        shared = min(make(number).wanted[0].settings.ctx for number in range(len(command.models)))
+        command.models = _models(model, options.model_copy(update={"ctx": (shared,)}))
+    return command
 
-    return budget.in_turn([partial(run, *pair) for pair in models])
+
+def _is_list(model: Any) -> bool:
+    return isinstance(model, list | tuple) and len(model) > 1
 
 
 def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:

@@ -21,9 +21,13 @@ class BudgetError(EvalkitError):
     def __init__(self, shortfall: str, enough: int) -> None:
         super().__init__(shortfall, enough)
         self.shortfall, self.enough = shortfall, enough
+        self.longest = 0  # The tokens of the input that does not fit, where that is known.
+        self.would_fit: list[str] = []  # Options, each of which is enough to bring the command within its budget.
 
     def __str__(self) -> str:
-        return f"{self.shortfall} The smallest budget that works is --memory {-(-self.enough // 2**20)}MiB."
+        smallest = f"The smallest budget that works is --memory {-(-self.enough // 2**20)}MiB."
+        instead = f" Within the present one, {' or '.join(self.would_fit)} would fit." if self.would_fit else ""
+        return f"{self.shortfall} {smallest}{instead}"
 
 
 def first_line(error: BaseException) -> str:

@@ -108,11 +108,6 @@ class NeedleKeywords(MeasureKeywords, total=False):
     """RULER's rule, all or part. Default: part if the path names a qa task."""
 
 
-class PlanKeywords(ModelKeywords, total=False):
-    ctx: str | int | None
-    """The context length. Default: the trained length, at most 2048."""
-
-
 class LeaderboardKeywords(TypedDict, total=False):
     out: str | Path
     """The folder of records, tables and plots."""

@@ -258,8 +258,14 @@ class NeedleOptions(MeasureOptions):
     )
 
 
-class PlanOptions(ModelOptions):
-    ctx: Length | None = option(None, "The context length. Default: the trained length, at most 2048.", "N")
+# What `evalkit plan --for` takes: the `kind` of a measure, and its options.
+PLANNED: dict[str, type[MeasureOptions]] = {"score": ScoreOptions, "curve": CurveOptions, "needle": NeedleOptions}
+
+
+def options_to_plan(command: str) -> type[MeasureOptions]:
+    if command not in PLANNED:
+        raise EvalkitError(f"--for cannot be {command!r}. Give one of {', '.join(PLANNED)}.")
+    return PLANNED[command]
 
 
 class LeaderboardOptions(Options):

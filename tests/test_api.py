@@ -29,13 +29,15 @@ gain: float = evalkit.curve("gpt2", ctx=[256, 512]).points[0].gain.value
 found: float = evalkit.needle(["gpt2", "distilgpt2"], ctx=512, depths=[0, 50.5])[0].metrics.accuracy
 worse: bool = evalkit.compare("gpt2", against={"dtype": "bf16"}).difference.is_significant
 peak: int = evalkit.plan("gpt2", memory="1GiB").predicted_peak_bytes
+read: int = evalkit.plan(["gpt2"], for_="needle", ctx="1k", trials=2, extend=["none", Mine()]).runs[0].tokens
 tokens: int = evalkit.load("results", kind="score")[0].metrics.tokens_scored
 evalkit.score("gpt2", contxt=512)  # wrong
 evalkit.score("gpt2", dtype="fp16")  # wrong
 evalkit.score("gpt2").metrics.los  # wrong
 evalkit.needle("gpt2", ctx=512).cells[0].acuracy  # wrong
 evalkit.curve("gpt2", spans=3)  # wrong
-evalkit.plan("gpt2", stride=8)  # wrong
+evalkit.plan("gpt2", trials=8)  # wrong
+evalkit.plan("gpt2", for_="curve", ctx=[256, 512], stride=8)  # wrong
 evalkit.train("gpt2", steps="many")  # wrong
 evalkit.scor("gpt2")  # wrong
 Mine(alpah=2)  # wrong

@@ -208,5 +208,5 @@ def test_no_value_of_a_repeated_flag_is_dropped(cli, checkpoint, texts_file):
     given = "--model", checkpoint, "--data", texts_file
     assert "Give it once" in cli("score", *given, "--dtype", "f32", "--dtype", "bf16")[2]
     assert "each option once" in cli("compare", *given, "--against", "dtype=bf16", "--against", "dtype=bf16-native")[2]
-    assert "Give it once" in cli("plan", "--model", checkpoint, "--model", "gpt2")[2]
+    assert "Give it once" in cli("plan", *given, "--for", "score", "--for", "curve")[2]
     assert len(cli("score", *given, "--ctx", "16", "--ctx", "32", "--json")[1].splitlines()) == 2

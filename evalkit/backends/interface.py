@@ -1,10 +1,11 @@
 """What a back end is: a model that scores tokens or continues prompts, and says which of these it can do."""
 
+import operator
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from evalkit import host
 from evalkit.backends.requests import Batch, Divergences, GenerateRequest, Reply, ScoreRequest, Scores
@@ -49,6 +50,30 @@ class Workload:
     host_bytes: int  # The part of it that the measure needs for its text and results.
     piece: int | None = None  # Read each sequence so many tokens at a time.
     second: "tuple[Backend, Workload] | None" = None  # What `compare` sets beside this model.
+    spare_bytes: int = 0  # Of the budget, to be left unused. Only a rehearsal of a run sets it.
+
+
+@dataclass(frozen=True)
+class Work:
+    """How much a model has to compute. The counts may be estimates, so they need not be whole."""
+
+    sequences: float = 0
+    tokens: float = 0  # That go through the layers together: windows, prompts and right answers.
+    pairs: float = 0  # Of such a token and one that it attends to.
+    predictions: float = 0  # Positions that go through the head.
+    reply_tokens: float = 0  # That are written one at a time, if every reply runs to its limit.
+    reply_pairs: float = 0
+
+    @classmethod
+    def of(cls, length: float, predictions: float, known: float = 0, reply: float = 0) -> Self:
+        """One sequence, whose first `known` tokens were read before."""
+        return cls(1, length - known, (length**2 - known**2) / 2, predictions, reply, reply * (length + reply / 2))
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*map(operator.add, vars(self).values(), vars(other).values()))
+
+    def __mul__(self, times: float) -> "Work":
+        return Work(*(count * times for count in vars(self).values()))
 
 
 class Backend:
@@ -62,6 +87,11 @@ class Backend:
     is_reproducible = False
     # Whether every process under `torchrun` makes the same call, so that they can share the work.
     spans_ranks = False
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """False only in a rehearsal, where `tokenizer` may be a stand-in that cannot tokenise."""
+        return True
 
     def score(self, requests: Sequence[ScoreRequest]) -> Sequence[Scores]:
         raise NotImplementedError
@@ -93,6 +123,14 @@ class Backend:
         needs = workload.needs | {Capability.METHODS} if changes_model else workload.needs
         if lacking := sorted(need.value for need in needs - self.capabilities):
             raise EvalkitError(f"The back end of {self.info.name} cannot {lacking[0]}.")
+
+    def cost(self, workload: Workload, work: Work) -> float:
+        """The time that the work takes, counted in multiplications. It weighs a command's runs against each other."""
+        return (work.tokens + work.reply_tokens) * self.info.parameters
+
+    def with_options(self, options: MeasureOptions) -> Self:
+        """The same model under other options, such as another dtype, to `check` whether those would work."""
+        return self
 
     def load(self, workload: Workload) -> AbstractContextManager[Any]:
         """Gives what takes the requests: itself, or an object with the same calls, `batches` and `describe_run`."""

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from evalkit.cli import process
 from evalkit.errors import DEBUG, EvalkitError
-from evalkit.options import REPEATED, flag_of
+from evalkit.options import PLANNED, REPEATED, flag_of
 from evalkit.run.ranks import is_follower
 from evalkit.units import parse_length
 
@@ -20,6 +20,8 @@ _MODEL = "A short name (pythia-160m, gpt2), a Hub id, a folder, a glob of folder
 Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{_MODEL} Repeat it for several.")]
 Model = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=_MODEL)]
 OptionalModel = Annotated[list[str] | None, typer.Option("--model", metavar="MODEL", help=_MODEL)]
+_FOR_HELP = f"The command to plan, whose options follow: {', '.join(PLANNED)}. Default: score."
+For = Annotated[list[str] | None, typer.Option("--for", metavar="COMMAND", help=_FOR_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print records as JSON, one a line.")]
 _DEBUG_HELP = "Show tracebacks, also of fast paths that fail, and all warnings."
 _Debug = Annotated[bool, typer.Option("--debug", envvar=DEBUG, help=_DEBUG_HELP)]

@@ -4,10 +4,12 @@ import logging
 import os
 import sys
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import evalkit
 from evalkit import options
@@ -17,7 +19,22 @@ from evalkit.errors import FAILURE_FILE, EvalkitError
 from evalkit.run.ranks import is_follower
 
 log = logging.getLogger(__name__)
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class _Commands(TyperGroup):
+    """`plan` has the options of the command that `--for` names, so there is a hidden command for each of those."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        words = [part for word in args for part in (word.split("=", 1) if word.startswith("--for=") else [word])]
+        if args[0] == "plan" and (command := only("for", [name for flag, name in pairwise(words) if flag == "--for"])):
+            options.options_to_plan(command)  # Refuses an unknown one, before its options are found unknown too.
+            args = [f"plan --for {command}", *args[1:]]
+        return super().resolve_command(ctx, args)
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -107,11 +124,15 @@ def leaderboard(suite: flags.SuiteFile = None, **given: Any) -> None:
         raise typer.Exit(1)
 
 
-@app.command()
-@with_options(options.PlanOptions)
-def plan(model: flags.Model, json: flags.Json = False, **given: Any) -> None:
-    """Show how a model would run within a memory budget, without its weights."""
-    _print([evalkit.plan(str(only("model", model)), **given)], json, "plan")
+def plan(model: flags.Models, for_: flags.For = None, json: flags.Json = False, **given: Any) -> None:
+    """Show a command's memory, tokens and time, without reading the weights."""
+    command: Any = only("for", for_) or "score"
+    _print([evalkit.plan(model, for_=command, **given)], json, "plan")
+
+
+app.command()(with_options(options.ScoreOptions)(plan))
+for _name, _options in options.PLANNED.items():
+    app.command(f"plan --for {_name}", hidden=True)(with_options(_options)(plan))
 
 
 @app.command()

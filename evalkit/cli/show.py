@@ -12,7 +12,7 @@ from evalkit.report.describe import display_names, extension
 from evalkit.units import counted, format_duration, format_size
 
 if TYPE_CHECKING:
-    from evalkit.backends.local.memory.preview import PlanReport
+    from evalkit.backends.local.memory.preview import PlanReport, RunPlan
     from evalkit.report.site import Site
     from evalkit.report.table import Table
 
@@ -235,13 +235,26 @@ def concepts(record: schema.ConceptRecord) -> str:
     return _block(table.title, [*table.to_text().splitlines(), table.note])
 
 
-def plan(report: "PlanReport") -> str:
-    extension = "" if report.extension == "none" else f", {report.extension}"
+def _run_plan(run: "RunPlan") -> str:
+    extension = "" if run.extension == "none" else f", {run.extension}"
+    longest = f" (the longest input has {run.longest_input:,} tokens)" if run.longest_input != run.ctx else ""
     lines = [
-        f"context {report.ctx}, {PRECISION_LABELS[report.dtype]}{extension}",
-        f"plan: {report.step}",
-        f"batches of {report.batch_tokens:,} tokens, feed-forward slices of {report.slice_tokens:,}, "
-        f"head tiles of {report.head_tile[0]:,} by {report.head_tile[1]:,}",
-        f"predicted peak {format_size(report.predicted_peak_bytes)} of {format_size(report.memory_budget_bytes)}",
+        f"context {run.ctx}{longest}, {PRECISION_LABELS[run.dtype]}{extension}",
+        f"plan: {run.step}",
+        f"batches of {run.batch_tokens:,} tokens, feed-forward slices of {run.slice_tokens:,}, "
+        f"head tiles of {run.head_tile[0]:,} by {run.head_tile[1]:,}",
+        f"predicted peak {format_size(run.predicted_peak_bytes)} of {format_size(run.memory_budget_bytes)}",
     ]
-    return _block(f"{report.model} ({report.parameters / 1e6:,.0f}M parameters) on {report.device}", lines)
+    return _block(f"{run.model} ({run.parameters / 1e6:,.0f}M parameters) on {run.device}", lines)
+
+
+def plan(report: "PlanReport") -> str:
+    tokens = f"{report.tokens:,}" if report.tokens_are_counted else f"about {float(f'{report.tokens:.2g}'):,.0f}"
+    total = f"`{report.command}` reads {tokens} tokens in {counted(len(report.runs), 'run')}"
+    total += f", and writes at most {report.reply_tokens:,}." if report.reply_tokens else "."
+    if report.seconds is not None:
+        total += f" That takes about {format_duration(report.seconds)}, after loading"
+        if report.reply_tokens and report.longest_seconds:
+            total += f"; {format_duration(report.longest_seconds)} if every reply runs to its limit"
+        total += "."
+    return "\n".join([*map(_run_plan, report.runs), *([total] if report.runs else []), *report.notes])

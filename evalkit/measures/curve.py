@@ -1,5 +1,6 @@
 """`evalkit curve`: the same target tokens, scored with more and more context before them."""
 
+from collections import defaultdict
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evalkit.backends.interface import SetUp, Workload
+from evalkit.backends.interface import SetUp, Work, Workload
 from evalkit.backends.requests import Losses
+from evalkit.corpus.documents import Corpus
 from evalkit.corpus.sources import open_corpus
 from evalkit.errors import EvalkitError
-from evalkit.measures.key_tokens import key_tokens, key_workload
+from evalkit.measures.key_tokens import key_requests, key_tokens, key_workload
 from evalkit.measures.spans import Span, choose_spans
 from evalkit.measures.tally import exp_or_none
 from evalkit.methods import Method, NoMethod, parse_methods
@@ -21,7 +23,7 @@ from evalkit.records import schema
 from evalkit.records.curves import resample_spans
 from evalkit.records.schema import CurveRecord, CurveSettings, Extension, Run, SpanLosses
 from evalkit.run import budget
-from evalkit.run.lifecycle import Measure
+from evalkit.run.lifecycle import Job, Measure, Round
 from evalkit.run.session import Session
 
 _MOST_TARGETS = 512
@@ -32,11 +34,11 @@ class Curve(Measure[CurveSettings, CurveRecord]):
 
     kind = "curve"
 
-    def __init__(self, model: Any, tokenizer: Any, options: CurveOptions) -> None:
+    def __init__(self, model: Any, tokenizer: Any, options: CurveOptions, corpus: Corpus | None = None) -> None:
         if len(options.ctx) < 2:
             raise EvalkitError("A curve needs at least two contexts, as in --ctx 256,1k,4k.")
         methods, self._options = parse_methods(options.extend), options
-        (corpus := open_corpus(options)).require("text", "token ids", purpose="a curve")
+        (corpus := corpus or open_corpus(options)).require("text", "token ids", purpose="a curve")
         self.session = session = Session(model, tokenizer, options, corpus)
         self._reference = session.for_other_model(options.key_model) if options.key_model else None
         # The baseline has the contexts at which the unpatched model is known to work, and the longest of all such.
@@ -82,6 +84,42 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         own = self.session, self.session.workload(run[0], contexts[-1], host_bytes)
         return [own, *((other, key_workload(other, contexts, host_bytes)) for other in self.session.companions)]
 
+    def jobs_of(self, run: list[SetUp[CurveSettings]], scope: list[str], is_first: bool) -> list[Job]:
+        """The first line also pays for what all share."""
+        lacks_baseline, jobs = is_first and not self.records, []
+        if lacks_baseline and run[0] != self._unpatched:
+            jobs.append(self._baseline_job())
+        if is_first and self._reference:
+            jobs.append(self._key_job(self._reference))
+        return [*jobs, self._job(run[0], self._contexts(lacks_baseline and run[0] == self._unpatched), scope)]
+
+    def _contexts(self, with_baseline: bool) -> tuple[int, ...]:
+        return tuple(sorted({*self._options.ctx, *(self._baseline_contexts if with_baseline else ())}))
+
+    def _job(self, set_up: SetUp[CurveSettings], contexts: tuple[int, ...], scope: list[str]) -> Job:
+        """With the curve's longest context, all of a window's tokens are scored."""
+        session, longest = self.session, self._options.ctx[-1]
+
+        def rounds() -> list[Round]:
+            bos_id = session.backend.tokenizer.bos_id() if set_up.settings.bos else None
+            return [([span.request(ctx, bos_id, ctx == longest) for ctx in contexts for span in self._spans], 1)]
+
+        each_span = sum((Work.of(ctx, ctx if ctx == longest else self._targets) for ctx in contexts), Work())
+        workload = session.workload(set_up, contexts[-1], self._host_bytes())
+        return Job(session, workload, scope, each_span * self._options.spans, rounds)
+
+    def _baseline_job(self) -> Job:
+        return self._job(self._unpatched, self._baseline_contexts, self._scope("baseline"))
+
+    def _key_job(self, reference: Session) -> Job:
+        shortest, workload = self._options.ctx[0], key_workload(reference, self._options.ctx, self._host_bytes())
+
+        def rounds() -> list[Round]:
+            return [(key_requests(reference, workload, self._spans, shortest)[1], 1)]
+
+        each_span = Work.of(shortest, self._targets) + Work.of(workload.longest, self._targets)
+        return Job(reference, workload, self._scope("key tokens"), each_span * self._options.spans, rounds)
+
     @cached_property
     def _spans(self) -> list[Span]:
         corpus, tokenizer = self.session.corpus, self.session.backend.tokenizer
@@ -92,19 +130,16 @@ class Curve(Measure[CurveSettings, CurveRecord]):
     def _is_key(self) -> NDArray[np.bool_] | None:
         if self._reference is None:
             return None
-        workload = key_workload(self._reference, self._options.ctx, self._host_bytes())
-        return key_tokens(self._reference, workload, self._spans, self._options.ctx[0], self._scope("key tokens"))
+        job = self._key_job(self._reference)
+        return key_tokens(job.session, job.workload, self._spans, self._options.ctx[0], job.scope)
 
-    def _score(
-        self, set_up: SetUp[CurveSettings], contexts: tuple[int, ...], scope: list[str]
-    ) -> tuple[dict[int, list[Losses]], Run]:
-        """Each span's losses, by context. With the curve's longest context, all of a window's tokens are scored."""
-        session, spans, longest = self.session, self._spans, self._options.ctx[-1]
-        bos_id = session.backend.tokenizer.bos_id() if set_up.settings.bos else None
-        requests = [span.request(ctx, bos_id, score_all=ctx == longest) for ctx in contexts for span in spans]
-        with session.running(session.workload(set_up, contexts[-1], self._host_bytes()), scope) as runner:
-            done = iter(runner.score(requests))
-            return {ctx: [next(done).result.losses for _ in spans] for ctx in contexts}, runner.describe_run()
+    def _score(self, job: Job) -> tuple[dict[int, list[Losses]], Run]:
+        """Each span's losses, by context."""
+        ((requests, _),), results = job.rounds(), defaultdict(list)
+        with job.session.running(job.workload, job.scope) as runner:
+            for request, done in zip(requests, runner.score(requests), strict=True):
+                results[len(request.tokens)].append(done.result.losses)
+            return dict(results), runner.describe_run()
 
     def _of_targets(self, windows: list[Losses]) -> NDArray[np.float64]:
         """[spans, targets]"""
@@ -118,10 +153,9 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         # The baseline comes from another line's record, from this line if it is the unpatched one, or from a run.
         baseline = next((record.baseline for record in self.records.values()), None)
         if baseline is None and run[0] != self._unpatched:
-            baseline = self._baseline(self._score(self._unpatched, self._baseline_contexts, self._scope("baseline"))[0])
+            baseline = self._baseline(self._score(self._baseline_job())[0])
         settings, spans, is_key = run[0].settings, self._spans, self._is_key
-        contexts = tuple(sorted({*settings.ctx, *(() if baseline else self._baseline_contexts)}))
-        results, how_it_ran = self._score(run[0], contexts, scope)
+        results, how_it_ran = self._score(self._job(run[0], self._contexts(with_baseline=not baseline), scope))
         losses = np.array([self._of_targets(results[ctx]) for ctx in settings.ctx])
         documents = [span.document for span in spans]
         resampled = resample_spans(losses.sum(axis=2), documents, settings.targets)

@@ -7,7 +7,7 @@ from itertools import islice, product
 from typing import Any
 
 from evalkit.backends.interface import SetUp
-from evalkit.corpus.documents import Ids
+from evalkit.corpus.documents import Corpus, Ids
 from evalkit.errors import EvalkitError
 from evalkit.methods import Method, NoMethod
 from evalkit.options import NeedleOptions
@@ -37,10 +37,11 @@ def reply_tokens(max_new_tokens: int, think: int | None) -> int:
 
 
 class Grid:
-    def __init__(self, model: Any, tokenizer: Any, options: NeedleOptions) -> None:
+    def __init__(self, model: Any, tokenizer: Any, options: NeedleOptions, corpus: Corpus | None = None) -> None:
+        """`corpus` is `--data`, if that is open already. A generated haystack depends on --ctx, and is made afresh."""
         self.options, self.task = options, parse_task(options)
         with self.task.explaining_failures():
-            corpus = self.task.open_text(options)
+            corpus = corpus if corpus and options.data else self.task.open_text(options)
         self.session = session = Session(model, tokenizer, options, corpus)
         session.has_public_text &= self.task.is_public
         session.runs_users_code = self.task.is_users

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalkit.backends.interface import Workload
+from evalkit.backends.requests import ScoreRequest
 from evalkit.errors import EvalkitError
 from evalkit.measures.spans import Span, encode_some
 from evalkit.methods import NoMethod
@@ -23,10 +24,10 @@ def key_workload(reference: Session, contexts: tuple[int, ...], host_bytes: int)
     return reference.workload(reference.set_up(NoMethod(), long), long, host_bytes)
 
 
-def key_tokens(
-    reference: Session, workload: Workload, spans: list[Span], shortest: int, scope: list[str]
-) -> NDArray[np.bool_]:
-    """[spans, targets]: which tokens lie wholly inside text that the reference marks as key."""
+def key_requests(
+    reference: Session, workload: Workload, spans: list[Span], shortest: int
+) -> tuple[list[Span], list[ScoreRequest]]:
+    """The spans in the reference's own tokens, and for each a request with a short context and one with a long."""
     tokenizer, long, bos = reference.backend.tokenizer, workload.longest, workload.set_up.settings.bos
     theirs = [
         _same_text(span, document, long)
@@ -39,6 +40,14 @@ def key_tokens(
     # Its tokenizer may need more tokens for the targets; the short context before them stays the same.
     before, bos_id = shortest - spans[0].targets, tokenizer.bos_id() if bos else None
     requests = [span.request(ctx, bos_id) for span in theirs for ctx in (min(long, span.targets + before), long)]
+    return theirs, requests
+
+
+def key_tokens(
+    reference: Session, workload: Workload, spans: list[Span], shortest: int, scope: list[str]
+) -> NDArray[np.bool_]:
+    """[spans, targets]: which tokens lie wholly inside text that the reference marks as key."""
+    theirs, requests = key_requests(reference, workload, spans, shortest)
     with reference.running(workload, scope) as runner:
         losses = [done.result.losses for done in runner.score(requests)]
     nears, fars = losses[::2], losses[1::2]

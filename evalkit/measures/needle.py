@@ -6,8 +6,9 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from evalkit.backends.interface import Capability, SetUp, Workload
+from evalkit.backends.interface import Capability, SetUp, Work, Workload
 from evalkit.backends.requests import GenerateRequest, Reply, Thinking
+from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
 from evalkit.measures.grid import Grid, Question, reply_tokens
 from evalkit.methods import NoMethod, parse_methods
@@ -15,9 +16,11 @@ from evalkit.options import NeedleOptions
 from evalkit.records.retrieval import found_at, with_effective_length
 from evalkit.records.schema import Cell, Extension, NeedleMetrics, NeedleRecord, NeedleSettings, Trial
 from evalkit.records.statistics import wilson_interval
-from evalkit.run.lifecycle import Measure
+from evalkit.run.lifecycle import Job, Measure, Round
 from evalkit.run.session import Session
 from evalkit.tasks.replies import Replies
+
+_QUESTION_TOKENS, _ANSWER_TOKENS = 40, 6  # Roughly, in the built-in tasks.
 
 
 class Needle(Measure[NeedleSettings, NeedleRecord]):
@@ -25,9 +28,9 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
 
     kind = "needle"
 
-    def __init__(self, model: Any, tokenizer: Any, options: NeedleOptions) -> None:
+    def __init__(self, model: Any, tokenizer: Any, options: NeedleOptions, corpus: Corpus | None = None) -> None:
         methods = parse_methods(options.extend)
-        self.grid = Grid(model, tokenizer, options)
+        self.grid = Grid(model, tokenizer, options, corpus)
         self.session, self._task = self.grid.session, self.grid.task
         self.wanted = list(dict.fromkeys(map(self.grid.set_up, methods)))
 
@@ -44,6 +47,17 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
         needs = [Capability.GENERATE, *[Capability.THINK] * bool(settings.think)]
         return [(self.session, self.session.workload(run[0], longest, self.grid.host_bytes(), *needs))]
 
+    def jobs_of(self, run: list[SetUp[NeedleSettings]], scope: list[str], is_first: bool) -> list[Job]:
+        ((session, workload),), settings = self.workloads(run), run[0].settings
+
+        def rounds() -> list[Round]:
+            return [([request for asked in self._asked(settings) for request in self.requests(asked, settings)], 1)]
+
+        return [Job(session, workload, scope, _rough_work(settings), rounds)]
+
+    def _asked(self, settings: NeedleSettings) -> list[Question]:
+        return [question for question in self.questions if question.ctx in settings.ctx]
+
     @cached_property
     def questions(self) -> list[Question]:
         return list(self.grid.questions())
@@ -54,7 +68,7 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
 
     def measure(self, run: list[SetUp[NeedleSettings]], scope: list[str]) -> list[NeedleRecord]:
         ((session, workload),), settings = self.workloads(run), run[0].settings
-        questions = [question for question in self.questions if question.ctx in settings.ctx]
+        questions = self._asked(settings)
         requests = [self.requests(question, settings) for question in questions]
         with session.running(workload, scope) as runner:
             done = iter(runner.generate([request for aliases in requests for request in aliases]))
@@ -106,6 +120,17 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
             thought=self.replies.thought_text(thought) if thought else None,
             thought_was_cut=bool(thought) and not self.replies.thought_is_over(thought),
         )
+
+
+def _rough_work(settings: NeedleSettings) -> Work:
+    """The longest haystack is read once. After that, a prompt is read from its needle on, and a control's question."""
+    reply, shares = settings.max_new_tokens + (settings.think or 0), [depth / 100 for depth in settings.depths]
+    prompts = (
+        Work.of(ctx + _ANSWER_TOKENS, _ANSWER_TOKENS, known=share * max(0, ctx - _QUESTION_TOKENS), reply=reply)
+        for ctx in settings.ctx
+        for share in ([*shares, 1] if shares else [0])
+    )
+    return sum(prompts, Work()) * settings.trials + Work.of(settings.ctx[-1], 0) * bool(shares)
 
 
 def _cell(ctx: int, depth: float | None, trials: list[Trial]) -> Cell:

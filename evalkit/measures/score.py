@@ -1,25 +1,29 @@
 """`evalkit score`: the loss of a text, window by window."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from evalkit.backends.interface import Capability, SetUp, Workload
+from evalkit.backends.interface import Capability, SetUp, Work, Workload
 from evalkit.corpus.documents import Corpus
 from evalkit.corpus.sources import open_corpus
 from evalkit.errors import EvalkitError
 from evalkit.measures.protocols import protocol_of
 from evalkit.measures.tally import Tally
-from evalkit.measures.walk import reading_of, walk
+from evalkit.measures.walk import reading_of, rounds_of, walk
 from evalkit.methods import Method, NoMethod, parse_methods
 from evalkit.models.spec import DEFAULT_CTX, default_ctx
-from evalkit.models.tokens import Reading
+from evalkit.models.tokens import Reading, Tokenizer
 from evalkit.options import WHOLE_DOCUMENTS, ScoreOptions
 from evalkit.records.schema import Run, ScoreRecord, ScoreSettings
 from evalkit.run import budget
-from evalkit.run.lifecycle import Measure
+from evalkit.run.lifecycle import Job, Measure, Round
 from evalkit.run.session import Session
 
 _MOST_BYTES_A_TOKEN = 6
+# The tokens of a text's longest document. A refusal tries many contexts, and must not tokenise the text for each.
+_longest_documents: WeakKeyDictionary[Tokenizer, dict[tuple[str, Reading], int]] = WeakKeyDictionary()
 
 
 def corpus_of(options: ScoreOptions) -> Corpus:
@@ -49,7 +53,6 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
         info = self.session.backend.info
         if options.chat == "yes" and not info.has_chat_template:
             raise EvalkitError("The tokenizer has no chat template. Leave out --chat.")
-        self._longest: dict[Reading, int] = {}
         self._tallies: dict[SetUp[ScoreSettings], Tally] = {}
         contexts = options.ctx or [default_ctx(info, options, protocol.largest_ctx)]
         windows: Any = [None] if protocol.in_pieces else contexts
@@ -78,14 +81,19 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
         return SetUp(ScoreSettings(**dict(set_up.settings) | own), set_up.method)
 
     def _longest_document(self, reading: Reading) -> int:
-        if reading not in self._longest:
-            chunks, tokenizer = self.session.corpus.chunks(budget.CHUNK_BYTES), self.session.backend.tokenizer
-            self._longest[reading] = max(max(tokenizer.count(chunk, reading)) for chunk in chunks)
-        return self._longest[reading]
+        corpus, tokenizer = self.session.corpus, self.session.backend.tokenizer
+        if not self.session.can_tokenise:
+            return round(corpus.longest_bytes / budget.BYTES_A_TOKEN)
+        known, key = _longest_documents.setdefault(tokenizer, {}), (corpus.sha256, reading)
+        if key not in known:
+            known[key] = max(max(tokenizer.count(chunk, reading)) for chunk in corpus.chunks(budget.CHUNK_BYTES))
+        return known[key]
 
     def _longest_input(self, settings: ScoreSettings) -> int:
         """A window that is longer than every document needs only the memory of the longest."""
         corpus, window = self.session.corpus, settings.window
+        if window and not self.session.can_tokenise:
+            return window
         if window and (window <= DEFAULT_CTX or corpus.longest_bytes > _MOST_BYTES_A_TOKEN * window):
             # A template adds tokens to a chat, so that may have more of them than bytes.
             return window if "chats" in corpus.kinds else min(window, corpus.longest_bytes + 2)
@@ -107,6 +115,22 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
         if self._protocol.in_pieces:
             workload = replace(workload, needs=workload.needs | {Capability.PIECES}, piece=widest.settings.stride)
         return [(session, workload)]
+
+    def jobs_of(self, run: list[SetUp[ScoreSettings]], scope: list[str], is_first: bool) -> list[Job]:
+        ((session, workload),), settings = self.workloads(run), [set_up.settings for set_up in run]
+
+        def rounds() -> Iterator[Round]:
+            return ((requests, share) for _, requests, share in rounds_of(session, settings))
+
+        return [Job(session, workload, scope, sum(map(self._rough_work, settings), Work()), rounds)]
+
+    def _rough_work(self, settings: ScoreSettings) -> Work:
+        """As if all documents were of one length."""
+        corpus = self.session.corpus
+        document = corpus.bytes / corpus.documents / budget.BYTES_A_TOKEN
+        length = min(document, settings.window or document)
+        windows = 1 + (document - length) / settings.stride
+        return Work.of(length, document / windows) * min(windows, settings.max_windows or windows) * corpus.documents
 
     def measure(self, run: list[SetUp[ScoreSettings]], scope: list[str]) -> list[ScoreRecord]:
         ((session, workload),), settings = self.workloads(run), [set_up.settings for set_up in run]

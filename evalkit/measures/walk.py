@@ -48,6 +48,13 @@ def walk(
     session: Session, send: Callable[[list[ScoreRequest], float], list[Done[AnyResult]]], wanted: list[ScoreSettings]
 ) -> Iterator[tuple[Step, Done[AnyResult] | None]]:
     """Each step, with what `send` gave for its window. `send` also gets its requests' share of the whole text."""
+    for steps, requests, share in rounds_of(session, wanted):
+        done = iter(send(requests, share))
+        yield from ((step, next(done) if step.window else None) for step in steps)
+
+
+def rounds_of(session: Session, wanted: list[ScoreSettings]) -> Iterator[tuple[list[Step], list[ScoreRequest], float]]:
+    """The steps that are taken together, their requests, and their share of the whole text."""
     tokenizer, first = session.backend.tokenizer, wanted[0]
     bos_id = tokenizer.bos_id(or_eos=protocol_of(first).bos == "always") if first.bos else None
     for chunk in session.corpus.chunks(budget.CHUNK_BYTES):
@@ -56,8 +63,7 @@ def walk(
         tokens = sum(step.window.length for step in _steps(documents, wanted) if step.window)
         for steps in _rounds(_steps(documents, wanted), session.ranks.size):
             requests = [step.window.request(step.document.ids, bos_id) for step in steps if step.window]
-            done = iter(send(requests, share * sum(len(request.tokens) for request in requests) / max(1, tokens)))
-            yield from ((step, next(done) if step.window else None) for step in steps)
+            yield steps, requests, share * sum(len(request.tokens) for request in requests) / max(1, tokens)
 
 
 def _steps(documents: list[Encoded], wanted: list[ScoreSettings]) -> Iterator[Step]:

@@ -30,6 +30,8 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model"
 class ModelSpec:
     """What `--model` and `--tokenizer` name: saved files, a factory, or objects in the caller's program."""
 
+    tells_names = True
+
     def __init__(self, model: Any, tokenizer: Any, options: MeasureOptions, store: Store | None) -> None:
         self._options, self._store = options, store
         self.is_callers = not isinstance(model, str | Path)
@@ -100,17 +102,15 @@ class ModelSpec:
     def info(self) -> ModelInfo:
         saved, (borrowed, vocabulary) = self._saved, self._other_tokenizer()
         if saved:
-            source, weights = saved.public_name, saved.fingerprint()
+            source = saved.public_name
         else:
             source = without_folders(self._factory) if self._factory else type(self.source.structure).__name__
-            # Keeps it apart from a checkpoint's, and from another model's with the same weights.
-            made_from = source, self._factory and code_hash(self._factory), self._options.model_arg
-            weights = digest(made_from, self._options.name, self.source.fingerprint())  # type: ignore[union-attr]
-        fingerprint = digest(weights, vocabulary)
+        name = self._options.name or self._default_name(source)
+        fingerprint = self._fingerprint(name, source, borrowed, vocabulary)
         facts = self._store.facts(fingerprint) if self._store and self.can_be_keyed else None
         return ModelInfo(
             **(facts or self._read_facts()).model_dump(),
-            name=self._options.name or self._default_name(source),
+            name=name,
             source=source,
             revision=saved.named.commit if saved else None,
             tokenizer=borrowed,
@@ -121,10 +121,19 @@ class ModelSpec:
             live=self.is_callers or self._has_callers_tokenizer,
         )
 
+    def _fingerprint(self, name: str, source: str, borrowed: str | None, vocabulary: str | None) -> str:
+        """A hash of the weights and the tokenizer. The names are for a subclass that may not read the weights."""
+        if self._saved:
+            return digest(self._saved.fingerprint(), vocabulary)
+        # Keeps it apart from a checkpoint's, and from another model's with the same weights.
+        made_from = source, self._factory and code_hash(self._factory), self._options.model_arg
+        weights = digest(made_from, self._options.name, self.source.fingerprint())  # type: ignore[union-attr]
+        return digest(weights, vocabulary)
+
     def _default_name(self, source: str) -> str:
         if self._saved and not (self._saved.named.commit or self._saved.gguf):
             name = name_of_folder(self._given)
-            if not Path(self._given).resolve().as_posix().endswith(name):
+            if self.tells_names and not Path(self._given).resolve().as_posix().endswith(name):
                 log.info("Records hold no folders, so they call %s %s. --name changes that.", self._given, name)
             return name
         revision = self._options.revision or "main"

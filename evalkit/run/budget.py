@@ -26,7 +26,11 @@ _A_ROUND_TOKEN = 24  # Its input, its place in the order of batches, and its res
 _A_WINDOW = 1500  # The Python objects round it.
 _A_RECORDED_DOCUMENT = 320  # Its sums: in the tally, in the record, and as JSON.
 # What one run leaves in the process for the next: library code, compiled kernels and gaps in the heap.
-_LEFT_BY_A_RUN = 96 * MIB
+LEFT_BY_A_RUN = 96 * MIB
+
+BYTES_A_TOKEN = 4.3  # In English prose. It serves for estimates of work, and never for a budget.
+# The sizes of WikiText-103's validation split, for a rehearsal on a machine that cannot get that text.
+TYPICAL_TEXT = Corpus("", None, None, "", 60, 1_100_000, 104_000, lambda: iter(()), [], frozenset(["text"]), 2 * MIB)
 
 
 def for_tokenising(corpus: Corpus, tokenizer: Tokenizer) -> int:
@@ -62,11 +66,6 @@ def for_scoring(corpus: Corpus, tokenizer: Tokenizer, window: int, strides: list
     return for_tokenising(corpus, tokenizer) + round_bytes + results
 
 
-def for_typical_text(ctx: int) -> int:
-    """For `evalkit plan`, which has no text: one like WikiText, whose documents are articles."""
-    return for_requests(ROUND_TOKENS + ctx, ROUND_WINDOWS) + 40 * MIB
-
-
 def in_turn(runs: Sequence[Callable[[dict[str, Any]], T]]) -> Iterator[T]:
     """Each run's result. If one does not fit, the budget that is named will do for those after it too.
 
@@ -80,5 +79,5 @@ def in_turn(runs: Sequence[Callable[[dict[str, Any]], T]]) -> Iterator[T]:
                 try:
                     later({"memory": 1, "progress": False})
                 except BudgetError as later_refusal:
-                    refusal.enough = max(refusal.enough, later_refusal.enough + _LEFT_BY_A_RUN)
+                    refusal.enough = max(refusal.enough, later_refusal.enough + LEFT_BY_A_RUN)
             raise

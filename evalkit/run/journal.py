@@ -49,6 +49,13 @@ class Journal:
             log.warning("%s is damaged in %s, which will be measured again.", self._path, counted(damaged, "window"))
         return found
 
+    def count(self) -> int:
+        """How many requests an earlier run finished."""
+        if not self._has_earlier_work:
+            return 0
+        with self._open() as database:
+            return database.execute("SELECT count(*) FROM jobs WHERE scope = ?", (self._scope,)).fetchone()[0]
+
     def add(self, id: bytes, result: bytes, seconds: float) -> None:
         self._waiting.append((self._scope, id, self._sealed(id, result, seconds), seconds))
 

@@ -1,15 +1,42 @@
 """The one lifecycle of every measure: key, look up, run what is missing, save."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from evalkit.backends.interface import SetUp, Workload
+from evalkit.backends.interface import SetUp, Work, Workload
+from evalkit.backends.requests import ScoreRequest
 from evalkit.errors import BudgetError
 from evalkit.records.privacy import AnyRecord
 from evalkit.records.schema import FIRST_VERSION, Run, Settings, digest
 from evalkit.run.session import Session
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+# The requests that go to a back end together, and their share of the whole job.
+Round = tuple[list[ScoreRequest], float]
+
+
+class Job(NamedTuple):
+    """One loading of a model, as it is known beforehand."""
+
+    session: Session
+    workload: Workload
+    scope: list[str]
+    rough_work: Work  # From the sizes of the text and the options, with nothing tokenised.
+    rounds: Callable[[], Iterable[Round]]  # The requests themselves, which takes the tokenizer and time.
+
+    @property
+    def cost(self) -> float:
+        return self.session.backend.cost(self.workload, self.rough_work)
+
+    @property
+    def cost_left(self) -> float:
+        """Without what an interrupted run has finished."""
+        finished = self.session.journal(self.workload, self.scope).count()
+        return self.cost * max(0, 1 - finished / max(1, self.rough_work.sequences))
 
 
 class Measure(ABC, Generic[AnySettings, AnyRecord]):
@@ -19,18 +46,13 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
     session: Session
     wanted: list[SetUp[AnySettings]]
 
-    def run(self) -> list[AnyRecord]:
-        session = self.session
-        self.records: dict[SetUp[AnySettings], AnyRecord] = {}
-        set_ups = list(self.wanted)
-        self._look_up(set_ups)
-        if len(self.records) < len(set_ups):
-            self._look_up(needed := self.prerequisites())
-            set_ups = needed + set_ups
-
-        # A run is one loading of the model. The journal keeps its finished work under the keys of all its records.
-        runs = [([s for s in run if s not in self.records], [*map(self.key, run)]) for run in self.runs(set_ups)]
-        require_budget([pair for missing, _ in runs if missing for pair in self.workloads(missing)])
+    def run(self, later_costs: Callable[[], list[float]] = list) -> list[AnyRecord]:
+        """`later_costs` gives the cost of each job that the command has after this measure's, for the time left."""
+        self.look_up()
+        self.require_budget()
+        session, runs = self.session, self._runs
+        if session.options.progress and session.ranks.leads and (jobs := self.jobs()):
+            _tell_what_follows(jobs, later_costs())
         for missing, scope in runs:
             for set_up, record in zip(missing, self.measure(missing, scope) if missing else [], strict=True):
                 self.records[set_up] = session.save(record, set_up.method)
@@ -39,6 +61,26 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
         for scope in self.shared_scopes() if any(missing for missing, _ in runs) else []:
             session.forget_work(scope)
         return [self.records[set_up] for set_up in self.wanted]
+
+    def look_up(self) -> None:
+        """Put what is stored into `records`. What is missing goes into runs, for `require_budget` and `jobs`."""
+        self.records: dict[SetUp[AnySettings], AnyRecord] = {}
+        set_ups = list(self.wanted)
+        self._look_up(set_ups)
+        if len(self.records) < len(set_ups):
+            self._look_up(needed := self.prerequisites())
+            set_ups = needed + set_ups
+        # A run is one loading of the model. The journal keeps its finished work under the keys of all its records.
+        self._runs = [([s for s in run if s not in self.records], [*map(self.key, run)]) for run in self.runs(set_ups)]
+
+    def require_budget(self, spare_bytes: int = 0) -> None:
+        workloads = (pair for missing, _ in self._runs if missing for pair in self.workloads(missing))
+        require_budget([(session, replace(workload, spare_bytes=spare_bytes)) for session, workload in workloads])
+
+    def jobs(self) -> list[Job]:
+        """Every loading of a model that `run` will make, in order."""
+        pending = [(missing, scope) for missing, scope in self._runs if missing]
+        return [job for number, run in enumerate(pending) for job in self.jobs_of(*run, is_first=number == 0)]
 
     def _look_up(self, set_ups: list[SetUp[AnySettings]]) -> None:
         for set_up in set_ups:
@@ -62,6 +104,10 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
     def measure(self, run: list[SetUp[AnySettings]], scope: list[str]) -> list[AnyRecord]:
         """A record for each set-up of one run. Those of earlier runs are in `records`."""
 
+    def jobs_of(self, run: list[SetUp[AnySettings]], scope: list[str], is_first: bool) -> list[Job]:
+        """What `measure` will send to back ends. A measure of one job, which is never rehearsed, need not say."""
+        return []
+
     def runs(self, set_ups: list[SetUp[AnySettings]]) -> list[list[SetUp[AnySettings]]]:
         """By default each has its own run. The unpatched model goes first, because the others are measured by it."""
         return [[set_up] for set_up in sorted(set_ups, key=lambda set_up: not set_up.settings.extension.is_unpatched)]
@@ -82,6 +128,13 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
         """Called once the set-up's record is in `records`, under its final key."""
 
 
+def _tell_what_follows(jobs: list[Job], later_costs: list[float]) -> None:
+    costs = [*(job.cost_left for job in jobs[1:]), *later_costs]
+    for number, job in enumerate(jobs[: len(costs)]):
+        own = job.cost or 1
+        job.session.later_runs[tuple(job.scope)] = [cost / own for cost in costs[number:]]
+
+
 def require_budget(workloads: list[tuple[Session, Workload]]) -> None:
     """Refuse before any of a command's runs starts, and name a budget that will do for all of them."""
     refusals = []
@@ -89,6 +142,7 @@ def require_budget(workloads: list[tuple[Session, Workload]]) -> None:
         try:
             session.backend.check(workload)
         except BudgetError as refusal:
+            refusal.longest = workload.longest
             refusals.append(refusal)
     if refusals:
         raise max(refusals, key=lambda refusal: refusal.enough)

@@ -1,20 +1,22 @@
 """Progress on stderr: a bar in a terminal, and a line now and then in a log."""
 
 import time
+from collections.abc import Sequence
 from typing import Self
 
 from rich import progress as bars
 from rich.console import Console
 
 from evalkit.backends.requests import Losses
-from evalkit.units import format_duration
+from evalkit.units import counted, format_duration
 
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 3, 30
 
 
 class Progress:
-    def __init__(self, label: str, shown: bool, unit: str = "tokens") -> None:
-        self._label, self._unit = label, unit
+    def __init__(self, label: str, shown: bool, unit: str = "tokens", later: Sequence[float] = ()) -> None:
+        """`later` has the work of each run that the command will make after this one, as a multiple of this one's."""
+        self._label, self._unit, self._later = label, unit, later
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False)
         self._bar = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
@@ -52,8 +54,10 @@ class Progress:
             self._resumed_tokens += tokens
             return
         now = time.monotonic()
-        left = (now - self._start) * max(0, 1 - self._share) / max(self._share - self._resumed_share, 1e-9)
+        to_do = max(0, 1 - self._share) + sum(self._later)
+        left = (now - self._start) * to_do / max(self._share - self._resumed_share, 1e-9)
         state = f"{self._share:.0%}, about {format_duration(left)} left"
+        state += f" with {counted(len(self._later), 'more run')}" if self._later else ""
         self._bar.update(self._task, completed=self._share, status=self._status(state))
         if self._bar.disable and now >= self._next_line and self._share < 0.999:
             self._next_line = now + _LINE_SECONDS

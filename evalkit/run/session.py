@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from evalkit.backends.choose import open_backend
-from evalkit.backends.interface import Capability, SetUp, Workload
+from evalkit.backends.interface import Backend, Capability, SetUp, Workload
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
 from evalkit.methods import Method
@@ -14,7 +15,7 @@ from evalkit.options import OF_ONE_MODEL, MeasureOptions
 from evalkit.records.privacy import AnyRecord, is_withheld
 from evalkit.records.schema import SCORING_VERSION, Settings, TextInfo, digest
 from evalkit.records.store import LOCAL, Store
-from evalkit.run import ranks
+from evalkit.run import budget, ranks
 from evalkit.run.journal import Journal
 from evalkit.run.progress import Progress
 from evalkit.run.runner import Runner
@@ -24,22 +25,41 @@ log = logging.getLogger(__name__)
 _JOURNAL = "journal.sqlite"
 
 
+@dataclass(frozen=True)
+class Rehearsed:
+    """Given in a model's place, it makes a session that is only asked what it would do. Nothing is run or saved."""
+
+    model: Any
+    open_backend: Callable[[Any, Any, MeasureOptions, Store | None], Backend]
+
+
 class Session:
     def __init__(self, model: Any, tokenizer: Any, options: MeasureOptions, corpus: Corpus) -> None:
         self.options, self.corpus, self.text = options, corpus, TextInfo.of(corpus)
         store = Store(options.out.expanduser()) if options.out else None
-        self.backend = open_backend(model, tokenizer, options, store)
-        self.ranks = ranks.join() if self.backend.spans_ranks else ranks.Ranks()
+        self._rehearsed = model if isinstance(model, Rehearsed) else None
+        if self._rehearsed:
+            self.backend = self._rehearsed.open_backend(self._rehearsed.model, tokenizer, options, store)
+        else:
+            self.backend = open_backend(model, tokenizer, options, store)
+        self.ranks = ranks.join() if self.backend.spans_ranks and not self._rehearsed else ranks.Ranks()
         self.store = store if self.ranks.leads else None
         self.has_public_text = corpus.origin == "built in"
         self.runs_users_code = False  # In something other than the model and its method, such as the task.
         self.companions: list[Session] = []  # Other models that its records depend on.
+        self.later_runs: dict[tuple[str, ...], list[float]] = {}  # By a run's scope, for its `Progress`.
+
+    @property
+    def can_tokenise(self) -> bool:
+        """A rehearsal goes on without the tokenizer or the text."""
+        return self.backend.has_tokenizer and self.corpus is not budget.TYPICAL_TEXT
 
     def for_other_model(self, model: str) -> "Session":
         """The same text, budget and folder, without the options that describe this model."""
         own = (*OF_ONE_MODEL, "tokenizer", "bos")
         options = self.options.model_copy(update={name: MeasureOptions.model_fields[name].default for name in own})
-        self.companions.append(other := Session(model, None, options, self.corpus))
+        given = replace(self._rehearsed, model=model) if self._rehearsed else model
+        self.companions.append(other := Session(given, None, options, self.corpus))
         return other
 
     def set_up(self, method: Method, ctx: int) -> SetUp[Settings]:
@@ -59,13 +79,16 @@ class Session:
         may_reuse, info = self.can_reuse(method) and not self.options.force, self.backend.info
         if not (record := self.ranks.from_leader(self.store.find(key) if self.store and may_reuse else None)):
             return None
+        tell = log.debug if self._rehearsed else log.info
         for session in (self, *self.companions):
             if fault := session.backend.why_outdated(record, self.corpus):
-                log.info("The stored record of %s is outdated: %s. Measuring again.", info.name, fault)
+                tell("The stored record of %s is outdated: %s. Measuring again.", info.name, fault)
                 return None
         if self.options.publish_text and is_withheld(record):
-            log.info("The stored record of %s has lost its text. Measuring again.", info.name)
+            tell("The stored record of %s has lost its text. Measuring again.", info.name)
             return None
+        if self._rehearsed:
+            return record
         log.info("Using the stored record of %s; --force measures again.", info.name)
         # It may be of the same content by another name, or of an older version whose faults it is free of.
         model = info.model_copy(update={"asked_revision": record.model.asked_revision})
@@ -90,17 +113,22 @@ class Session:
     @contextmanager
     def running(self, workload: Workload, scope: list[str]) -> Iterator[Runner]:
         """Load the model, and yield a runner. The journal keeps its work under `scope` until `forget_work`."""
-        path = self.store.local(_JOURNAL) if self.store else None
-        journal = Journal(path if self.can_reuse(workload.set_up.method) else None, digest(SCORING_VERSION, scope))
-        extension = workload.set_up.settings.extension
+        if self.store:
+            self.store.local(_JOURNAL)  # Makes its folder.
+        journal, extension = self.journal(workload, scope), workload.set_up.settings.extension
         label = self.backend.info.name + ("" if extension.is_unpatched else f", {extension.title}")
-        progress = Progress(label, self.options.progress and self.ranks.leads)
+        later = self.later_runs.get(tuple(scope), [])
+        progress = Progress(label, self.options.progress and self.ranks.leads, later=later)
         try:
             with self.backend.load(workload) as loaded, progress:
                 yield Runner(loaded, journal, self.ranks, progress, self._require_unchanged)
         except Exception:
             self._require_unchanged()  # A file that is being written breaks in many ways, and that is the cause.
             raise
+
+    def journal(self, workload: Workload, scope: list[str]) -> Journal:
+        path = self.store.folder / LOCAL / _JOURNAL if self.store and self.can_reuse(workload.set_up.method) else None
+        return Journal(path, digest(SCORING_VERSION, scope))
 
     def forget_work(self, scope: list[str]) -> None:
         if self.store:

@@ -1,13 +1,15 @@
 """The local back end as measures see it. It imports torch only to check or to run, so a stored record comes at once."""
 
+import copy
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from evalkit.backends.interface import Backend, Capability, SetUp, Workload
+from evalkit.backends.interface import Backend, Capability, SetUp, Work, Workload
 from evalkit.backends.local.recheck import fault_of
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
+from evalkit.host import Limit
 from evalkit.methods.interface import ACTIVE, Method, NoMethod, Target
 from evalkit.models.spec import ModelSpec
 from evalkit.options import Dtype, MeasureOptions, ModelOptions
@@ -63,10 +65,26 @@ class LocalBackend(Backend):
         devices.release(chosen[0])
         return Allowance(chosen, baseline=devices.used_bytes(chosen[0]))
 
-    def check(self, workload: Workload) -> None:
-        from evalkit.backends.local.memory.admission import require_budget
+    def memory_limit(self, budget: int | None) -> Limit:
+        from evalkit.backends.local import devices
 
-        require_budget(self, workload)
+        return devices.memory_limit(self.allowance.devices, budget)
+
+    def check(self, workload: Workload) -> None:
+        from evalkit.backends.local.memory.admission import admit
+
+        admit(self, workload)
+
+    def cost(self, workload: Workload, work: Work) -> float:
+        from evalkit.backends.local.memory.timing import typical_cost
+
+        return typical_cost(self.spec.source, workload, work)
+
+    def with_options(self, options: MeasureOptions) -> Self:
+        _ = self.allowance  # Taken now, so that every copy is judged from the same baseline.
+        changed = copy.copy(self)
+        changed.options, changed.dtype = options, choose_dtype(self.info, options)
+        return changed
 
     def load(self, workload: Workload) -> AbstractContextManager[Any]:
         from evalkit.backends.local.worker import Worker

@@ -2,24 +2,33 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalkit.backends.interface import Workload
-from evalkit.backends.local import devices, divergence
+from evalkit.backends.local import divergence
 from evalkit.backends.local.backend import LocalBackend
 from evalkit.backends.local.engine import Allowance, expected_footprint
+from evalkit.backends.local.memory.estimate import Footprint
+from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.planner import fitting_plans, ladder
 from evalkit.errors import BudgetError
+from evalkit.host import Limit
 
 
-def require_budget(backend: LocalBackend, workload: Workload) -> None:
-    """Raise `BudgetError` if no plan will fit."""
+class Admitted(NamedTuple):
+    plan: Plan
+    footprint: Footprint
+    limit: Limit
+
+
+def admit(backend: LocalBackend, workload: Workload) -> Admitted:
+    """The fastest plan that is expected to fit. Raises `BudgetError` if there is none."""
     allowance = allowance_for(backend, workload)
     footprint = expected_footprint(backend.spec.source, workload, allowance)
-    limit = devices.memory_limit(allowance.devices, workload.memory)
+    limit = backend.memory_limit(workload.memory)
     fits = partial(fitting_plans, dtype=workload.set_up.settings.dtype, devices=allowance.devices, limit=limit)
     try:
-        fits(footprint)
+        return Admitted(fits(footprint)[0], footprint, limit)
     except BudgetError:
         if workload.set_up.method.needs_weights:  # It may turn out to need the model's own attention, so name that.
             fits(replace(footprint, fast_paths=replace(footprint.fast_paths, attention=False)))
@@ -30,7 +39,7 @@ def allowance_for(backend: LocalBackend, workload: Workload) -> Allowance:
     """Only a budget for the CPU covers the measure's text and results. A comparison reserves the second model's too."""
     reserved = workload.host_bytes if backend.allowance.devices[0].type == "cpu" else 0
     reserved += least_memory(*workload.second) + divergence.WORKING_BYTES if workload.second else 0
-    return replace(backend.allowance, reserved=reserved)
+    return replace(backend.allowance, reserved=reserved + workload.spare_bytes)
 
 
 def least_memory(backend: Any, workload: Workload) -> int:
