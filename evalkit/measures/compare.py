@@ -10,7 +10,7 @@ import numpy as np
 
 from evalkit.backends.interface import Capability, SetUp, Workload
 from evalkit.backends.requests import Divergences
-from evalkit.errors import EvalkitError, NoTokenizerError
+from evalkit.errors import BudgetError, EvalkitError, NoTokenizerError
 from evalkit.measures.score import Score
 from evalkit.measures.tally import SumsBuilder, Tally
 from evalkit.measures.walk import reading_of, walk
@@ -22,6 +22,7 @@ from evalkit.records.schema import CompareRecord, Comparison, Divergence, ScoreR
 from evalkit.records.statistics import ENOUGH_DOCUMENTS, Resampled
 from evalkit.run import budget
 from evalkit.run.lifecycle import Measure, require_budget
+from evalkit.run.remedies import Remedies
 from evalkit.run.session import Session
 
 log = logging.getLogger(__name__)
@@ -42,11 +43,29 @@ def compare_set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> Comp
         return side.run()[0]
 
     sides = _sides(model, tokenizer, options)
+
+    def attempt(changes: dict[str, Any], spare_bytes: int) -> None:
+        if changes.keys() & options.against.keys():
+            raise EvalkitError("That would change what is compared.")
+        first, second = (side.rehearsed(changes) for side in sides)
+        try:
+            Compare(first, second).admitted_workload(spare_bytes)
+        except _NotByTokenError:
+            for side, left_behind in ((first, 0), (second, budget.LEFT_BY_A_RUN)):
+                side.look_up()
+                side.require_budget(spare_bytes + left_behind)
+
     try:
-        return Compare(*sides).run()[0].comparison
-    except _NotByTokenError as reason:
-        log.info("No KL divergence: %s.", reason)
-    return compare_records(*budget.in_turn([partial(score_alone, side) for side in sides]))
+        try:
+            return Compare(*sides).run()[0].comparison
+        except _NotByTokenError as reason:
+            log.info("No KL divergence: %s.", reason)
+        return compare_records(*budget.in_turn([partial(score_alone, side) for side in sides]))
+    except BudgetError as refusal:
+        if refusal.longest:  # It came before any loading, so a rehearsal sees what it saw.
+            (remedies := Remedies(options.ctx, refusal.longest)).narrow(attempt)
+            refusal.would_fit = remedies.as_flags()
+        raise
 
 
 def _sides(model: Any, tokenizer: Any, options: CompareOptions) -> tuple[Score, Score]:
@@ -101,6 +120,12 @@ class Compare(Measure[ScoreSettings, CompareRecord]):
     @cached_property
     def _workload(self) -> Workload:
         """Raises `_NotByTokenError` unless both sides have the same windows and tokens, all through the text."""
+        workload = self.admitted_workload()
+        for chunk in self.session.corpus.chunks(budget.CHUNK_BYTES):
+            self._require_same_tokens(chunk)
+        return workload
+
+    def admitted_workload(self, spare_bytes: int = 0) -> Workload:
         first, second = (side.wanted[0].settings.model_dump(include=_WINDOW_SETTINGS) for side in self._sides)
         if not self.wanted[0].settings.window or first != second:
             raise _NotByTokenError("it needs one --ctx, as a number, and one stride, protocol and BOS for both set-ups")
@@ -111,9 +136,7 @@ class Compare(Measure[ScoreSettings, CompareRecord]):
         self._require_same_tokens([sample[:_SAMPLE] if isinstance(sample, str | np.ndarray) else sample])
         (_, own), (other, others) = (side.workloads(side.wanted, records=3)[0] for side in self._sides)
         workload = replace(own, needs=frozenset([Capability.COMPARE]), second=(other.backend, others))
-        require_budget([(self.session, workload)])
-        for chunk in self.session.corpus.chunks(budget.CHUNK_BYTES):
-            self._require_same_tokens(chunk)
+        require_budget([(self.session, workload)], spare_bytes)
         return workload
 
     def _require_same_tokens(self, documents: list[Any]) -> None:

@@ -19,7 +19,7 @@ from evalkit.options import WHOLE_DOCUMENTS, ScoreOptions
 from evalkit.records.schema import Run, ScoreRecord, ScoreSettings
 from evalkit.run import budget
 from evalkit.run.lifecycle import Job, Measure, Round
-from evalkit.run.session import Session
+from evalkit.run.session import Rehearsed, Session
 
 _MOST_BYTES_A_TOKEN = 6
 # The tokens of a text's longest document. A refusal tries many contexts, and must not tokenise the text for each.
@@ -57,6 +57,11 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
         contexts = options.ctx or [default_ctx(info, options, protocol.largest_ctx)]
         windows: Any = [None] if protocol.in_pieces else contexts
         self.wanted = list(dict.fromkeys(self._set_up(method, window) for method in methods for window in windows))
+
+    def rehearsed(self, changes: dict[str, Any]) -> "Score":
+        """The same model and text under other options, to ask whether those would fit."""
+        model = Rehearsed(None, lambda _, __, options, ___: self.session.backend.with_options(options))
+        return Score(model, None, self._options.model_copy(update=changes), self.session.corpus)
 
     def _set_up(self, method: Method, window: int | None) -> SetUp[ScoreSettings]:
         options, protocol, info, corpus = self._options, self._protocol, self.session.backend.info, self.session.corpus

@@ -16,12 +16,10 @@ from evalkit.run import budget
 from evalkit.run.lifecycle import Job, Measure
 from evalkit.run.remedies import Remedies
 from evalkit.run.session import Rehearsed
-from evalkit.units import MIB
 
 AnyMeasure = Measure[Any, Any]
 
 _LOOK_AHEAD_SECONDS = 1.0  # Before a model's first window, to learn what the later models have to do.
-_NEXT_PROCESS_BYTES = 16 * MIB  # A remedy is for the next process, which may start a little larger than this one.
 
 
 class Command:
@@ -116,8 +114,10 @@ class Command:
                 # If the refused model passes here, loading showed a need that no rehearsal sees. So none is named.
                 if number == refused:
                     remedies = Remedies(self.models[number][1].ctx, own.longest)
+            except EvalkitError:  # Its own turn will report that. Until then no remedy is sure to work.
+                remedies = None
             if remedies:
-                remedies.narrow(partial(self._admitted, number, spare_bytes=_NEXT_PROCESS_BYTES))
+                remedies.narrow(partial(self._admitted, number))
         refusal.would_fit = remedies.as_flags() if remedies else []
 
     def _later_costs(self, current: int, measure: AnyMeasure) -> list[float]:

@@ -74,8 +74,7 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
         self._runs = [([s for s in run if s not in self.records], [*map(self.key, run)]) for run in self.runs(set_ups)]
 
     def require_budget(self, spare_bytes: int = 0) -> None:
-        workloads = (pair for missing, _ in self._runs if missing for pair in self.workloads(missing))
-        require_budget([(session, replace(workload, spare_bytes=spare_bytes)) for session, workload in workloads])
+        require_budget([pair for missing, _ in self._runs if missing for pair in self.workloads(missing)], spare_bytes)
 
     def jobs(self) -> list[Job]:
         """Every loading of a model that `run` will make, in order."""
@@ -135,12 +134,12 @@ def _tell_what_follows(jobs: list[Job], later_costs: list[float]) -> None:
         job.session.later_runs[tuple(job.scope)] = [cost / own for cost in costs[number:]]
 
 
-def require_budget(workloads: list[tuple[Session, Workload]]) -> None:
+def require_budget(workloads: list[tuple[Session, Workload]], spare_bytes: int = 0) -> None:
     """Refuse before any of a command's runs starts, and name a budget that will do for all of them."""
     refusals = []
     for session, workload in workloads:
         try:
-            session.backend.check(workload)
+            session.backend.check(replace(workload, spare_bytes=spare_bytes))
         except BudgetError as refusal:
             refusal.longest = workload.longest
             refusals.append(refusal)

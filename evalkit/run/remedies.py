@@ -5,16 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from evalkit.errors import BudgetError, EvalkitError
-from evalkit.units import LONGEST_CONTEXT, format_length
+from evalkit.units import MIB, format_length
 
 # Four to an octave from 256 on, as in 4k, 5k, 6k, 7k, 8k, 10k.
-_ROUND_LENGTHS = [
-    length for shift in range(6, 23) for step in range(4, 8) if (length := step << shift) < LONGEST_CONTEXT
-]
+_ROUND_LENGTHS = [step << shift for shift in range(6, 22) for step in range(4, 8)]
 _DTYPES = ("bf16", "bf16-native", "f32")  # Of those that save memory, the one that stays closest to F32 comes first.
+_NEXT_PROCESS_BYTES = 16 * MIB  # A remedy is for the next process, which may start a little larger than this one.
 
-# Takes changes to a command's options, and raises what the command would raise with them.
-Attempt = Callable[[dict[str, Any]], object]
+# Takes changes to a command's options, and bytes of the budget to leave unused. Raises what the command then would.
+Attempt = Callable[[dict[str, Any], int], object]
 
 
 class Remedies:
@@ -48,7 +47,7 @@ class Remedies:
 
 def _fault(attempt: Attempt, **changes: Any) -> EvalkitError | None:
     try:
-        attempt(changes)
+        attempt(changes, _NEXT_PROCESS_BYTES)
     except EvalkitError as error:
         return error
     return None

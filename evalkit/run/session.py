@@ -50,9 +50,13 @@ class Session:
         self.later_runs: dict[tuple[str, ...], list[float]] = {}  # By a run's scope, for its `Progress`.
 
     @property
+    def has_text(self) -> bool:
+        """A rehearsal goes on without the text, as it does without the tokenizer."""
+        return self.corpus is not budget.TYPICAL_TEXT
+
+    @property
     def can_tokenise(self) -> bool:
-        """A rehearsal goes on without the tokenizer or the text."""
-        return self.backend.has_tokenizer and self.corpus is not budget.TYPICAL_TEXT
+        return self.has_text and self.backend.has_tokenizer
 
     def for_other_model(self, model: str) -> "Session":
         """The same text, budget and folder, without the options that describe this model."""

@@ -82,21 +82,24 @@ def _admit(measure: Any, left_behind: int) -> list["Admitted"]:
     return [admit(job.session.backend, replace(job.workload, spare_bytes=left_behind)) for job in measure.jobs()]
 
 
-def _describe(job: Any, admitted: "Admitted", has_text: bool) -> RunPlan:
+def _describe(job: Any, admitted: "Admitted", has_tokens: bool) -> RunPlan:
+    """A key model's requests come from the main model's tokens, so `has_tokens` says whether those can be had."""
     from evalkit.backends.local.memory import timing
 
     backend, settings, (plan, footprint, limit) = job.session.backend, job.workload.set_up.settings, admitted
-    work, is_counted = _count(job) if has_text and job.session.can_tokenise else (job.rough_work, False)
+    work, is_counted = _count(job) if has_tokens and job.session.can_tokenise else (job.rough_work, False)
     seconds: list[float | None] = [None, None]
     if not backend.lacks_device:
         run = backend.spec.source.structure, footprint.shape, job.workload, work, plan
         rates = timing.measure_rates(footprint.shape, plan)
         seconds = [round(timing.seconds(*run, rates, reply), 2) for reply in (timing.USUAL_REPLY, 1)]
     ctx = getattr(settings, "ctx", None)  # A number, several, or "full". A key model's settings have none.
+    if not isinstance(ctx, int):
+        ctx = min(ctx[-1], job.workload.longest) if isinstance(ctx, tuple) else job.workload.longest
     return RunPlan(
         model=backend.info.source,
         parameters=backend.info.parameters,
-        ctx=ctx if isinstance(ctx, int) else min(job.workload.longest, ctx[-1] if isinstance(ctx, tuple) else 2**62),
+        ctx=ctx,
         longest_input=job.workload.longest,
         dtype=settings.dtype,
         extension=settings.extension.title,
@@ -145,7 +148,7 @@ def _notes(measure: Any) -> list[str]:
         notes.append(
             f"{name} has no tokenizer, which the command needs. Its memory is taken from the vocabulary's size."
         )
-    elif not session.can_tokenise:
+    if not session.has_text:
         notes.append("WikiText cannot be had here, so this is for a text of its size.")
     if not session.can_tokenise:
         notes.append(

@@ -19,13 +19,13 @@ from evalkit.models.limits import sliding_window, text_config
 from evalkit.units import MIB
 
 # A reply ends once its grade is settled, which no plan can foresee. This share of its limit is usual.
-USUAL_REPLY = 0.3
-# The next three are fitted to the runs of scripts/check_timing.py.
-_STREAM_PASSES = (
-    40  # How often a layer's norms, rotations, sums and copies read or write a tensor of the stream's size.
-)
-_CALLS_A_LAYER = 150  # A layer's Python, as a number of calls of a small operator.
-_REPLACED_ATTENTION = 1.3  # A method's own attention, against the fused kernel.
+USUAL_REPLY = 0.2
+# The next four are fitted to the runs of scripts/check_timing.py.
+_STREAM_PASSES = 60  # How often a layer's norms, rotations and sums go over a tensor of the residual stream's size.
+_CALLS_A_LAYER = 1200  # A layer's Python and the starts of its kernels, as a number of calls of a small operator.
+_REPLACED_ATTENTION = 1.2  # A method's own attention, against the fused kernel.
+_FROM_A_FILE = 6  # On a processor: to map a weight from its file and convert it, against converting it alone.
+
 _TRIAL_SECONDS = 0.15  # For each rate.
 _BUFFER_BYTES = 128 * MIB  # More than a processor's caches hold.
 
@@ -36,13 +36,13 @@ class Rates(NamedTuple):
     products: float  # Multiplications by a layer's weights.
     attention: float  # Multiplications in attention.
     head: float  # Multiplications by the head, with the softmax after them.
-    bandwidth: float  # Bytes of the device's memory.
+    bandwidth: float  # Bytes of weights that are read from the device's memory, to multiply one token.
     fetches: float  # Weights that come from host memory in 16 bits, and are converted.
     calls: float  # Of a small operator, from Python.
 
 
 # Only their ratios matter, to weigh one run against another where there is no time for a trial.
-_TYPICAL = Rates(products=1, attention=0.6, head=0.7, bandwidth=0.2, fetches=0.03, calls=5e-6)
+_TYPICAL = Rates(products=1, attention=0.6, head=0.7, bandwidth=0.25, fetches=0.1, calls=2e-5)
 
 
 def typical_cost(source: Source, workload: Workload, work: Work) -> float:
@@ -70,12 +70,19 @@ def seconds(
     passes = min(work.sequences, work.tokens / plan.batch_tokens + 1)
     if workload.piece or Capability.GENERATE in workload.needs:
         passes = work.sequences + (work.tokens / workload.piece if workload.piece else 0)
-    kept = len(shape.layers) - plan.streamed_layers
-    fetched = sum(shape.layers[0 if plan.widen_on_use and plan.device.type == "cpu" else kept :])
-    each_pass = layers * _CALLS_A_LAYER / rates.calls + (fetched + shape.head * plan.streamed_head) / rates.fetches
+    each_pass = layers * _CALLS_A_LAYER / rates.calls + _fetched(shape, plan) / rates.fetches
     each_pass += (weights + shape.head) * plan.kernel_dtype.itemsize / rates.bandwidth
     caches = reply * work.reply_pairs * shape.cached * plan.stream_dtype.itemsize / rates.bandwidth
     return computed * (products + attention + between) + head + (passes + steps) * each_pass + caches
+
+
+def _fetched(shape: Shape, plan: Plan) -> int:
+    """The weights that each pass must upload or convert. On a GPU, widening is nothing beside an upload."""
+    kept = len(shape.layers) - plan.streamed_layers
+    streamed = sum(shape.layers[kept:]) + shape.head * plan.streamed_head
+    if plan.device.type != "cpu":
+        return streamed
+    return _FROM_A_FILE * streamed + sum(shape.layers[:kept]) * plan.widen_on_use
 
 
 def _idle_experts(model: nn.Module) -> float:
@@ -115,18 +122,20 @@ def _trial(
         return amount / min(times)
 
     stream, weight, tile = random(rows, width), random(2 * width, width), random(columns, width)
-    packed = operators.pack(weight) if operators.has_onednn(device, dtype) else weight
+    pack = operators.pack if operators.has_onednn(device, dtype) else torch.clone
+    packed = pack(weight)
     query, small = random(1, heads, 2 * rows, head_width, dtype=attention_dtype), random(8)
-    large = torch.ones(_BUFFER_BYTES // 4, device=device)
-    stored, arrived = torch.ones(_BUFFER_BYTES // 16, dtype=torch.bfloat16), large[: _BUFFER_BYTES // 16]
+    part = torch.ones(_BUFFER_BYTES // 8 // 4096 // dtype.itemsize, 4096, dtype=dtype, device=device)
+    large, token = [pack(part) for _ in range(8)], random(1, 4096)
+    stored = torch.ones(_BUFFER_BYTES // 32, dtype=torch.bfloat16)
     return Rates(
         products=rate(rows * weight.numel(), lambda: operators.linear(stream, packed)),
         attention=rate(
             query.numel() * 2 * rows, lambda: F.scaled_dot_product_attention(query, query, query, is_causal=True)
         ),
         head=rate(rows * tile.numel(), lambda: _softmax_terms(operators.linear(stream, tile).float())),
-        bandwidth=rate(_BUFFER_BYTES, large.sum),
-        fetches=rate(len(stored), lambda: arrived.copy_(stored.to(device))),
+        bandwidth=rate(_BUFFER_BYTES, lambda: [operators.linear(token, matrix) for matrix in large]),
+        fetches=rate(len(stored), lambda: stored.to(device).float()),
         calls=rate(200, lambda: [small + small for _ in range(200)]),
     )
 
