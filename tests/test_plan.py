@@ -207,7 +207,11 @@ def test_the_time_follows_the_work_and_the_plan(config_only, checkpoint, monkeyp
     roomy, tight = (evalkit.plan(config_only, memory=size, **options) for size in ("640GiB", "4GiB"))
     assert "would keep to that" in roomy.notes[0] and tight.streamed_layers and tight.seconds > 2 * roomy.seconds
     # At these rates, each prompt token multiplies by the layers' weights, and each reply token reads them.
-    assert 0.9 < roomy.seconds / (roomy.tokens * 7e9 / RATES.products + 0.2 * 144 * 4 * 7e9 / RATES.bandwidth) < 1.2
+    assert (
+        0.9
+        < roomy.seconds / (roomy.tokens * 7e9 / RATES.products + timing.USUAL_REPLY * 144 * 4 * 7e9 / RATES.bandwidth)
+        < 1.2
+    )
     assert roomy.longest_seconds > roomy.seconds
     monkeypatch.undo()  # The real trial.
     assert 0 < evalkit.plan(checkpoint, data=BOOK, out=None).seconds < 60

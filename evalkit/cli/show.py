@@ -253,8 +253,7 @@ def plan(report: "PlanReport") -> str:
     total = f"`{report.command}` reads {tokens} tokens in {counted(len(report.runs), 'run')}"
     total += f", and writes at most {report.reply_tokens:,}." if report.reply_tokens else "."
     if report.seconds is not None:
-        total += f" That takes about {format_duration(report.seconds)}, after loading"
-        if report.reply_tokens and report.longest_seconds:
-            total += f"; {format_duration(report.longest_seconds)} if every reply runs to its limit"
-        total += "."
+        usual, longest = format_duration(report.seconds), format_duration(report.longest_seconds or 0)
+        total += f"\nThat takes about {usual}, after loading"
+        total += "." if usual == longest else f"; {longest} if every reply runs to its limit."
     return "\n".join([*map(_run_plan, report.runs), *([total] if report.runs else []), *report.notes])

@@ -61,12 +61,12 @@ class Command:
     def rehearse(self, inspect: Callable[[AnyMeasure, int], Any], admit: bool = True) -> list[Any]:
         """What `inspect` makes of each model's measure, and of the bytes that earlier models will have left behind.
 
-        With `admit`, it is refused as `run` would refuse it.
+        With `admit`, it is refused as `run` would refuse it. Without, it is a silent second look.
         """
         found = []
         for number in range(len(self.models)):
             try:
-                measure = self._admitted(number, {}) if admit else self.rehearsed(number)
+                measure = self._admitted(number, {}) if admit else self.rehearsed(number, progress=False)
                 found.append(inspect(measure, self._left_behind(number)))
             except BudgetError as refusal:
                 self._advise(refusal, number)
