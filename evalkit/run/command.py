@@ -54,7 +54,7 @@ class Command:
             return measure.run(partial(self._later_costs, number, measure))
         except BudgetError as refusal:
             self._open_model = self._running_model = number
-            self._backends = {_identity(self.models[number][0]): measure.session.backend}
+            self._backends = {_identity(*self.models[number]): measure.session.backend}
             self._advise(refusal, number)
             raise
 
@@ -91,7 +91,7 @@ class Command:
         return measure
 
     def _reopen(self, model: Any, tokenizer: Any, options: MeasureOptions, store: Store | None) -> Backend:
-        if (key := _identity(model)) not in self._backends:
+        if (key := _identity(model, options)) not in self._backends:
             self._backends[key] = self._open_rehearsal(model, tokenizer, options, store)
         return self._backends[key].with_options(options)
 
@@ -139,8 +139,9 @@ class Command:
         return measure.jobs()
 
 
-def _identity(model: Any) -> Any:
-    return model if isinstance(model, str) else id(model)
+def _identity(model: Any, options: MeasureOptions) -> Any:
+    """A key model may have the main model's name, and differ in its revision or tokenizer."""
+    return model if isinstance(model, str) else id(model), options.revision, options.tokenizer, options.name
 
 
 def _lacks_default_text(options: MeasureOptions) -> bool:
