@@ -111,7 +111,7 @@ def test_mistral_7b_is_planned_for_a_gpu_that_is_not_here(config_only, ctx, memo
 
 def test_smaller_budgets_give_up_speed_in_order(config_only):
     folder = config_only("llama-3.2-1b")
-    reports = [evalkit.plan(folder, memory=f"{size}GiB", device="cuda", dtype="f32") for size in (40, 8, 4.5, 2)]
+    reports = [evalkit.plan(folder, memory=f"{size}GiB", device="cuda", dtype="f32") for size in (40, 7, 4.5, 2)]
     assert [report.step for report in reports[:2]] == ["full speed", "smaller batches"]
     assert [(one.widen_on_use, one.streamed_layers > 0) for one in reports[2:]] == [
         (True, False),

@@ -20,11 +20,11 @@ def test_the_attention_of_a_model_can_be_read_and_set():
         model(torch.ones(1, 2, dtype=torch.long))
 
 
-def test_experts_can_be_made_eager():
+def test_experts_can_be_grouped_or_not():
     config = tiny_model("mixtral").config
-    config._experts_implementation = "grouped_mm"
-    internals.use_eager_experts(config)
-    assert config._experts_implementation == "eager"
+    for grouped, name in ((True, "grouped_mm"), (False, "eager")):
+        internals.choose_experts(config, grouped)
+        assert config._experts_implementation == name
 
 
 @pytest.mark.parametrize("wrapper", ["offload", "mixed precision", "compile"])

@@ -157,7 +157,8 @@ def test_over_two_gpus_the_stream_crosses_once_each_way_and_each_has_its_own_cac
 
     big, whole = hollow_model("llama-3.1-8b", tmp_path, num_hidden_layers=4), {"ctx": "full", "stride": "8k"}
     seen = observe("score", big, {"cards": 2}, dtype="bf16", data=token_ids(tmp_path, 2**17), **whole, **two)
-    assert seen.peak <= seen.first_prediction < 1.15 * seen.peak
+    one = evalkit.plan(big, dtype="bf16", data=token_ids(tmp_path, 2**17), device="cuda", memory="24GiB", **whole)
+    assert seen.peak <= seen.first_prediction < one.predicted_peak_bytes - 1.5 * GIB  # Half the cache is 1 GiB.
 
 
 @pytest.mark.parametrize(
@@ -249,23 +250,21 @@ def test_a_comparison_costs_little_more_than_two_scorings(tmp_path):
     assert compare["launches"] < 1.5 * 2 * score["launches"] and compare["syncs"] <= 2 * score["syncs"] <= 8
 
 
-@pytest.mark.parametrize("error", [0.3, 4.0])
-def test_a_wrong_estimate_is_corrected_by_the_first_batch(error, narrow_mistral, tmp_path, monkeypatch):
-    options = {
-        "data": token_ids(tmp_path, 40_000),
-        "ctx": "16k",
-        "dtype": "bf16",
-        "memory": "6GiB" if error < 1 else "11.7GiB",
-    }
-    right, live_working = observe("score", narrow_mistral, {}, **options), estimate.Footprint.live_working
-    monkeypatch.setattr(estimate.Footprint, "live_working", lambda *given: int(error * live_working(*given)))
-    seen = observe("score", narrow_mistral, {}, **options)
-    assert seen.first_plan != right.first_plan and not seen.engine.plan.streamed_layers
-    if error > 1:  # The layers that were resident are not uploaded again.
-        shape, streamed = seen.engine.footprint.shape, seen.first_plan.streamed_layers
-        again = seen.total["upload bytes"] - seen.loading["upload bytes"] - seen.batches[0]["upload bytes"]
-        assert 0 < streamed < 4 and again < 2 * (streamed + 0.1) * shape.layers[0] + 2 * shape.head
-        assert seen.engine.predicted_peak < 0.85 * seen.first_prediction
+def test_an_estimate_that_is_too_high_is_corrected_by_the_first_batch(narrow_mistral, tmp_path, monkeypatch):
+    live_working = estimate.Footprint.live_working
+    monkeypatch.setattr(estimate.Footprint, "live_working", lambda *given: 4 * live_working(*given))
+    seen = observe("score", narrow_mistral, {}, data=token_ids(tmp_path, 40_000), ctx="16k", dtype="bf16", memory="11GiB")
+    assert seen.first_plan.streamed_layers and not seen.engine.plan.streamed_head
+    assert seen.engine.footprint.learnt == pytest.approx(1 / 4, rel=0.15)
+
+
+def test_a_step_down_uploads_no_layer_again(narrow_mistral, tmp_path, monkeypatch, caplog):
+    live_working = estimate.Footprint.live_working
+    monkeypatch.setattr(estimate.Footprint, "live_working", lambda *given: live_working(*given) * 7 // 10)
+    seen = observe("score", narrow_mistral, {}, data=token_ids(tmp_path, 20_000), dtype="bf16", memory="6GiB")
+    shape = seen.engine.footprint.shape
+    assert "ran out of memory" in caplog.text and seen.engine.plan.batch_tokens < seen.first_plan.batch_tokens
+    assert seen.total["upload bytes"] - seen.loading["upload bytes"] < 1.1 * 2 * shape.head < 2 * shape.layers[0]
 
 
 def test_the_callers_cuda_settings_are_put_back(checkpoint):

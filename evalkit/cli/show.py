@@ -242,7 +242,9 @@ def _run_plan(run: "RunPlan") -> str:
         f"context {run.ctx}{longest}, {PRECISION_LABELS[run.dtype]}{extension}",
         f"plan: {run.step}",
         f"batches of {run.batch_tokens:,} tokens, feed-forward slices of {run.slice_tokens:,}, "
-        f"head tiles of {run.head_tile[0]:,} by {run.head_tile[1]:,}",
+        f"head tiles of {run.head_tile[0]:,} by {run.head_tile[1]:,}"
+        + f", {run.replies} replies at once"
+        * (run.replies > 1),
         f"predicted peak {format_size(run.predicted_peak_bytes)} of {format_size(run.memory_budget_bytes)}",
     ]
     return _block(f"{run.model} ({run.parameters / 1e6:,.0f}M parameters) on {run.device}", lines)

@@ -16,7 +16,7 @@ from evalkit.options import Dtype, MeasureOptions, ModelOptions
 from evalkit.records.schema import BaseRecord, ModelFacts, Settings
 
 if TYPE_CHECKING:
-    from evalkit.backends.local.engine import Allowance
+    from evalkit.backends.local.memory.expected import Allowance
 
 _BF16_FROM_PARAMETERS = 2_000_000_000
 
@@ -58,7 +58,7 @@ class LocalBackend(Backend):
     def allowance(self) -> "Allowance":
         """Taken once, before the command's first run. All its runs are planned from this one baseline."""
         from evalkit.backends.local import devices
-        from evalkit.backends.local.engine import Allowance
+        from evalkit.backends.local.memory.expected import Allowance
 
         _ = self.spec.source.structure, self.tokenizer  # Both stay in memory, so they belong to the baseline.
         chosen = devices.choose_devices(self.options.device, self.spec.source.storage(fetch=False).loaded_on)

@@ -113,8 +113,8 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
                 family.fp32_precision = "ieee"
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))  # Triton's kernels run on the current one.
-            for kind in ("bf16", "fp16"):  # By default, cuBLAS may add up partial sums in 16 bits.
-                flag = f"allow_{kind}_reduced_precision_reduction"
+            # By default, cuBLAS may add up partial sums in 16 bits.
+            for flag in ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"):
                 stack.callback(setattr, backends.cuda.matmul, flag, getattr(backends.cuda.matmul, flag))
                 setattr(backends.cuda.matmul, flag, False)
         if torch.get_default_device().type != "cpu":

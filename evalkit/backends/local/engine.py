@@ -2,107 +2,38 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from weakref import ref
 
 import torch
-from torch import nn
 
 from evalkit import host
-from evalkit.backends.interface import Capability, Workload
+from evalkit.backends.interface import Workload
 from evalkit.backends.local import devices
-from evalkit.backends.local.body import Body, FastPaths
+from evalkit.backends.local.body import Body
 from evalkit.backends.local.crosscheck import WrongDeviceError, fault_of_device
-from evalkit.backends.local.head import Head, LogitTransform, head_name
+from evalkit.backends.local.head import Head
 from evalkit.backends.local.linear import Keep, Weight
-from evalkit.backends.local.memory.estimate import SCATTER, Footprint, lasting_bytes
+from evalkit.backends.local.memory.estimate import SCATTER, lasting_bytes
+from evalkit.backends.local.memory.expected import Allowance, Source, expected_footprint, with_fast_paths
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.planner import fitting_plans, uploaded_bytes
-from evalkit.backends.local.memory.shape import Shape
-from evalkit.backends.local.patches import foreign_code
 from evalkit.backends.local.prefix_cache import PrefixCache
 from evalkit.backends.local.uploads import Staged, Streaming, resident_weights
 from evalkit.backends.local.verify import Verifier
 from evalkit.backends.requests import ScoreRequest
 from evalkit.errors import BudgetError, EvalkitError
 from evalkit.kernels.attention import without_fused_attention
-from evalkit.kernels.interface import has_users_attention
-from evalkit.methods.interface import Method, NoMethod
-from evalkit.models.checkpoint import Checkpoint
-from evalkit.models.internals import takes_custom_attention
-from evalkit.models.limits import picks_keys, sliding_window
-from evalkit.models.live import LiveModel
-from evalkit.models.rope import frequency_class
-from evalkit.models.weights import Loaded, Storage
+from evalkit.methods.interface import NoMethod
+from evalkit.models.weights import Loaded
 from evalkit.units import MIB, format_size
 
 log = logging.getLogger(__name__)
 
-Source = Checkpoint | LiveModel
 _LARGE = 48 * MIB  # An engine that holds more than this is worth a garbage collection when it ends.
-_SHARE_OF_HOST = 0.8  # Of the host's free memory, so much may be pinned for a GPU's caches and weights.
 _SCAN_KERNELS = "mamba_ssm", "fla"  # transformers uses them where they are installed, and otherwise a far slower form.
-
-
-@dataclass(frozen=True)
-class Allowance:
-    """Where a model is to run, and how many bytes there are not its to use."""
-
-    devices: tuple[torch.device, ...]
-    baseline: int = 0  # What the process held before the command's first run.
-    reserved: int = 0  # What the measure, or a second model, will need.
-    dropped: tuple[str, ...] = ()  # The device that was wanted, with the reason, if this is the CPU in its place.
-
-
-def expected_footprint(source: Source, workload: Workload, allowance: Allowance, fetch: bool = False) -> Footprint:
-    """Before any weight is read, and so supposing that every fast path that is tried will hold."""
-    structure, method = source.structure, workload.set_up.method
-    shape, storage, baseline = Shape.of(structure), source.storage(fetch), allowance.baseline + allowance.reserved
-    if method.needs_weights:  # It is given a whole F32 copy.
-        baseline, storage = baseline + 4 * shape.total, Storage(torch.float32, False, allowance.devices[0])
-    attention = takes_custom_attention(structure) and not has_users_attention(structure)
-    hoped = FastPaths(head_name(structure) is not None, LogitTransform(), attention=attention, fuses=True, batches=True)
-    generates = Capability.GENERATE in workload.needs
-    cached = workload.longest if workload.piece or generates else 0
-    # A budget that is named must do, so evalkit's cache and chunks are counted on only where they always hold.
-    if (
-        cached
-        and attention
-        and not (shape.has_state or method.is_users or picks_keys(structure) or foreign_code(structure))
-    ):
-        hoped = replace(hoped, stores_keys=True, decodes_together=True, chunks=True)
-    if method.replaces_attention:  # It lifts a window that every layer has, and may keep the near keys twice.
-        tracks = [track._replace(reach=None) if sliding_window(structure) else track for track in shape.tracks]
-        near = [track._replace(reach=method.near_keys) for track in tracks[::2] if method.near_keys and not track.reach]
-        shape = replace(shape, tracks=(*tracks, *near))
-    footprint = Footprint(
-        shape,
-        storage,
-        hoped,
-        baseline,
-        workload.piece or workload.longest,
-        method.replaces_attention,
-        cached,
-        generates,
-    )
-    if allowance.devices[0].type == "cuda" and torch.cuda.is_available():
-        footprint = replace(footprint, host_room=_SHARE_OF_HOST * devices.host_room())
-    return _with_fast_paths(footprint, hoped, structure, method)
-
-
-def _with_fast_paths(footprint: Footprint, fast_paths: FastPaths, model: nn.Module, method: Method) -> Footprint:
-    """Where RoPE depends on the input's length, a prompt must be read in one pass and decoded by itself."""
-    if not footprint.generates or method.varies_with_length or frequency_class(model, footprint.longest):
-        fast_paths = replace(fast_paths, chunks=False, decodes_together=False)
-    # A user's attender is given keys in F32, and so is attention with a cap.
-    narrows = (
-        fast_paths.stores_keys
-        and not footprint.shape.caps_scores
-        and not (method.is_users and method.replaces_attention)
-    )
-    return replace(footprint, fast_paths=fast_paths, narrows_cache=narrows)
 
 
 class Engine:
@@ -163,7 +94,7 @@ class Engine:
         shape = replace(footprint.shape, vocabulary=verifier.vocabulary)
         if verifier.tracks is not None:
             shape = replace(shape, tracks=verifier.tracks)
-        self.footprint = _with_fast_paths(replace(footprint, shape=shape), fast_paths, self._loaded.structure, method)
+        self.footprint = with_fast_paths(replace(footprint, shape=shape), fast_paths, self._loaded.structure, method)
 
     def _hold_to_cpu(self) -> None:
         def build(plan: Plan) -> tuple[Body, Head]:

@@ -15,9 +15,10 @@ from evalkit.backends.local import devices, divergence
 from evalkit.backends.local.backend import LocalBackend
 from evalkit.backends.local.chunked_prefill import ChunkedScorer
 from evalkit.backends.local.crosscheck import WrongDeviceError
-from evalkit.backends.local.engine import Allowance, Engine, out_of_memory
+from evalkit.backends.local.engine import Engine, out_of_memory
 from evalkit.backends.local.generator import Generator
 from evalkit.backends.local.memory.admission import allowance_for, least_memory
+from evalkit.backends.local.memory.expected import Allowance
 from evalkit.backends.local.memory.meter import PeakMeter, WorkingMeter
 from evalkit.backends.local.scorer import Scorer
 from evalkit.backends.local.shared_code import SharedCode

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from evalkit.backends.interface import Workload
 from evalkit.backends.local import divergence
 from evalkit.backends.local.backend import LocalBackend
-from evalkit.backends.local.engine import Allowance, expected_footprint
 from evalkit.backends.local.memory.estimate import Footprint
+from evalkit.backends.local.memory.expected import Allowance, expected_footprint
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.planner import fitting_plans, ladder
 from evalkit.errors import BudgetError

@@ -110,7 +110,7 @@ def _on_cpu(footprint: Footprint, plan: Plan) -> Iterator[Plan]:
 
 def _on_accelerator(footprint: Footprint, plan: Plan) -> Iterator[Plan]:
     sizes, layers = _batch_sizes(footprint, plan.batch_tokens), footprint.shape.layers
-    yield _trimmed(footprint, replace(plan, step="smaller head tiles and feed-forward slices"))
+    yield _trimmed(footprint, replace(plan, step="smaller tiles and slices"))
     yield from (_trimmed(footprint, replace(plan, batch_tokens=size, step="smaller batches")) for size in sizes[1:])
     if widened := _widened(footprint, plan):
         plan = widened

@@ -35,6 +35,8 @@ class RunPlan(BaseModel):
     slice_tokens: int = 0
     widen_on_use: bool = False
     streamed_layers: int = 0
+    offloaded_caches: int = 0  # Layers whose cache is in host memory.
+    replies: int = 1  # That are decoded together.
     predicted_peak_bytes: int = 0
     memory_budget_bytes: int = 0
     tokens: int = 0  # To be read. What requests share counts once, and finished work not at all.
@@ -105,11 +107,13 @@ def _describe(job: Any, admitted: "Admitted", has_tokens: bool) -> RunPlan:
         extension=settings.extension.title,
         device=",".join(map(str, backend.allowance.devices)),
         step=plan.step,
-        batch_tokens=max(footprint.longest, plan.batch_tokens),
+        batch_tokens=footprint.tokens(plan),
         head_tile=(plan.head_rows, plan.head_columns),
         slice_tokens=plan.slice_tokens,
         widen_on_use=plan.widen_on_use,
         streamed_layers=plan.streamed_layers,
+        offloaded_caches=len(plan.offloaded_caches),
+        replies=plan.replies,
         predicted_peak_bytes=footprint.peak(plan),
         memory_budget_bytes=limit.bytes,
         tokens=round(work.tokens),

@@ -18,7 +18,7 @@ from evalkit.records.store import Store, read_record, slug
 from evalkit.usercode import names_function
 
 if TYPE_CHECKING:
-    from evalkit.backends.local.engine import Allowance
+    from evalkit.backends.local.memory.expected import Allowance
 
 _TOKENIZER_BYTES_EACH = 900  # A loaded tokenizer's memory for each entry of its vocabulary.
 
@@ -130,7 +130,7 @@ class Rehearsal(LocalBackend):
     @cached_property
     def allowance(self) -> "Allowance":
         from evalkit.backends.local import devices
-        from evalkit.backends.local.engine import Allowance
+        from evalkit.backends.local.memory.expected import Allowance
         from evalkit.models.limits import text_config
 
         if self.lacks_device:

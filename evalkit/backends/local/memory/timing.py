@@ -11,18 +11,19 @@ from torch import nn
 
 from evalkit.backends.interface import Capability, Work, Workload
 from evalkit.backends.local import devices
-from evalkit.backends.local.engine import Source
-from evalkit.backends.local.memory.estimate import Shape
+from evalkit.backends.local.memory.expected import Source
 from evalkit.backends.local.memory.plan import Plan
+from evalkit.backends.local.memory.shape import Shape
 from evalkit.kernels import operators
 from evalkit.models.limits import sliding_window, text_config
 from evalkit.units import MIB
 
 # A reply ends once its grade is settled, which no plan can foresee. This share of its limit is usual.
 USUAL_REPLY = 0.2
-# The next four are fitted to the runs of scripts/check_timing.py.
+# The next five are fitted to the runs of benchmarks/timing.py.
 _STREAM_PASSES = 60  # How often a layer's norms, rotations and sums go over a tensor of the residual stream's size.
 _CALLS_A_LAYER = 1200  # A layer's Python and the starts of its kernels, as a number of calls of a small operator.
+_CALLS_A_ROW = 400  # The same for each reply in a batch, which attends to a cache of its own.
 _REPLACED_ATTENTION = 1.2  # A method's own attention, against the fused kernel.
 _FROM_A_FILE = 6  # On a processor: to map a weight from its file and convert it, against converting it alone.
 
@@ -68,12 +69,22 @@ def seconds(
 
     # However few its tokens, a pass runs the model's Python and reads every weight. That is all the time of decoding.
     passes = min(work.sequences, work.tokens / plan.batch_tokens + 1)
-    if workload.piece or Capability.GENERATE in workload.needs:
-        passes = work.sequences + (work.tokens / workload.piece if workload.piece else 0)
+    if workload.piece:
+        passes = work.sequences + work.tokens / workload.piece
+    elif Capability.GENERATE in workload.needs:
+        passes = work.sequences + max(0, work.tokens / plan.batch_tokens - work.sequences / 2)
+    # Replies end at different tokens, so on average only half of a batch's are still being written.
+    together = min(plan.replies, max(1, work.sequences))
     each_pass = layers * _CALLS_A_LAYER / rates.calls + _fetched(shape, plan) / rates.fetches
     each_pass += (weights + shape.head) * plan.kernel_dtype.itemsize / rates.bandwidth
-    caches = reply * work.reply_pairs * shape.cached * plan.stream_dtype.itemsize / rates.bandwidth
-    return computed * (products + attention + between) + head + (passes + steps) * each_pass + caches
+    passes += steps / ((1 + together) / 2)
+    rows = steps * layers * _CALLS_A_ROW / rates.calls
+
+    each = (plan.attention_dtype or plan.stream_dtype).itemsize
+    caches = reply * work.reply_pairs * shape.cached * each / rates.bandwidth
+    offloaded = sum(track.width for track in shape.tracks if track.layer in plan.offloaded_caches) * each / 2
+    caches += (reply * work.reply_pairs + work.pairs / plan.batch_tokens) * offloaded / rates.fetches
+    return computed * (products + attention + between) + head + passes * each_pass + rows + caches
 
 
 def _fetched(shape: Shape, plan: Plan) -> int:

@@ -1,7 +1,4 @@
-"""Sets the time that `evalkit plan` predicts beside that of the real command. `docs/planning.md` has the result.
-
-Run it from the repository's root: `python -m scripts.check_timing`.
-"""
+"""Sets the time that `evalkit plan` predicts beside that of the real command. `docs/planning.md` has the result."""
 
 import tempfile
 
