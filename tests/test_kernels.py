@@ -56,7 +56,9 @@ def test_the_private_attention_operator_works_here():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("activation", [None, *operators.ACTIVATIONS])
 @pytest.mark.parametrize("gated", [False, True])
-def test_the_fused_linear_equals_the_portable_one(dtype, activation, gated):
+@pytest.mark.parametrize("instructions", ["AVX2", "AVX512"])
+def test_the_fused_linear_equals_the_portable_one(dtype, activation, gated, instructions, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
     torch.manual_seed(0)
     x, weight, bias = torch.randn(2, 37, 48).to(dtype), (torch.randn(80, 48) / 7).to(dtype), torch.randn(80)
     times = torch.randn(2, 37, 80).to(dtype) if gated else None

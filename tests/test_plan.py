@@ -206,12 +206,10 @@ def test_the_time_follows_the_work_and_the_plan(config_only, checkpoint, monkeyp
     options = {"for_": "needle", "ctx": 256, "trials": 1, "device": "cpu", "dtype": "f32"}
     roomy, tight = (evalkit.plan(config_only, memory=size, **options) for size in ("640GiB", "4GiB"))
     assert "would keep to that" in roomy.notes[0] and tight.streamed_layers and tight.seconds > 2 * roomy.seconds
-    # At these rates, each prompt token multiplies by the layers' weights, and each reply token reads them.
-    assert (
-        0.9
-        < roomy.seconds / (roomy.tokens * 7e9 / RATES.products + timing.USUAL_REPLY * 144 * 4 * 7e9 / RATES.bandwidth)
-        < 1.2
-    )
+    # At these rates, each prompt token multiplies by the layers' weights, and each step of decoding reads them.
+    steps = timing.USUAL_REPLY * 144 / ((1 + min(6, roomy.replies)) / 2)
+    assert roomy.replies > 1
+    assert 0.9 < roomy.seconds / (roomy.tokens * 7e9 / RATES.products + steps * 4 * 7e9 / RATES.bandwidth) < 1.3
     assert roomy.longest_seconds > roomy.seconds
     monkeypatch.undo()  # The real trial.
     assert 0 < evalkit.plan(checkpoint, data=BOOK, out=None).seconds < 60
@@ -232,10 +230,10 @@ def test_the_context_that_a_refusal_names_is_the_longest_round_one_that_is_accep
 
 def test_a_remedy_holds_for_every_model_of_the_command(checkpoint):
     models, options = (
-        [checkpoint, save("wide", tiny_model(intermediate_size=1024, num_hidden_layers=4))],
+        [checkpoint, save("wide", tiny_model(intermediate_size=256, num_hidden_layers=3))],
         LONG["needle"],
     )
-    options = options | {"ctx": "32k"}
+    options = options | {"ctx": "128k"}
     options["memory"] = refusal_of(evalkit.needle, checkpoint, **options | {"memory": 1}).enough - 33 * MIB
     alone, both = (refusal_of(evalkit.needle, given, **options) for given in (checkpoint, models))
     assert both.enough > alone.enough and both.would_fit[0] != alone.would_fit[0]

@@ -253,7 +253,9 @@ def test_a_comparison_costs_little_more_than_two_scorings(tmp_path):
 def test_an_estimate_that_is_too_high_is_corrected_by_the_first_batch(narrow_mistral, tmp_path, monkeypatch):
     live_working = estimate.Footprint.live_working
     monkeypatch.setattr(estimate.Footprint, "live_working", lambda *given: 4 * live_working(*given))
-    seen = observe("score", narrow_mistral, {}, data=token_ids(tmp_path, 40_000), ctx="16k", dtype="bf16", memory="11GiB")
+    seen = observe(
+        "score", narrow_mistral, {}, data=token_ids(tmp_path, 40_000), ctx="16k", dtype="bf16", memory="11GiB"
+    )
     assert seen.first_plan.streamed_layers and not seen.engine.plan.streamed_head
     assert seen.engine.footprint.learnt == pytest.approx(1 / 4, rel=0.15)
 

@@ -1,6 +1,8 @@
 """Settings for the whole process, which are the CLI's to make and never the library's."""
 
+import atexit
 import ctypes
+import gc
 import io
 import logging
 import os
@@ -34,6 +36,10 @@ def prepare(quiet: bool, debug: bool) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results quote users' text, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8")
     keep_freed_memory()
+    # torch and transformers make a million objects that live as long as the process. Python's collector would go
+    # through them all several times while they are imported, and again at exit, for two seconds in all.
+    gc.set_threshold(20_000, 50, 100)
+    atexit.register(gc.freeze)
 
 
 def keep_freed_memory() -> None:

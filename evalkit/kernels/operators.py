@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "silu": F.silu,
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # Each overwrites its input.
+    "gelu": torch.ops.aten.gelu_,
+    "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
+    "relu": torch.relu_,
+    "silu": partial(F.silu, inplace=True),
 }
 _POST_OPS: dict[str | None, tuple[str, list[float], str]] = {
     None: ("none", [], ""),
@@ -109,7 +109,10 @@ def linear(
         return portable_linear(x, weight.to_dense(), bias, activation, times)
     if times is not None and activation is None and times.dtype == x.dtype == (x if bias is None else bias).dtype:
         return torch.ops.mkldnn._linear_pointwise.binary(x, times, weight, bias, "mul")
-    result = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *_POST_OPS[activation])
+    # With AVX2's 16 registers, an activation inside the product slows it by more than a second pass costs.
+    folded = activation if activation is None or torch.backends.cpu.get_cpu_capability() == "AVX512" else None
+    result = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *_POST_OPS[folded])
+    result = ACTIVATIONS[activation](result) if activation and not folded else result
     return result if times is None else result.mul_(times)
 
 
@@ -133,8 +136,10 @@ def fused_attention(
         stacked = query.reshape(batch, key.shape[1], -1, query.shape[-1])
         output, log_sum = fused_attention(stacked, key, value, scale, causal)
         return output.reshape(batch, heads, queries, -1), log_sum.reshape(batch, heads, queries)
-    if key.shape[1] != heads:
+    if key.shape[1] != heads and not query.is_cpu:
         key, value = (part.repeat_interleave(heads // key.shape[1], dim=1) for part in (key, value))
+    if query.is_cpu and causal:  # It goes over the keys once for each block of queries, and faster if they lie close.
+        key, value = key.contiguous(), value.contiguous()
     query, key, value = (part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, value))
     if query.device.type == "cpu":
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
