@@ -2,14 +2,19 @@
 
 import sys
 from argparse import Namespace
-from functools import cache
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
+
+import torch
 
 from benchmarks.common import run_parts, show
 from benchmarks.processes import run_evalkit
 from benchmarks.shapes import write_checkpoint
-from benchmarks.speed import beside_the_guide, rate
+from benchmarks.speed import beside_the_guide
+from evalkit.kernels.operators import has_bf16_products
 from evalkit.units import MIB, parse_size
 from tests.tiny import tiny_tokenizer
 
@@ -47,44 +52,53 @@ def agreement(given: Namespace) -> None:
     for shape in given.models or ["pythia-160m", "llama-3.2-1b", "mistral-7b"]:
         exact = _score(given, shape, 400, ctx=512, dtype="f32", device="cpu")["metrics"]["loss"]
         for dtype, tolerance in (("f32", 1e-4), ("bf16", 3e-3)):
-            gap = _score(given, shape, 400, ctx=512, dtype=dtype)["metrics"]["loss"] - exact
+            record = _score(given, shape, 400, ctx=512, dtype=dtype)
+            gap = record["metrics"]["loss"] - exact
             rows.append(
                 {
                     "Shape": shape,
                     "dtype": dtype,
                     "Loss over the CPU's": f"{gap:+.6f}",
-                    "": _verdict(abs(gap) < tolerance, f"{shape} {dtype}"),
+                    "": _verdict(abs(gap) < tolerance and not record["run"]["dropped"], f"{shape} {dtype}"),
                 }
             )
     show("Against the CPU in F32", rows)
 
 
+def _with_peak_of_card(device: str, run: Callable[[], dict]) -> tuple[dict, int]:
+    """By the driver's own count, from outside the run. A record's peak only assumes the size of the CUDA context."""
+    before = least_free = torch.cuda.mem_get_info(device)[0]
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        while not wait([running], timeout=0.005).done:
+            least_free = min(least_free, torch.cuda.mem_get_info(device)[0])
+    return running.result(), before - least_free
+
+
 def budgets(given: Namespace) -> None:
-    rows, shape = [], (given.models or ["mistral-7b"])[-1]
-    for ctx, memory in ((32768, "16GiB"), (8192, "8GiB")):
-        record = _score(given, shape, 2 * ctx, ctx=ctx, dtype="bf16", memory=memory)
-        peak, predicted = (record["run"][name] for name in ("peak_memory_bytes", "predicted_peak_bytes"))
-        row = {
-            "Context": ctx,
-            "Budget": memory,
-            "Plan": record["run"]["plan"],
-            "Peak MiB": peak // MIB,
-            "Predicted MiB": predicted // MIB,
-        }
-        rows.append(
-            row
-            | {
-                "Tokens/s": f"{rate(record):,.0f}",
-                "": _verdict(peak <= parse_size(memory), f"{ctx} tokens in {memory}"),
-            }
-        )
-    show(f"The {shape} shape in BF16", rows)
+    """Nothing else may use the card meanwhile."""
+    rows, model = [], _checkpoint(shape := (given.models or ["mistral-7b"])[-1], given.scratch, given.device)
+    torch.cuda.empty_cache()
+    needle = {"depths": "0,100", "trials": 1, "max_new_tokens": 8}
+    for verb, memory, options in (
+        ("score", "8GiB", {"data": _text(given, 2 * 32768)}),
+        ("needle", "16GiB", needle),
+        ("needle", "12GiB", needle | {"extend": "self-extend"}),
+    ):
+        options |= {"model": model, "ctx": 32768, "dtype": "bf16", "memory": memory, "device": given.device}
+        run = partial(run_evalkit, verb, given.scratch, **options)
+        record, peak = _with_peak_of_card(given.device, lambda run=run: run().records[-1]["run"])
+        row = {"Command": verb, "Budget": memory, "Plan": record["plan"], "Seconds": round(record["seconds"])}
+        row |= {"Card's peak, MiB": peak // MIB, "Predicted": record["predicted_peak_bytes"] // MIB}
+        rows.append(row | {"": _verdict(peak <= parse_size(memory) and not record["dropped"], f"{verb} in {memory}")})
+    show(f"The {shape} shape in BF16, at 32,768 tokens", rows)
 
 
 def speed(given: Namespace) -> None:
+    half = "bfloat16" if has_bf16_products(torch.device(given.device)) else "float16"  # As a user of a T4 would choose.
     rows, data = [], _text(given, 6000 * given.articles)
     for shape in given.models or ["pythia-160m", "llama-3.2-1b", "mistral-7b"]:
-        dtype, guide_dtype = ("f32", "float32") if shape == "pythia-160m" else ("bf16", "bfloat16")
+        dtype, guide_dtype = ("f32", "float32") if shape == "pythia-160m" else ("bf16", half)
         rows += beside_the_guide(
             given, _checkpoint(shape, given.scratch, given.device), [dtype], guide_dtype, ctx=2048, data=data
         )

@@ -20,7 +20,9 @@ def main() -> None:
     given = parser.parse_args()
     texts = list(open_corpus(TextOptions(data=given.data, limit=given.limit)).texts())
     tokenizer = AutoTokenizer.from_pretrained(hub_id(given.tokenizer or given.model))
-    model = AutoModelForCausalLM.from_pretrained(hub_id(given.model), dtype=given.dtype or "float32").to(given.device)
+    model = AutoModelForCausalLM.from_pretrained(
+        hub_id(given.model), dtype=given.dtype or "float32", device_map=given.device
+    )
     with torch.no_grad():
         model(torch.ones(1, 16, dtype=torch.long, device=given.device))  # evalkit's probe warms it up, too.
         start, nats, tokens = time.perf_counter(), 0.0, 0

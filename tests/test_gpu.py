@@ -1,5 +1,7 @@
 """CUDA against the CPU. They need no network."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -7,7 +9,8 @@ import evalkit
 from evalkit.kernels import attention, operators
 from evalkit.kernels.attention import CausalWindow
 from tests.test_kernels import dense_attention
-from tests.tiny import ARCHITECTURES, TEXTS, assert_close_in_bf16, save, tiny_model, token_losses
+from tests.test_simulated_gpu import PLANS, check_needles_against_the_cpu
+from tests.tiny import ARCHITECTURES, TEXTS, assert_close_in_bf16, tiny_model, token_losses
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -32,16 +35,15 @@ def test_attention_equals_the_dense_form(dtype, sight):
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_losses_equal_the_cpus(model_type):
     expected = token_losses(model := tiny_model(model_type), device="cpu")
-    assert token_losses(model, device="cuda") == pytest.approx(expected, abs=1e-4)
-    assert_close_in_bf16(token_losses(model, device="cuda", dtype="bf16"), expected)
+    assert token_losses(model, device="cuda", out="results") == pytest.approx(expected, abs=1e-4)
+    assert_close_in_bf16(token_losses(model, device="cuda", dtype="bf16", out="results"), expected)
+    for record in evalkit.load():  # Falling back would give the right numbers too.
+        assert record.run.device == torch.cuda.get_device_name() and "16-bit kernels" not in str(record.run.dropped)
 
 
-def test_self_extend_and_needles_equal_the_cpus(tmp_path):
-    options = {"extend": "self-extend", "ctx": 200, "trials": 1, "out": None}
-    on_cpu, on_gpu = (evalkit.needle(save(tmp_path), device=device, **options) for device in ("cpu", "cuda"))
-    assert [cell.answer_loss for cell in on_gpu.cells] == pytest.approx(
-        [cell.answer_loss for cell in on_cpu.cells], abs=1e-3
-    )
+@pytest.mark.parametrize(("model_type", "extend", "plan"), PLANS)
+def test_needles_equal_the_cpus(model_type, extend, plan, tmp_path, monkeypatch):
+    check_needles_against_the_cpu(nullcontext(), model_type, extend, plan, tmp_path, monkeypatch)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -112,25 +112,30 @@ def test_values_too_large_for_fp16_are_scored_with_f32_kernels(caplog):
     assert "too large for FP16" in caplog.text and "too large for FP16" in evalkit.load()[0].run.dropped[0]
 
 
-@pytest.mark.parametrize(
-    ("model_type", "extend", "plan"),
-    [
-        ("mistral", "none", {"batch_tokens": 70}),
-        ("gemma2", "self-extend", {"batch_tokens": 100, "replies": 1, "offloaded_caches": (0, 1)}),
-        ("llama", "self-extend", {"streamed_layers": 2, "streamed_head": True, "prefetch_bytes": 2**17}),
-    ],
-)
-def test_needles_are_the_cpus_under_every_kind_of_plan(model_type, extend, plan, tmp_path, monkeypatch):
+PLANS = [
+    ("mistral", "none", {"batch_tokens": 70}),
+    ("gemma2", "self-extend", {"batch_tokens": 100, "replies": 1, "offloaded_caches": (0, 1)}),
+    ("llama", "self-extend", {"streamed_layers": 2, "streamed_head": True, "prefetch_bytes": 2**17}),
+]
+
+
+def check_needles_against_the_cpu(gpu, model_type, extend, plan, tmp_path, monkeypatch):
+    """`gpu` is a context in which there is one. A real GPU's tests call this too."""
     folder = save(tmp_path / "model", tiny_model(model_type))
-    answers, losses = trials_of(evalkit.needle(folder, extend=extend, **GRID))
+    answers, losses = trials_of(evalkit.needle(folder, extend=extend, device="cpu", **GRID))
     planned(monkeypatch, **plan)
     monkeypatch.setattr(cache, "_PAGE_BYTES", 2**13)
-    with simulated() as gpu:
-        exact = trials_of(evalkit.needle(folder, extend=extend, **GRID))
-        mixed = trials_of(evalkit.needle(folder, extend=extend, dtype="bf16", **GRID))
-    assert exact[0] == answers and exact[1] == pytest.approx(losses, abs=1e-3)
-    assert mixed[1] == pytest.approx(losses, rel=0.01) and not gpu.freed_early
-    assert bool(gpu.counts["pinned upload bytes"]) == (model_type != "mistral")
+    with gpu as entered:
+        exact, mixed = (evalkit.needle(folder, extend=extend, dtype=dtype, **GRID) for dtype in ("f32", "bf16"))
+    assert trials_of(exact)[0] == answers and trials_of(exact)[1] == pytest.approx(losses, abs=1e-3)
+    assert trials_of(mixed)[1] == pytest.approx(losses, rel=0.01) and not exact.run.dropped + mixed.run.dropped
+    return entered
+
+
+@pytest.mark.parametrize(("model_type", "extend", "plan"), PLANS)
+def test_needles_are_the_cpus_under_every_kind_of_plan(model_type, extend, plan, tmp_path, monkeypatch):
+    gpu = check_needles_against_the_cpu(simulated(), model_type, extend, plan, tmp_path, monkeypatch)
+    assert bool(gpu.counts["pinned upload bytes"]) == (model_type != "mistral") and not gpu.freed_early
 
 
 def test_curves_comparisons_and_whole_documents_are_the_cpus(checkpoint):

@@ -91,10 +91,11 @@ class Engine:
                 raise WrongDeviceError("the model fails its checks there, and passes them on the CPU") from error
             raise
         self._loaded, self._method = verifier.loaded, verifier.method
-        shape = replace(footprint.shape, vocabulary=verifier.vocabulary)
-        if verifier.tracks is not None:
-            shape = replace(shape, tracks=verifier.tracks)
-        self.footprint = with_fast_paths(replace(footprint, shape=shape), fast_paths, self._loaded.structure, method)
+        model, tracks = (
+            verifier.look_at_cache(fast_paths) if footprint.cached_tokens else (self._loaded.structure, None)
+        )
+        shape = replace(footprint.shape, vocabulary=verifier.vocabulary, tracks=tracks or footprint.shape.tracks)
+        self.footprint = with_fast_paths(replace(footprint, shape=shape), fast_paths, model, method)
 
     def _hold_to_cpu(self) -> None:
         def build(plan: Plan) -> tuple[Body, Head]:

@@ -59,7 +59,6 @@ class Verifier:
         """Token ids are below `tokens`. `is_patched` says whether a user's method has changed transformers itself."""
         self.loaded, self._device, self._tokens, self._trained = loaded, device, tokens, trained
         self._is_patched, self._layer_devices = is_patched, layer_devices
-        self.tracks: tuple[Track, ...] | None = None  # What a cache keeps, if evalkit's attention keeps it.
         self.method: Method = NoMethod()
         self._ids = torch.randint(tokens, (2, _LENGTH + _EXTRA), generator=torch.Generator().manual_seed(0))
         self._short = self._ids[:1, :_LENGTH]
@@ -100,12 +99,18 @@ class Verifier:
             if generates and fast_paths.stores_keys and fast_paths.cache is CacheSupport.REWINDS and fast_paths.batches:
                 fast_paths = self._try_decoding_together(fast_paths, dropped)
         self.method = NoMethod() if method.needs_weights else method
-        if fast_paths.stores_keys:  # With the method, which may lift a window or keep keys twice.
-            cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
-            cache.read(self._short[0, :2].numpy().astype("int32"), 0)
-            self.tracks = Track.of(cache.keys) if cache.keys else None
         by_reason = {why: [words for words in dropped if dropped[words] == why] for why in dropped.values()}
         return replace(fast_paths, dropped=tuple(f"{', '.join(names)}: {why}" for why, names in by_reason.items()))
+
+    def look_at_cache(self, fast_paths: FastPaths) -> tuple[nn.Module, tuple[Track, ...] | None]:
+        """After `verify`: the model with its method installed, and what evalkit's cache keeps for it, if that is used.
+
+        A method may lift a window, keep keys twice, or make RoPE depend on the length.
+        """
+        cache = PrefixCache(body := self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
+        if cache.keys:
+            cache.read(self._short[0, :2].numpy().astype("int32"), 0)
+        return body.module, Track.of(cache.keys) if cache.keys else None
 
     def _rebuild(self, fast_paths: FastPaths) -> Body:
         """Every weight is streamed, so that verifying fits any budget."""
