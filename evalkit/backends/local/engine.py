@@ -57,7 +57,7 @@ class Engine:
 
         self._tokens = min(tokens, self.footprint.shape.vocabulary or tokens)
         loaded = source.load(self._settings.dtype == "bf16-native", device)
-        self._loading_peak = 0
+        self._loading_peak = self._steps_down = 0
         staged = self._stage(loaded) if device.type != "cpu" and not method.needs_weights else None
         self._verify(staged.loaded if staged else loaded, is_patched)
         self._plan()
@@ -73,9 +73,8 @@ class Engine:
         """The checks run in F32, so they need room to widen a block of weights."""
         plan, footprint = self._plans[0], self.footprint
         held = footprint.baseline + lasting_bytes(plan.device) + footprint.arriving(replace(plan, dtype="f32"))
-        staged = Staged(
-            loaded, plan, room=self._limit.bytes - self._left_over - held - 2 * footprint.shape.largest_block
-        )
+        room = self._limit.bytes - self._left_over - held - 2 * footprint.shape.largest_block
+        staged = Staged(loaded, plan, room)
         self._loading_peak = held + staged.bytes
         return staged
 
@@ -91,9 +90,9 @@ class Engine:
                 raise WrongDeviceError("the model fails its checks there, and passes them on the CPU") from error
             raise
         self._loaded, self._method = verifier.loaded, verifier.method
-        model, tracks = (
-            verifier.look_at_cache(fast_paths) if footprint.cached_tokens else (self._loaded.structure, None)
-        )
+        model, tracks = self._loaded.structure, None
+        if footprint.cached_tokens:
+            model, tracks = verifier.look_at_cache(fast_paths)
         shape = replace(footprint.shape, vocabulary=verifier.vocabulary, tracks=tracks or footprint.shape.tracks)
         self.footprint = with_fast_paths(replace(footprint, shape=shape), fast_paths, model, method)
 
@@ -120,12 +119,10 @@ class Engine:
         footprint, plan, tokens = self.footprint, self.plan, self.body.most_tokens
         if 2 * tokens < footprint.tokens(plan):
             return False
-        as_run = replace(
-            footprint, longest=min(longest, footprint.longest), cached_tokens=min(longest, footprint.cached_tokens)
-        )
-        self.footprint = replace(
-            footprint, learnt=working_bytes / as_run.live_working(replace(plan, batch_tokens=tokens))
-        )
+        longest, cached = min(longest, footprint.longest), min(longest, footprint.cached_tokens)
+        as_run = replace(footprint, longest=longest, cached_tokens=cached)
+        estimated = as_run.live_working(replace(plan, batch_tokens=tokens))
+        self.footprint = replace(footprint, learnt=working_bytes / estimated)
         try:
             self._plan()
         except BudgetError:  # It has just run, so it may well go on.
@@ -162,9 +159,7 @@ class Engine:
         if self.body.streaming.lacks_room:
             dropped.append("fetching every streamed weight ahead: the host has too little memory to pin them")
         if self.plan.device.type == "cuda" and self.footprint.shape.has_scan and not any(map(find_spec, _SCAN_KERNELS)):
-            dropped.append(
-                "kernels for its state-space layers: neither mamba-ssm nor flash-linear-attention is installed"
-            )
+            dropped.append("state-space kernels: neither mamba-ssm nor flash-linear-attention is installed")
         return dropped
 
     @property
@@ -177,7 +172,11 @@ class Engine:
         peak, smallest = self.footprint.peak(self.plan), min(self._plans, key=self.footprint.peak)
         if self.footprint.peak(smallest) >= peak:
             return False
-        self._plans = [plan for plan in self._plans if self.footprint.peak(plan) <= 0.9 * peak] or [smallest]
+        saving = peak // 10
+        if self.plan.device.type != "cpu":  # The weights are counted exactly, so a smaller batch is tried first.
+            saving = min(saving, self.footprint.working(self.plan) // 4 * 2**self._steps_down)
+        self._steps_down += 1
+        self._plans = [plan for plan in self._plans if self.footprint.peak(plan) <= peak - saving] or [smallest]
         self._build()
         self.announce()
         return True

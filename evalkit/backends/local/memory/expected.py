@@ -44,30 +44,18 @@ def expected_footprint(source: Source, workload: Workload, allowance: Allowance,
     attention = takes_custom_attention(structure) and not has_users_attention(structure)
     hoped = FastPaths(head_name(structure) is not None, LogitTransform(), attention=attention, fuses=True, batches=True)
     generates = Capability.GENERATE in workload.needs
-    cached = workload.longest if workload.piece or generates else 0
-    # A budget that is named must do, so evalkit's cache and chunks are counted on only where they always hold.
-    if (
-        cached
-        and attention
-        and not (shape.has_state or method.is_users or picks_keys(structure) or foreign_code(structure))
-    ):
+    longest, cached = workload.piece or workload.longest, workload.longest if workload.piece or generates else 0
+    # A budget that is named must do, so evalkit's cache and chunks are counted on only where they are sure to hold.
+    if cached and attention and not (shape.has_state or method.is_users or _is_unusual(structure)):
         hoped = replace(hoped, stores_keys=True, decodes_together=True, chunks=True)
     if method.replaces_attention:  # It lifts a window that every layer has, and may keep the near keys twice.
         tracks = [track._replace(reach=None) if sliding_window(structure) else track for track in shape.tracks]
         near = [track._replace(reach=method.near_keys) for track in tracks[::2] if method.near_keys and not track.reach]
         shape = replace(shape, tracks=(*tracks, *near))
-    footprint = Footprint(
-        shape,
-        storage,
-        hoped,
-        baseline,
-        workload.piece or workload.longest,
-        method.replaces_attention,
-        cached,
-        generates,
-    )
+    footprint = Footprint(shape, storage, hoped, baseline, longest, method.replaces_attention, cached, generates)
     if allowance.devices[0].type == "cuda" and torch.cuda.is_available():
-        footprint = replace(footprint, host_room=_SHARE_OF_HOST * devices.host_room())
+        to_load = 0 if storage.on_disk or storage.loaded_on else shape.total * storage.dtype.itemsize
+        footprint = replace(footprint, host_room=_SHARE_OF_HOST * (devices.host_room() - to_load))
     return with_fast_paths(footprint, hoped, structure, method)
 
 
@@ -76,9 +64,9 @@ def with_fast_paths(footprint: Footprint, fast_paths: FastPaths, model: nn.Modul
     if not footprint.generates or method.varies_with_length or frequency_class(model, footprint.longest):
         fast_paths = replace(fast_paths, chunks=False, decodes_together=False)
     # A user's attender is given keys in F32, and so is attention with a cap.
-    narrows = (
-        fast_paths.stores_keys
-        and not footprint.shape.caps_scores
-        and not (method.is_users and method.replaces_attention)
-    )
-    return replace(footprint, fast_paths=fast_paths, narrows_cache=narrows)
+    keeps_f32 = footprint.shape.caps_scores or (method.is_users and method.replaces_attention)
+    return replace(footprint, fast_paths=fast_paths, narrows_cache=fast_paths.stores_keys and not keeps_f32)
+
+
+def _is_unusual(model: nn.Module) -> bool:
+    return picks_keys(model) or foreign_code(model) is not None
