@@ -398,7 +398,7 @@ def _forget_devices():
         for function in vars(module).values():
             if hasattr(function, "cache_clear") and "wins" not in function.__name__:  # Races are the CPU's alone.
                 function.cache_clear()
-    attention.without_fused_attention.clear()
+    attention.failed_kernels.clear()
     crosscheck.passed.clear()
 
 
@@ -424,6 +424,8 @@ def simulated(kind="cuda", capability=(8, 0), memory=24 * GIB, cards=1, hollow=F
         _lend_device_guard(stack, kind)
         if kind == "cuda":
             stack.enter_context(patch.multiple(torch.cuda, **gpu.cuda_functions()))
+            emptied = partial(gpu.counts.update, ["host caches emptied"])
+            stack.enter_context(patch.object(torch.accelerator, "empty_host_cache", emptied))
             stack.enter_context(
                 patch.object(torch.backends.cuda, "can_use_flash_attention", lambda _: capability >= (8, 0))
             )

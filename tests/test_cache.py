@@ -13,6 +13,7 @@ import evalkit
 from evalkit.backends.local import engine
 from evalkit.backends.local.body import Body
 from evalkit.backends.local.memory.plan import Plan
+from evalkit.backends.local.memory.shape import Shape
 from evalkit.backends.local.prefix_cache import PrefixCache
 from evalkit.backends.local.verify import Verifier
 from evalkit.methods import NoMethod
@@ -20,7 +21,7 @@ from evalkit.methods.interface import Target
 from evalkit.methods.rope_scaling import DynamicNtk
 from evalkit.methods.self_extend import SelfExtend
 from evalkit.models.live import LiveModel
-from tests.tiny import TRAINED, VOCABULARY, save, tiny_model
+from tests.tiny import TRAINED, VOCABULARY, each_token_of, save, tiny_model, token_losses
 
 CPU, CAPACITY = torch.device("cpu"), 300
 # Two windows that slide and one that does not; chunks; sinks; and near keys that slide beside far ones that do not.
@@ -139,3 +140,19 @@ def test_a_users_method_that_makes_rope_depend_on_the_length_is_read_in_one_pass
     grid = {"ctx": 200, "depths": 50, "trials": 1, "max_new_tokens": 2, "out": None}
     own, built_in = (evalkit.needle(checkpoint, extend=method, **grid).cells[0] for method in (Rescaled(), "dynamic"))
     assert own.answer_loss == pytest.approx(built_in.answer_loss, abs=1e-4)
+
+
+def test_latent_attention_keeps_its_own_small_cache():
+    sizes = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 32}
+    model = tiny_model("deepseek_v3", **sizes, head_dim=16, num_key_value_heads=4)
+    fast_paths = Verifier(LiveModel(model).load(False, CPU), CPU, VOCABULARY, None).verify(NoMethod(), True, True)
+    assert fast_paths.chunks and not fast_paths.stores_keys and Shape.of(model).cached == 2 * (32 + 16)
+
+
+def test_gemma_4_with_layers_of_two_widths_that_share_keys():
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4, "sliding_window": 12}
+    sizes = {"global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16}
+    model = tiny_model("gemma4_text", num_kv_shared_layers=2, **kinds, **sizes)
+    assert [track[1:] for track in Shape.of(model).tracks[1:3]] == [(64, 12), (128, None)]
+    assert token_losses(model, ctx="full", stride=20, out="results") == each_token_of(model, ctx=1000)
+    assert not evalkit.load()[0].run.dropped

@@ -67,7 +67,7 @@ def test_attention_equals_the_dense_form(card, visible, queries):
     with simulated(**CARDS[card]) as gpu:
         arguments = *(part.to(f"{gpu.kind}:0") for part in parts), 0.25, visible
         got = [part.cpu() for part in (*attention.attend(*arguments), attention.attend_for_output(*arguments))]
-        assert gpu.counts["launches"] and not attention.without_fused_attention
+        assert gpu.counts["launches"] and not attention.failed_kernels
     for ours, wanted in zip(got, (*expected, expected[0]), strict=True):
         torch.testing.assert_close(ours.double(), wanted, atol=1e-5 if dtype == torch.float32 else 2e-2, rtol=0)
 
@@ -170,7 +170,7 @@ def test_over_two_gpus_the_stream_crosses_once_each_way_and_each_has_its_own_cac
     ("operator", "dtype", "runs_on", "words"),
     [
         ("mm", "bf16", "Simulated GPU", "16-bit kernels: its output differs from the CPU's"),
-        ("_flash_attention_forward", "bf16", "Simulated GPU", "fused attention"),
+        ("_flash_attention_forward", "bf16", "Simulated GPU", "FlashAttention: torch's kernel disagrees"),
         ("rsqrt", "bf16", "threads", "Simulated GPU: its output differs from the CPU's"),
         ("silu", "f32", "threads", "Simulated GPU: the model fails its checks there"),
     ],

@@ -73,7 +73,8 @@ def tiny_config(model_type, **changes):
     settable = {
         name: value
         for name, value in _SIZES.items()
-        if hasattr(default, name) and not isinstance(getattr(type(default), name, None), property)
+        if (name in (default.per_layer_attributes or ()) or hasattr(default, name))
+        and not isinstance(getattr(type(default), name, None), property)
     }
     return AutoConfig.for_model(model_type, **(settable | ARCHITECTURES.get(model_type, {}) | changes))
 

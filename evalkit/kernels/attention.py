@@ -28,8 +28,8 @@ _KEYS_AT_ONCE = 2048
 _FUSED_BLOCK = {"cpu": 128, "accelerator": 1024}
 # Below this many scores a head, a call for each head costs more than oneDNN gains.
 _ONEDNN_FROM_SCORES = 2**17
-# Why a fused kernel is not used, by the type of device and the dtype.
-without_fused_attention: dict[tuple[str, torch.dtype], str] = {}
+# The fused kernels that were wanted and failed their trial, each with the reason. A run clears it when it starts.
+failed_kernels: dict[str, str] = {}
 
 
 class Attended(NamedTuple):
@@ -119,16 +119,22 @@ def _in_sight(query: Tensor, key: Tensor, value: Tensor, visible: CausalWindow) 
 
 def has_flash(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     could = device.type == "cuda" and dtype.itemsize == 2 and operators.has_bf16_products(device)
-    return could and _passes_trial(_attend_flash, device, dtype, width)
+    return could and width <= 256 and width % 8 == 0 and _passes_trial(_attend_flash, device, dtype, width)
 
 
 def has_fused(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     return _passes_trial(_attend_fused, device, dtype, width)
 
 
-@cache
 def _passes_trial(route: Route, device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    """Whether a fused kernel runs here, and gives what the explicit form gives on the CPU."""
+    if fault := _fault_in_trial(route, device, dtype, width):
+        failed_kernels["FlashAttention" if route is _attend_flash else "fused attention"] = fault
+    return not fault
+
+
+@cache
+def _fault_in_trial(route: Route, device: torch.device, dtype: torch.dtype, width: int) -> str | None:
+    """None if a fused kernel runs here, and gives what the explicit form gives on the CPU."""
     noise = torch.randn(3, 1, 4, 1100, width, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
     tolerance, fault = 2e-4 if dtype == torch.float32 else 6e-2, None
     # A whole pass, a window after a cache, and one token after many: libraries have another kernel for each.
@@ -147,9 +153,7 @@ def _passes_trial(route: Route, device: torch.device, dtype: torch.dtype, width:
                 raise
             log.debug("A fused attention kernel failed.", exc_info=error)
             fault = f"torch's kernel raised {type(error).__name__}"
-    if fault:
-        without_fused_attention[device.type, dtype] = fault
-    return not fault
+    return fault
 
 
 def merge(first: Attended, second: Attended) -> Attended:

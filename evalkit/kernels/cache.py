@@ -55,7 +55,7 @@ class _Track:
     def fork(self, length: int) -> Self:
         forked = copy(self)
         forked._room = self.empty
-        forked.replace(self.between(self.start, length), self.start)
+        forked.replace(self.between(self.start, length), self.start, length)
         return forked
 
     def _new(self, tokens: int) -> Tensor:

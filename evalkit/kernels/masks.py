@@ -26,6 +26,12 @@ class Mask:
     def contiguous(self) -> "Mask":
         return self
 
+    def __getitem__(self, index: Any) -> "Mask":
+        """Gemma 4 cuts its masks to the positions whose logits are wanted. evalkit always asks for all of them."""
+        if not all(part in (slice(None), slice(0, None)) for part in (index if isinstance(index, tuple) else [index])):
+            raise TypeError("A part of a mask's description cannot be taken.")
+        return self
+
 
 def describe_mask(
     batch_size: int,

@@ -51,7 +51,7 @@ class FastPaths:
     decodes_together: bool = False  # So each row of a batch can have a cache of its own.
     chunks: bool = False  # A long prompt can be read a chunk at a time.
     has_users_code: bool = False  # Not a fast path: a user has put code into the model, or a method of their own.
-    depends_on_length: bool = False  # And that code may act differently at each length.
+    depends_on_length: bool = False  # That code, or sparse attention, may act differently at each length.
     dropped: tuple[str, ...] = ()  # The fast paths that do not hold, in words and with the reason.
 
 

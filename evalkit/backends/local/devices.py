@@ -80,6 +80,9 @@ def release(device: torch.device) -> None:
         host.trim_heap()
     else:
         torch.get_device_module(device).empty_cache()
+    if device.type == "cuda":  # torch also keeps pinned host memory, which would not count as free for the next run.
+        torch.cuda.synchronize(device)
+        torch.accelerator.empty_host_cache()
 
 
 def memory_limit(devices: tuple[torch.device, ...], budget: int | None) -> host.Limit:

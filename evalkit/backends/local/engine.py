@@ -25,7 +25,7 @@ from evalkit.backends.local.uploads import Staged, Streaming, resident_weights
 from evalkit.backends.local.verify import Verifier
 from evalkit.backends.requests import ScoreRequest
 from evalkit.errors import BudgetError, EvalkitError
-from evalkit.kernels.attention import without_fused_attention
+from evalkit.kernels.attention import failed_kernels
 from evalkit.methods.interface import NoMethod
 from evalkit.models.weights import Loaded
 from evalkit.units import MIB, format_size
@@ -153,9 +153,7 @@ class Engine:
         dropped = [*self._dropped, *self.body.fast_paths.dropped]
         if self.body.untraced:
             dropped.append(f"fused feed-forward blocks: tracing one raised {type(self.body.untraced[0]).__name__}")
-        kernel = self.plan.device.type, self.plan.attention_dtype or self.plan.stream_dtype
-        if self.body.fast_paths.attention and kernel in without_fused_attention:
-            dropped.append(f"fused attention: {without_fused_attention[kernel]}")
+        dropped += [f"{kernel}: {fault}" for kernel, fault in failed_kernels.items()]
         if self.body.streaming.lacks_room:
             dropped.append("fetching every streamed weight ahead: the host has too little memory to pin them")
         if self.plan.device.type == "cuda" and self.footprint.shape.has_scan and not any(map(find_spec, _SCAN_KERNELS)):

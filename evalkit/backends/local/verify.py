@@ -15,7 +15,7 @@ from evalkit.backends.local.body import Body, CacheSupport, FastPaths
 from evalkit.backends.local.devices import is_out_of_memory
 from evalkit.backends.local.head import LogitTransform, head_name
 from evalkit.backends.local.memory.plan import Plan
-from evalkit.backends.local.memory.shape import Track
+from evalkit.backends.local.memory.shape import Track, expanded_width
 from evalkit.backends.local.own_forward import own_output
 from evalkit.backends.local.patches import calls_foreign_code, edits_logits, foreign_code
 from evalkit.backends.local.prefix_cache import PrefixCache, has_own_state
@@ -83,7 +83,9 @@ class Verifier:
         barred: dict[str, str] = {}
         if method.is_users:  # A built-in method is not verified here: the tests compare it with a plain form of it.
             plain, barred = self._with_users_method(plain, method)
-        plain = replace(plain, depends_on_length=bool(own_code) or "pads" in barred)
+        plain = replace(
+            plain, depends_on_length=bool(own_code) or "pads" in barred or picks_keys(self.loaded.structure)
+        )
         barred |= self._barred(plain, own_code)
 
         fast_paths = self._try_all(plain, barred)
@@ -95,6 +97,7 @@ class Verifier:
         elif wants_cache:
             # Users' code in the forward may read transformers' cache, and must then find the keys there.
             may_store = fast_paths.attention and not own_code and "stores_keys" not in barred
+            may_store &= not expanded_width(self.loaded.structure)  # Its own cache holds far less than attention sees.
             fast_paths = self._try_cache(fast_paths, may_store, dropped)
             if generates and fast_paths.stores_keys and fast_paths.cache is CacheSupport.REWINDS and fast_paths.batches:
                 fast_paths = self._try_decoding_together(fast_paths, dropped)

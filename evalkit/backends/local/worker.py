@@ -24,6 +24,7 @@ from evalkit.backends.local.scorer import Scorer
 from evalkit.backends.local.shared_code import SharedCode
 from evalkit.backends.requests import Batch, ScoreRequest
 from evalkit.errors import EvalkitError
+from evalkit.kernels.attention import failed_kernels
 from evalkit.models.checkpoint import Checkpoint
 from evalkit.records.schema import Run
 from evalkit.units import format_size
@@ -56,10 +57,14 @@ class Worker:
                 raise out_of_memory(self._devices[0], "outside the model's passes") from error
             raise
         finally:  # The caller may still name this object, and the next run needs the weights' memory.
+            has_pinned = any(each.plan.prefetch_bytes or each.plan.offloaded_caches for each in self._engines)
             self._calculator, self._engines = None, []
+            if has_pinned:
+                devices.release(self._devices[0])
 
     def _load_on_devices(self, stack: ExitStack) -> None:
         devices.release(self._devices[0])
+        failed_kernels.clear()
         stack.enter_context(devices.exact_arithmetic(self._devices[0]))
         stack.enter_context(devices.bounded(self._devices, self._workload.memory))
         self._peak = stack.enter_context(PeakMeter(self._devices))

@@ -132,6 +132,7 @@ class Footprint:
         is_converted = self.cached_tokens and plan.attention_dtype and not self.narrows_cache
         if plan.offloaded_caches or is_converted:
             total += (3 if is_converted else 2) * max((self.track_bytes(plan, t) for t in shape.tracks), default=0)
+        total += 3 * shape.expanded * self.cached_tokens * plan.stream_dtype.itemsize
         return _STREAM_COPIES[kind] * self._stream(plan) + total + self._fetched(plan) // 2
 
     def in_feedforward(self, plan: Plan) -> int:

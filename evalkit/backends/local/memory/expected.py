@@ -47,7 +47,7 @@ def expected_footprint(source: Source, workload: Workload, allowance: Allowance,
     longest, cached = workload.piece or workload.longest, workload.longest if workload.piece or generates else 0
     # A budget that is named must do, so evalkit's cache and chunks are counted on only where they are sure to hold.
     if cached and attention and not (shape.has_state or method.is_users or _is_unusual(structure)):
-        hoped = replace(hoped, stores_keys=True, decodes_together=True, chunks=True)
+        hoped = replace(hoped, stores_keys=not shape.expanded, decodes_together=not shape.expanded, chunks=True)
     if method.replaces_attention:  # It lifts a window that every layer has, and may keep the near keys twice.
         tracks = [track._replace(reach=None) if sliding_window(structure) else track for track in shape.tracks]
         near = [track._replace(reach=method.near_keys) for track in tracks[::2] if method.near_keys and not track.reach]

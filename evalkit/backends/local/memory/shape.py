@@ -1,6 +1,7 @@
 """The sizes of a model that its memory depends on, from its structure alone."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -48,6 +49,7 @@ class Shape:
     feedforward: int
     routed: int  # Values a token, if the experts that it goes to all run at once.
     tracks: tuple[Track, ...]
+    expanded: int  # See `expanded_width`.
     caps_scores: bool  # No fused attention kernel can do that.
     has_scan: bool  # Some layers are state-space models, or linear attention.
     has_state: bool  # Some layers carry more from token to token than keys and values.
@@ -89,7 +91,8 @@ class Shape:
             projections=projections,
             feedforward=sliced,
             routed=2 * _first_count(config, "num_experts_per_tok", "top_k_experts") * max(map(sum, experts), default=0),
-            tracks=_tracks(model, layers, heads, width),
+            tracks=_tracks(model, len(layers), heads, width),
+            expanded=expanded_width(model),
             caps_scores=bool(getattr(config, "attn_logit_softcapping", None)),
             has_scan=has_scan,
             has_state=has_scan or bool(_WITHOUT_ATTENTION.intersection(getattr(config, "layer_types", None) or ())),
@@ -97,8 +100,13 @@ class Shape:
 
 
 def _first_count(config: Any, *fields: str) -> int:
-    values = (getattr(config, field, None) for field in fields)
-    return next((max(value) if isinstance(value, list) else value for value in values if value), 0)
+    """The first of these settings that the config has. Where layers differ in it, the largest."""
+    for field in fields:
+        differs = field in (getattr(config, "per_layer_attributes", None) or ())
+        values = [getattr(own, field, None) for own in (config.per_layer_config if differs else [config])]
+        if largest := max((max(value) if isinstance(value, list) else value for value in values if value), default=0):
+            return largest
+    return 0
 
 
 def _layer_needs(layer: nn.Module, config: Any) -> tuple[int, int, int]:
@@ -127,14 +135,24 @@ def _outputs(module: nn.Module) -> int:
     return module.nf if isinstance(module, Conv1D) else module.out_features if isinstance(module, nn.Linear) else 0
 
 
-def _tracks(model: nn.Module, layers: list[nn.Module], heads: int, width: int) -> tuple[Track, ...]:
+def _tracks(model: nn.Module, layers: int, heads: int, width: int) -> tuple[Track, ...]:
     """Keys, then values, for each layer with attention, as far as the config tells."""
-    config, tracks = text_config(model), list[Track]()
-    key_width = _first_count(config, "qk_head_dim", "head_dim") or width // heads
-    widths = key_width, _first_count(config, "v_head_dim") or key_width
-    kinds = dict(enumerate(getattr(config, "layer_types", None) or ()))
-    for layer in (layer for layer in range(len(layers)) if kinds.get(layer) not in _WITHOUT_ATTENTION):
-        reach = sliding_window(model) or _first_count(config, _WINDOW_FIELDS.get(kinds.get(layer, ""), "")) or None
+    whole, tracks = text_config(model), list[Track]()
+    kinds = dict(enumerate(getattr(whole, "layer_types", None) or ()))
+    for layer in (layer for layer in range(layers) if kinds.get(layer) not in _WITHOUT_ATTENTION):
+        config = whole.per_layer_config[layer] if getattr(whole, "per_layer_attributes", None) else whole
         key_heads = _first_count(config, "num_key_value_heads") or heads
-        tracks += [Track(layer, key_heads * each, reach) for each in widths]
+        key_width = _first_count(config, "head_dim") or width // heads
+        widths = key_heads * key_width, key_heads * (_first_count(config, "v_head_dim") or key_width)
+        if latent := _first_count(config, "kv_lora_rank"):
+            widths = latent, _first_count(config, "qk_rope_head_dim")
+        reach = sliding_window(model) or _first_count(config, _WINDOW_FIELDS.get(kinds.get(layer, ""), "")) or None
+        tracks += [Track(layer, each, reach) for each in widths]
     return tuple(tracks)
+
+
+def expanded_width(model: nn.Module) -> int:
+    """Under latent attention, as DeepSeek's, the keys and values a token that a layer makes from its cache. Else 0."""
+    count = partial(_first_count, text_config(model))
+    widths = count("qk_nope_head_dim") + count("qk_rope_head_dim") + count("v_head_dim")
+    return count("num_attention_heads") * widths if count("kv_lora_rank") else 0
