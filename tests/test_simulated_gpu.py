@@ -255,6 +255,11 @@ def test_a_comparison_costs_little_more_than_two_scorings(tmp_path):
     assert compare["launches"] < 1.5 * 2 * score["launches"] and compare["syncs"] <= 2 * score["syncs"] <= 8
 
 
+def test_two_models_that_fit_together_are_both_kept_on_the_device(narrow_mistral, tmp_path):
+    options = {"data": token_ids(tmp_path, 2048), "dtype": "bf16", "against": "bos=no", "memory": "8.5GiB"}
+    assert observe("compare", narrow_mistral, {}, **options).batches[0]["upload bytes"] < 32 * MIB
+
+
 def test_an_estimate_that_is_too_high_is_corrected_by_the_first_batch(narrow_mistral, tmp_path, monkeypatch):
     live_working = estimate.Footprint.live_working
     monkeypatch.setattr(estimate.Footprint, "live_working", lambda *given: 4 * live_working(*given))

@@ -102,8 +102,10 @@ def attend_for_output(
     device, dtype, width = query.device, query.dtype, query.shape[-1]
     if cap is None and value.shape[-1] == width:
         if visible.offset == 0 and visible.is_plain(query.shape[2]) and has_flash(device, dtype, width):
-            # On recent cards it picks cuDNN's kernel, which is faster still.
-            return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+            # On recent cards it picks cuDNN's kernel, which is faster still. Without any, it would store all scores.
+            arguments = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, True)
+            if torch.backends.cuda.can_use_flash_attention(arguments):
+                return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
         if query.is_mps and _passes_trial(_attend_publicly, device, dtype, width):
             return _attend_publicly(query, key, value, scale, visible)
     return attend(query, key, value, scale, visible, cap).output

@@ -17,7 +17,7 @@ from evalkit.backends.local.chunked_prefill import ChunkedScorer
 from evalkit.backends.local.crosscheck import WrongDeviceError
 from evalkit.backends.local.engine import Engine, out_of_memory
 from evalkit.backends.local.generator import Generator
-from evalkit.backends.local.memory.admission import allowance_for, least_memory
+from evalkit.backends.local.memory.admission import allowance_for, second_models_memory
 from evalkit.backends.local.memory.expected import Allowance
 from evalkit.backends.local.memory.meter import PeakMeter, WorkingMeter
 from evalkit.backends.local.scorer import Scorer
@@ -84,11 +84,12 @@ class Worker:
     def _start(self, stack: ExitStack) -> Any:
         """Load the model or the two, and choose what turns their hidden states into results."""
         workload = self._workload
+        reserved = second_models_memory(self._backend, workload)  # Now, while all that is free still is.
         engine = self._load(stack, self._backend, workload, allowance_for(self._backend, workload))
         if workload.second:
             other: Any = workload.second[0]
             # The second is planned on top of the first's peak, less the part that was reserved there for it.
-            held = engine.footprint.peak(engine.plan) - least_memory(*workload.second)
+            held = engine.footprint.peak(engine.plan) - reserved
             second = self._load(stack, other, workload.second[1], Allowance(other.allowance.devices, baseline=held))
             return divergence.Comparer(engine, second)
         if Capability.GENERATE in workload.needs:

@@ -10,7 +10,7 @@ from evalkit.backends.local.backend import LocalBackend
 from evalkit.backends.local.memory.estimate import Footprint
 from evalkit.backends.local.memory.expected import Allowance, expected_footprint
 from evalkit.backends.local.memory.plan import Plan
-from evalkit.backends.local.memory.planner import fitting_plans, ladder
+from evalkit.backends.local.memory.planner import fitting_plans, ladder, with_margin
 from evalkit.errors import BudgetError
 from evalkit.host import Limit
 
@@ -37,12 +37,31 @@ def admit(backend: LocalBackend, workload: Workload) -> Admitted:
 
 def allowance_for(backend: LocalBackend, workload: Workload) -> Allowance:
     """Only a budget for the CPU covers the measure's text and results. A comparison reserves the second model's too."""
+    allowance = _for_one(backend, workload)
+    return replace(allowance, reserved=allowance.reserved + second_models_memory(backend, workload))
+
+
+def _for_one(backend: LocalBackend, workload: Workload) -> Allowance:
     reserved = workload.host_bytes if backend.allowance.devices[0].type == "cpu" else 0
-    reserved += least_memory(*workload.second) + divergence.WORKING_BYTES if workload.second else 0
+    reserved += divergence.WORKING_BYTES if workload.second else 0
     return replace(backend.allowance, reserved=reserved + workload.spare_bytes)
 
 
-def least_memory(backend: Any, workload: Workload) -> int:
-    """What a model needs on its smallest plan, beyond what the process holds."""
-    footprint = expected_footprint(backend.spec.source, workload, Allowance(backend.allowance.devices))
-    return min(map(footprint.peak, ladder(footprint, workload.set_up.settings.dtype, backend.allowance.devices)))
+def second_models_memory(backend: LocalBackend, workload: Workload) -> int:
+    """Enough to keep all its weights, if both models can. Otherwise the first's large batches would make it stream."""
+    if not workload.second:
+        return 0
+    other: Any = workload.second[0]
+    least, whole = _least_memory(other, workload.second[1], Allowance(other.allowance.devices))
+    both = whole + _least_memory(backend, workload, _for_one(backend, workload))[1]
+    needed = with_margin(both) if backend.allowance.devices[0].type == "cpu" else both
+    return whole if needed <= backend.memory_limit(workload.memory).bytes else least
+
+
+def _least_memory(backend: LocalBackend, workload: Workload, allowance: Allowance) -> tuple[int, int]:
+    """A model's peak on its smallest plan, and on the smallest that streams nothing."""
+    footprint = expected_footprint(backend.spec.source, workload, allowance)
+    peaks = {
+        plan: footprint.peak(plan) for plan in ladder(footprint, workload.set_up.settings.dtype, allowance.devices)
+    }
+    return min(peaks.values()), min(peak for plan, peak in peaks.items() if not plan.streamed_head)
