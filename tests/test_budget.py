@@ -313,3 +313,12 @@ def test_without_bf16_instructions_a_budget_still_keeps_weights_in_16_bits(confi
     roomy, tight = (evalkit.plan(folder, memory=size, **options) for size in ("64GiB", "24GiB"))
     assert (roomy.step, tight.widen_on_use, tight.streamed_layers) == ("full speed", True, 0)
     assert roomy.predicted_peak_bytes > 4 * roomy.parameters * 0.95 > 1.5 * tight.predicted_peak_bytes
+
+
+def test_in_f32_the_checks_and_the_run_read_each_layers_weights_once(checkpoint, monkeypatch):
+    shapes, converted = [], Weight._converted
+    monkeypatch.setattr(
+        Weight, "_converted", lambda *given, **how: shapes.append((found := converted(*given, **how)).shape) or found
+    )
+    evalkit.needle(checkpoint, ctx=150, depths=50, trials=1, out=None)
+    assert shapes.count((128, 256)) == 2  # Each layer's last matrix.

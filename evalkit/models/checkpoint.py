@@ -20,6 +20,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 from transformers.modeling_utils import load_state_dict
 from transformers.models.auto import modeling_auto
+from transformers.utils.logging import set_tqdm_hook
 
 from evalkit import host
 from evalkit.errors import EvalkitError, NoTokenizerError, first_line
@@ -43,6 +44,8 @@ def _explained(what: str) -> Iterator[None]:
     """Libraries raise every kind of error for a bad file. Loading must also leave the random state alone."""
     noisy = logging.getLogger("accelerate.big_modeling")  # It warns of every model that is left on disk.
     noisy.addFilter(_is_error)
+    # transformers' bar would count weights that are only indexed. Downloads have the Hub's own bars.
+    hook = set_tqdm_hook(lambda bar, arguments, keywords: bar(*arguments, **keywords | {"disable": True}))
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             yield
@@ -58,6 +61,7 @@ def _explained(what: str) -> Iterator[None]:
         raise EvalkitError(f"{what} cannot be loaded: {first_line(error)}.") from error
     finally:
         noisy.removeFilter(_is_error)
+        set_tqdm_hook(hook)
 
 
 def _is_error(record: logging.LogRecord) -> bool:

@@ -40,6 +40,7 @@ class Engine:
     body: Body
     head: Head
     caches: list[PrefixCache]  # What the model remembers from the last batch. The last of them read the last prompt.
+    _weights: dict[str, Weight]  # The body's, by name.
     _plans: list[Plan]  # Those that fit, the current one first.
 
     def __init__(
@@ -61,6 +62,8 @@ class Engine:
         staged = self._stage(loaded) if device.type != "cpu" and not method.needs_weights else None
         self._verify(staged.loaded if staged else loaded, is_patched)
         self._plan()
+        if self._weights and self._plans[0] != self.plan:  # The checks' models may still hold weights that must go.
+            self._note_if_large()
         if staged:
             staged.hand_over(self._plans[0])
         self._build()
@@ -82,7 +85,9 @@ class Engine:
         """Take the model, and what is known of it, from its checks."""
         method, plan, footprint = self.workload.set_up.method, self._plans[0], self.footprint
         on = partial(Verifier, loaded, tokens=self._tokens, trained=self._settings.trained_ctx)
-        verifier = on(plan.device, is_patched=is_patched, layer_devices=plan.layer_devices)
+        # On the CPU, converting the weights to F32 takes longer than the checks do, so a run in F32 shares them.
+        keeping = plan if plan.device.type == "cpu" and plan.dtype == "f32" and not method.needs_weights else None
+        verifier = on(plan.device, is_patched=is_patched, layer_devices=plan.layer_devices, keeping=keeping)
         try:
             fast_paths = verifier.verify(method, footprint.cached_tokens > 0, footprint.generates)
         except EvalkitError as error:
@@ -90,6 +95,7 @@ class Engine:
                 raise WrongDeviceError("the model fails its checks there, and passes them on the CPU") from error
             raise
         self._loaded, self._method = verifier.loaded, verifier.method
+        self._weights, self.plan = verifier.weights or {}, verifier.plan
         model, tracks = self._loaded.structure, None
         if footprint.cached_tokens:
             model, tracks = verifier.look_at_cache(fast_paths)
@@ -191,8 +197,8 @@ class Engine:
             self._plans = [min(fitting_plans(*arguments, self._limit), key=self.footprint.peak)]
 
     def _build(self) -> None:
+        self._weights, self.caches = self._weights_for(self._plans[0]), []
         self.plan, fast_paths = self._plans[0], self.footprint.fast_paths
-        weights, self.caches = self._weights_to_keep(), []
         for part in ("body", "head"):  # The last plan's other weights go before the next one's come.
             vars(self).pop(part, None)
         devices.release(self.plan.device)
@@ -200,10 +206,9 @@ class Engine:
         streaming = Streaming(self.plan, int(room))
         try:
             self.body = Body(
-                self._loaded, self.plan, fast_paths, self._method, self._settings.trained_ctx, streaming, weights
+                self._loaded, self.plan, fast_paths, self._method, self._settings.trained_ctx, streaming, self._weights
             )
-            if self.footprint.peak(self.plan) - self.footprint.baseline - lasting_bytes(self.plan.device) > _LARGE:
-                devices.large_owners.append(ref(self))
+            self._note_if_large()
             self.head = self.body.build_head(self.footprint.shape.vocabulary)
             if self.plan.device.type == "cpu":
                 self._trim_between_blocks()
@@ -211,20 +216,20 @@ class Engine:
         except (RuntimeError, MemoryError) as error:
             if not devices.is_out_of_memory(error):
                 raise
-        del weights, streaming
+        del streaming
         self.recover()  # Outside the handler, where the failed attempt's tensors are no longer held.
 
-    def _weights_to_keep(self) -> dict[str, Weight]:
-        """Those of the last plan that the new one keeps on a GPU in the same form, so that they are uploaded once."""
-        last = getattr(self, "body", None)
-        if not last or self.plan.device.type == "cpu" or last.plan.kernel_dtype != self.plan.kernel_dtype:
+    def _note_if_large(self) -> None:
+        if self.footprint.peak(self.plan) - self.footprint.baseline - lasting_bytes(self.plan.device) > _LARGE:
+            devices.large_owners.append(ref(self))
+
+    def _weights_for(self, plan: Plan) -> dict[str, Weight]:
+        """Those of the present plan that this one keeps too, so that they are converted and uploaded once."""
+        if (plan.dtype, plan.kernel_dtype) != (self.plan.dtype, self.plan.kernel_dtype):
             return {}
-        resident = resident_weights(self._loaded.structure, self.plan)
-        return {
-            name: weight
-            for name, weight in last.weights.items()
-            if resident.get(name) == weight.device and weight.keep is not Keep.NOTHING
-        }
+        resident = resident_weights(self._loaded.structure, plan)
+        kept = ((name, weight) for name, weight in self._weights.items() if weight.keep is not Keep.NOTHING)
+        return {name: weight for name, weight in kept if resident.get(name) == weight.device}
 
     def _trim_between_blocks(self) -> None:
         """glibc's heap fills with gaps that large aligned tensors do not fit, and would grow with every layer."""

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from evalkit.backends.local.body import Body, CacheSupport, FastPaths
 from evalkit.backends.local.devices import is_out_of_memory
 from evalkit.backends.local.head import LogitTransform, head_name
+from evalkit.backends.local.linear import Weight
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.shape import Track, expanded_width
 from evalkit.backends.local.own_forward import own_output
@@ -55,10 +56,18 @@ class Verifier:
         trained: int | None,
         is_patched: Callable[[], bool] = bool,
         layer_devices: tuple[torch.device, ...] = (),
+        keeping: Plan | None = None,
     ) -> None:
-        """Token ids are below `tokens`. `is_patched` says whether a user's method has changed transformers itself."""
+        """Token ids are below `tokens`. `is_patched` says whether a user's method has changed transformers itself.
+
+        Every weight is streamed, so that verifying fits any budget. Or with `keeping`, a plan in F32, they are held as
+        that says, and left in `weights` for the run.
+        """
         self.loaded, self._device, self._tokens, self._trained = loaded, device, tokens, trained
-        self._is_patched, self._layer_devices = is_patched, layer_devices
+        self._is_patched = is_patched
+        layers = len(decoder_layers(loaded.structure))
+        self.plan = keeping or Plan("f32", device, layer_devices, streamed_layers=layers, streamed_head=True)
+        self.weights: dict[str, Weight] | None = {} if keeping else None
         self.method: Method = NoMethod()
         self._ids = torch.randint(tokens, (2, _LENGTH + _EXTRA), generator=torch.Generator().manual_seed(0))
         self._short = self._ids[:1, :_LENGTH]
@@ -116,10 +125,7 @@ class Verifier:
         return body.module, Track.of(cache.keys) if cache.keys else None
 
     def _rebuild(self, fast_paths: FastPaths) -> Body:
-        """Every weight is streamed, so that verifying fits any budget."""
-        layers = len(decoder_layers(self.loaded.structure))
-        plan = Plan("f32", self._device, self._layer_devices, streamed_layers=layers, streamed_head=True)
-        return Body(self.loaded, plan, fast_paths, self.method, self._trained)
+        return Body(self.loaded, self.plan, fast_paths, self.method, self._trained, weights=self.weights)
 
     def _with_users_method(self, plain: FastPaths, method: Method) -> tuple[FastPaths, dict[str, str]]:
         """Install it, and make the result the reference. Also gives the fast paths that it has not promised to keep."""
