@@ -16,7 +16,7 @@ demo: $(READY)
 	$(BIN)/evalkit leaderboard suites/demo.toml --out demo
 
 test: $(READY)
-	$(BIN)/python -m pytest --quiet --numprocesses 2
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

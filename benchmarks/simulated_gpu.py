@@ -56,14 +56,19 @@ def _rotations(model, *_):
 def observe(verb: str, model: str, card: dict, host_memory: int = 64 * GIB, **options: object) -> Observed:
     """The command's last run. `card` has the keywords of `simulated`."""
     seen, run_batch, next_tokens = Observed(), Worker._attempt, Generator._next_tokens
+    load_on_devices = Worker._load_on_devices
 
     def batch(worker, requests):
-        if seen.engine is not worker._engines[-1]:  # A method's needles come after the unpatched model's.
+        if seen.engine is None:
             seen.engine, seen.loading, seen.batches = worker._engines[-1], gpu.counts.copy(), []
             seen.first_plan, seen.first_prediction = seen.engine.plan, seen.engine.predicted_peak
         with gpu.counting() as counts:
             seen.batches.append(counts)
             return run_batch(worker, requests)
+
+    def load(worker, stack):
+        seen.engine = None  # A method's needles come after the unpatched model's, whose weights must go.
+        return load_on_devices(worker, stack)
 
     def step(generator, rows):
         with gpu.counting() as counts:
@@ -72,7 +77,7 @@ def observe(verb: str, model: str, card: dict, host_memory: int = 64 * GIB, **op
 
     with ExitStack() as stack:
         gpu = stack.enter_context(simulated(**{"hollow": True} | card))
-        stack.enter_context(patch.object(Worker, "_attempt", batch))
+        stack.enter_context(patch.multiple(Worker, _attempt=batch, _load_on_devices=load))
         stack.enter_context(patch.object(Generator, "_next_tokens", step))
         stack.enter_context(patch.object(devices, "host_room", lambda: host_memory))
         if gpu.hollow:

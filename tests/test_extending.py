@@ -1,9 +1,11 @@
 """Users' methods and tasks: the docs' examples, their speed, and the guards round them."""
 
+import gc
 import json
 import math
 import re
 import shlex
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Literal
@@ -16,6 +18,7 @@ from transformers.models.llama import modeling_llama
 import evalkit
 from evalkit import EvalkitError
 from evalkit.backends.local.body import Body
+from evalkit.backends.local.patches import calls_foreign_code
 from evalkit.report.describe import caveat, command
 from tests.conftest import ROOT
 from tests.stand_ins import Copier
@@ -315,3 +318,11 @@ def test_mistakes_in_python_get_a_message():
     ]:
         with pytest.raises(EvalkitError, match=cause):
             mistake()
+
+
+def test_a_garbage_collection_is_not_taken_for_code_in_the_forward_pass():
+    gc.callbacks.append(callback := lambda *_: None)
+    try:
+        assert not calls_foreign_code(partial(json.loads, json.dumps([[]] * 100_000))) and gc.isenabled()
+    finally:
+        gc.callbacks.remove(callback)

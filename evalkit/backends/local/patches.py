@@ -1,5 +1,6 @@
 """What users and libraries have put on a live model's modules, and how that carries over to a copy."""
 
+import gc
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -43,11 +44,15 @@ def calls_foreign_code(forward: Callable[[], object]) -> bool:
         if (name := frame.f_globals.get("__name__", "")) in sys.modules or frame.f_code.co_filename[:1] != "<":
             packages.add(name.partition(".")[0])
 
+    collects = gc.isenabled()
+    gc.disable()  # A collection calls other packages' finalizers and callbacks, which are no part of the model.
     sys.settrace(note)
     try:
         forward()
     finally:
         sys.settrace(tracer_before)
+        if collects:
+            gc.enable()
     return not packages <= PACKAGES_IN_A_FORWARD
 
 
