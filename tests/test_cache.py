@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from evalkit.backends.local.body import Body
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.shape import Shape
 from evalkit.backends.local.prefix_cache import PrefixCache
+from evalkit.backends.local.prompt_order import reading_order, shared_length
 from evalkit.backends.local.verify import Verifier
 from evalkit.methods import NoMethod
 from evalkit.methods.interface import Target
@@ -63,7 +65,9 @@ def test_any_order_of_reads_gives_the_plain_hidden_states(model_type, extended, 
     for seed, (kept, added, forks) in enumerate(steps):
         tokens, cache = went_on(tokens, kept, added, seed), cache.fork() if forks else cache
         first = max(0, len(tokens) - 3)
-        torch.testing.assert_close(cache.read(tokens, first), plainly(body, tokens)[first:], atol=2e-4, rtol=0)
+        torch.testing.assert_close(
+            cache.read(tokens, first, (kept + 20) * (seed % 2)), plainly(body, tokens)[first:], atol=2e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize(("model_type", "extended"), [KINDS[0], *KINDS[2:]])
@@ -156,3 +160,30 @@ def test_gemma_4_with_layers_of_two_widths_that_share_keys():
     assert [track[1:] for track in Shape.of(model).tracks[1:3]] == [(64, 12), (128, None)]
     assert token_losses(model, ctx="full", stride=20, out="results") == each_token_of(model, ctx=1000)
     assert not evalkit.load()[0].run.dropped
+
+
+@pytest.mark.parametrize(("model_type", "extend"), [("mistral", "none"), ("llama", "self-extend")])
+def test_a_cache_that_slides_reads_about_as_little_as_a_whole_one(model_type, extend, tmp_path, monkeypatch):
+    grid = {"ctx": "500,900", "trials": 2, "max_new_tokens": 1, "out": None, "extend": ["none", extend]}
+    folder, plans, hidden, read = (
+        save(tmp_path / "model", tiny_model(model_type)),
+        engine.fitting_plans,
+        Body.hidden,
+        [],
+    )
+    whole = evalkit.plan(folder, for_="needle", **grid).tokens
+    monkeypatch.setattr(engine, "fitting_plans", lambda *given: [replace(plans(*given)[0], batch_tokens=128)])
+    monkeypatch.setattr(
+        Body, "hidden", lambda body, ids, *a, **k: read.append(ids.numel()) or hidden(body, ids, *a, **k)
+    )
+    evalkit.needle(folder, **grid)
+    assert whole <= sum(read) < 1.05 * whole
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=6), max_size=12))
+def test_the_reading_order_computes_each_prefix_once(prompts):
+    order = list(reading_order([np.array(prompt, np.int32) for prompt in prompts]))
+    ordered = [np.array(prompts[index], np.int32) for index in order]
+    read = sum(map(len, ordered)) - sum(shared_length(*pair) for pair in pairwise(ordered))
+    assert sorted(order) == list(range(len(prompts)))
+    assert read == len({tuple(prompt[: length + 1]) for prompt in prompts for length in range(len(prompt))})

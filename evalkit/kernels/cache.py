@@ -135,6 +135,11 @@ class KeyValueCache:
         self.length = length
         return length
 
+    @property
+    def may_slide(self) -> bool:
+        """Before the first pass, that is not known."""
+        return not self.tracks or bool(self._sliding())
+
     def bookmark(self) -> None:
         """Keep in host memory what a later rewind to the present length will need from tracks that slide."""
         self._bookmark = 0, {}  # The old one goes first.

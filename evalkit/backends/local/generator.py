@@ -1,16 +1,17 @@
 """Prompts to greedy replies, and the loss of the right answer. What prompts share is computed once."""
 
-from collections import abc
+from collections import abc, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from evalkit.backends.local.engine import Engine
-from evalkit.backends.local.prefix_cache import PrefixCache, shared_length
+from evalkit.backends.local.prefix_cache import PrefixCache
+from evalkit.backends.local.prompt_order import places_to_bookmark, reading_order, shared_length
 from evalkit.backends.requests import Batch, GenerateRequest, Reply
 from evalkit.corpus.documents import Ids
 from evalkit.kernels.operators import upload
@@ -40,15 +41,19 @@ class Generator:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._length_class = 0  # Of the prompt that the cache holds.
+        self._bookmarks: dict[bytes, int] = {}  # By request: how much of its prompt those after it start with.
 
     def batches(self, requests: Sequence[GenerateRequest]) -> list[Batch]:
-        """In this order each prompt has the most in common with the one before it, and no prefix comes up twice."""
-        body, prompts, size = self.engine.body, [request.tokens for request in requests], self.engine.plan.replies
-        costs, before = [], np.empty(0, np.int32)
-        order = sorted(range(len(prompts)), key=lambda i: (body.length_class(len(prompts[i])), prompts[i].tobytes()))
-        for index in order:
-            costs.append(len(prompts[index]) - shared_length(before, prompts[index]) + _DECODING_COST)
-            before = prompts[index]
+        body, size = self.engine.body, self.engine.plan.replies
+        by_class: dict[int, list[int]] = defaultdict(list)
+        for index, request in enumerate(requests):
+            by_class[body.length_class(len(request.tokens))].append(index)
+        order = [alike[at] for alike in by_class.values() for at in reading_order([requests[i].tokens for i in alike])]
+        prompts = [requests[index].tokens for index in order]
+        shared = [0, *(shared_length(*pair) for pair in pairwise(prompts))]
+        for index, place in zip(order, places_to_bookmark(shared), strict=True):
+            self._bookmarks.setdefault(requests[index].id, place)
+        costs = [len(prompt) - known + _DECODING_COST for prompt, known in zip(prompts, shared, strict=True)]
         return [Batch(order[at : at + size], sum(costs[at : at + size])) for at in range(0, len(order), size)]
 
     def run(self, requests: Sequence[GenerateRequest]) -> list[Reply]:
@@ -83,9 +88,9 @@ class Generator:
             cache.forget()
         self._length_class = length_class
 
-        thought: list[int] = []
+        thought, bookmark = list[int](), self._bookmarks.get(request.id, 0)
         if thinking := request.thinking:
-            thought = self._likeliest(cache.read(prompt, len(prompt) - 1))
+            thought = self._likeliest(cache.read(prompt, len(prompt) - 1, bookmark))
             while len(thought) < thinking.most_tokens and not thinking.is_over(thought):
                 thought.append((yield _joined(prompt, thought)))
             prompt = _joined(prompt, thinking.closed(thought))
@@ -96,7 +101,7 @@ class Generator:
         with_answer = np.concatenate([prompt, right])
         passes = [list(run) for _, run in groupby(range(len(prompt), len(with_answer) + 1), body.length_class)]
         passes = [lengths for lengths in passes if lengths[0] < len(with_answer)]
-        hidden = torch.cat([cache.read(with_answer[: lengths[-1]], lengths[0] - 1) for lengths in passes])
+        hidden = torch.cat([cache.read(with_answer[: lengths[-1]], lengths[0] - 1, bookmark) for lengths in passes])
         losses = head.losses(hidden[: len(right)], upload(torch.from_numpy(right.astype(np.int64)), hidden.device))
         likeliest = self._likeliest(hidden)
 

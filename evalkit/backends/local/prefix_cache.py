@@ -11,25 +11,16 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, DynamicLayer
 
 from evalkit.backends.local.body import Body, CacheSupport, FastPaths
+from evalkit.backends.local.prompt_order import NEARBY, shared_length
 from evalkit.corpus.documents import Ids
 from evalkit.errors import EvalkitError
 from evalkit.kernels.cache import KeyValueCache, using
 from evalkit.kernels.operators import upload
 from evalkit.models.rope import uses_long_factors
 
-# Prompts that part at nearly the same token should find the same bookmark, so it is set at a multiple of this.
-_BOOKMARK_STEP = 64
-
 
 def has_own_state(model: nn.Module) -> bool:
     return hasattr(model, "forward_with_state")
-
-
-def shared_length(first: Ids, second: Ids) -> int:
-    """Of the prefix that two sequences have in common."""
-    length = min(len(first), len(second))
-    differs = np.flatnonzero(first[:length] != second[:length])
-    return int(differs[0]) if len(differs) else length
 
 
 class _PreallocatedLayer(DynamicLayer):
@@ -94,6 +85,11 @@ class PrefixCache:
         self._read: Ids = np.empty(0, np.int32)
         self._is_long = False
 
+    @property
+    def _slides(self) -> bool:
+        """Whether a rewind could need keys that are gone."""
+        return self.keys is not None and self._support is CacheSupport.REWINDS and self.keys.may_slide
+
     def forget(self) -> None:
         self._rewind(0)
 
@@ -104,8 +100,11 @@ class PrefixCache:
         forked.keys = self.keys.fork()
         return forked
 
-    def read(self, tokens: Ids, first: int) -> Tensor:
-        """The [len(tokens) - first, width] hidden states of `tokens[first:]`."""
+    def read(self, tokens: Ids, first: int, bookmark: int = 0) -> Tensor:
+        """The [len(tokens) - first, width] hidden states of `tokens[first:]`.
+
+        `bookmark` is how many of the tokens the next sequences are known to start with.
+        """
         if self._support is CacheSupport.NONE:
             return self.body.hidden(_as_batch(tokens), first)[0]
         if (is_long := uses_long_factors(self.body.module, len(tokens))) != self._is_long:
@@ -116,11 +115,12 @@ class PrefixCache:
             steps = [self._go_on(tokens[: at + 1], at) for at in range(len(self._read), len(tokens))]
             return torch.cat(steps[first - len(tokens) :])
         if self._chunk:
-            place = shared // _BOOKMARK_STEP * _BOOKMARK_STEP
-            if self.keys and self._support is CacheSupport.REWINDS and place > len(self._read):
-                # Keys that this prompt shares with the last had slid out. The next is likely to want them too.
+            # If nothing is known, and keys that this one shares with the last had slid out, the next may want them too.
+            place = min(bookmark, first) or shared // NEARBY * NEARBY
+            # A very short start is not worth keeping, and its keys would be too few to give the others' centre.
+            if self._slides and place > max(NEARBY - 1, len(self._read)):
                 self._catch_up(tokens[:place])
-                self.keys.bookmark()
+                self.keys.bookmark()  # type: ignore[union-attr]
             # The last chunk holds all the wanted positions, and as many before them as fill it.
             whole_chunks = (len(tokens) - len(self._read) - 1) // self._chunk * self._chunk
             self._catch_up(tokens[: min(first, len(self._read) + whole_chunks)])
