@@ -36,7 +36,7 @@ bench: $(READY)
 
 sweep: $(READY)
 	$(BIN)/python -m benchmarks.architectures
-	CROSS_ALL=1 $(BIN)/python -m pytest --quiet tests/test_crossed.py
+	CROSS_ALL=1 $(BIN)/python -m pytest --quiet tests/test_crossed.py tests/test_protocols.py
 
 lowest:
 	$(PYTHON) -m venv --clear .venv-lowest

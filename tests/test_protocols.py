@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,7 @@ def test_llama_perplexitys_own_result(wikitext, from_hub):
     assert record.metrics.loss == pytest.approx(math.log(22.360), abs=1e-3)
 
 
+@pytest.mark.skipif("CROSS_ALL" not in os.environ, reason="scores a whole split: `make sweep` runs it")
 def test_lm_evals_own_result(wikitext, from_hub):
     metrics = evalkit.score(from_hub("pythia-14m"), protocol="lm-eval").metrics
     assert (metrics.words_scored, metrics.bytes_scored) == (241_335, 1_290_527)
