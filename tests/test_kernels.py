@@ -11,6 +11,9 @@ from evalkit.backends.local.head import LogitTransform, TiledHead
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.kernels import attention, operators
 from evalkit.kernels.attention import CausalWindow
+from evalkit.kernels.bands import AttentionCall, Band, attend_in_bands
+from evalkit.kernels.cache import KeyValueCache
+from evalkit.kernels.masks import Mask
 
 
 def dense_attention(query, key, value, scale, visible, cap):
@@ -82,3 +85,21 @@ def test_the_tiled_head_equals_cross_entropy(rows, tile, finish, offset):
     head = TiledHead(weight.detach, bias, finish, Plan(head_rows=tile[0], head_columns=tile[1]))
     expected = F.cross_entropy(finish.apply_(F.linear(hidden, weight, bias).double()), targets, reduction="none")
     np.testing.assert_allclose(head.losses(hidden, targets), expected, atol=2e-4 if offset else 2e-5)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_bands_whose_keys_have_different_centres_merge_as_under_one_softmax(cached):
+    """The far band's keys are all moved by one vector, which changes its share of the softmax and nothing within it."""
+    torch.manual_seed(0)
+    query, (key, value), moved = torch.randn(1, 4, 40, 16), torch.randn(2, 1, 2, 40, 16), torch.randn(16)
+    key += 20 * torch.randn(16)  # Rounded as they are, such keys would lose their digits.
+    bands = [Band(0, 8), Band(8, move_keys=lambda keys, first: keys + moved)]
+    call = AttentionCall(query, key, value, 0.25, Mask(CausalWindow()), None)
+    cache = KeyValueCache(40, 40).next_layer(0) if cached else None
+    output, log_sum = attend_in_bands(call, lambda *_: bands, torch.bfloat16, cache, wants_log_sum=True)
+
+    distance = torch.arange(40)[:, None] - torch.arange(40)
+    scores = 0.25 * (query @ key.repeat_interleave(2, 1).mT + (query @ moved)[..., None] * (distance >= 8))
+    scores = scores.masked_fill(distance < 0, -torch.inf)
+    torch.testing.assert_close(output, scores.softmax(-1) @ value.repeat_interleave(2, 1), atol=0.03, rtol=0)
+    torch.testing.assert_close(log_sum, scores.logsumexp(-1), atol=0.03, rtol=0)

@@ -138,7 +138,7 @@ def test_needles_are_the_cpus_under_every_kind_of_plan(model_type, extend, plan,
     assert bool(gpu.counts["pinned upload bytes"]) == (model_type != "mistral") and not gpu.freed_early
 
 
-def test_curves_comparisons_and_whole_documents_are_the_cpus(checkpoint):
+def test_curves_comparisons_and_whole_documents_are_the_cpus(checkpoint, monkeypatch):
     def measured():
         text = {"data": [" ".join(TEXTS)], "out": None}
         curve = evalkit.curve(checkpoint, ctx="16,128", spans=2, extend="self-extend", **text)
@@ -147,6 +147,7 @@ def test_curves_comparisons_and_whole_documents_are_the_cpus(checkpoint):
         return [*(point.loss.value for point in curve.points), apart.kl.value, apart.top1_agreement, whole.metrics.loss]
 
     expected = measured()
+    planned(monkeypatch, head_columns=100)  # So that the likeliest token is looked for over several tiles.
     with simulated() as gpu:
         assert measured() == pytest.approx(expected, abs=1e-4) and gpu.counts["launches"]
 

@@ -119,7 +119,7 @@ def linear(
 def portable_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, times: Tensor | None = None
 ) -> Tensor:
-    # As a matrix, because some Macs give wrong BF16 products for an input with more axes (pytorch issue 180776).
+    # As a matrix, because some Macs give wrong BF16 products for an input with more axes.
     rows = x.reshape(-1, x.shape[-1])
     result = F.linear(rows, weight, None if bias is None else bias.to(x.dtype)).view(*x.shape[:-1], len(weight))
     if activation:
