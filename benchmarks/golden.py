@@ -17,7 +17,7 @@ import evalkit
 from evalkit.backends.local import engine
 from evalkit.backends.local.memory.planner import fitting_plans
 from evalkit.methods import METHODS
-from evalkit.tasks import TASKS
+from evalkit.task import TASKS
 from tests.tiny import ARCHITECTURES, TEXTS, save, tiny_model
 
 _DTYPES, _TOLERANCE = ("f32", "bf16", "bf16-native"), 1e-5

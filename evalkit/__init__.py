@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from evalkit.methods.live import self_extend
     from evalkit.results import load, table
     from evalkit.suite.leaderboard import leaderboard
-    from evalkit.tasks.draws import Draws
-    from evalkit.tasks.interface import Cell, ReadyTask, Sample, Task
-    from evalkit.tasks.needles import NeedleTask, Puzzle
+    from evalkit.task.draws import Draws
+    from evalkit.task.interface import Cell, ReadyTask, Sample, Task
+    from evalkit.task.needles import NeedleTask, Puzzle
     from evalkit.training import concepts, train
 
 __version__ = "0.4.0"
@@ -28,9 +28,9 @@ _HOMES = {
     "methods.live": ("self_extend",),
     "results": ("load", "table"),
     "suite.leaderboard": ("leaderboard",),
-    "tasks.draws": ("Draws",),
-    "tasks.interface": ("Cell", "ReadyTask", "Sample", "Task"),
-    "tasks.needles": ("NeedleTask", "Puzzle"),
+    "task.draws": ("Draws",),
+    "task.interface": ("Cell", "ReadyTask", "Sample", "Task"),
+    "task.needles": ("NeedleTask", "Puzzle"),
     "training": ("concepts", "train"),
 }
 

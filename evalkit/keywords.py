@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict
 
 if TYPE_CHECKING:
-    from evalkit.tasks.interface import Task
+    from evalkit.task.interface import Task
 
 
 class TextKeywords(TypedDict, total=False):

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict
 
 if TYPE_CHECKING:
-    from evalkit.tasks.interface import Task
+    from evalkit.task.interface import Task
 '''
 # The calls spell these out in their own signatures: they are positional, or decide whether a list comes back.
 _IN_SIGNATURES = {"ModelOptions": ["extend"], "MeasureOptions": ["tokenizer"], "ScoreOptions": ["ctx"]}

@@ -13,10 +13,10 @@ from tests.conftest import ROOT
 # Each may import only from those before it.
 LAYERS = [
     *("errors", "units", "host", "options", "hub", "usercode", "corpus", "records", "plugins", "models", "kernels"),
-    *("methods", "outdated", "backends", "run", "tasks", "keywords", "measures", "report", "api", "suite", "results"),
+    *("methods", "outdated", "backends", "run", "task", "keywords", "measures", "report", "api", "suite", "results"),
     *("training", "cli"),
 ]
-WITHOUT_TORCH = {"corpus", "records", "tasks", "measures", "report", "suite"}
+WITHOUT_TORCH = {"corpus", "records", "task", "measures", "report", "suite"}
 PACKAGE = ROOT / "evalkit"
 
 
@@ -50,7 +50,7 @@ def test_every_part_is_in_a_layer():
 
 
 def test_nothing_that_measures_knows_of_plans_or_engines():
-    measuring = {"inside": ("measures/", "run/", "tasks/", "methods/", "backends/"), "outside": ("backends/local/",)}
+    measuring = {"inside": ("measures/", "run/", "task/", "methods/", "backends/"), "outside": ("backends/local/",)}
     words = [
         (name, word)
         for name, node in nodes(**measuring)

@@ -17,10 +17,10 @@ from evalkit import EvalkitError
 from evalkit.backends.local.body import Body
 from evalkit.backends.local.generator import Generator
 from evalkit.models.tokens import Tokenizer
-from evalkit.tasks import TASKS, haystack
-from evalkit.tasks.grading import NUMBER, Grader, whole_words
-from evalkit.tasks.interface import Cell
-from evalkit.tasks.prompts import Framer, PromptBuilder
+from evalkit.task import TASKS, haystack
+from evalkit.task.grading import NUMBER, Grader, whole_words
+from evalkit.task.interface import Cell
+from evalkit.task.prompts import Framer, PromptBuilder
 from tests.dense_self_extend import dense_self_extend
 from tests.stand_ins import Copier
 from tests.tiny import TEXTS, TRAINED, plain_losses, tiny_model, tiny_tokenizer

@@ -14,9 +14,9 @@ from evalkit.options import NeedleOptions
 from evalkit.records.schema import NeedleSettings
 from evalkit.run import budget
 from evalkit.run.session import Session
-from evalkit.tasks import haystack, parse_task
-from evalkit.tasks.interface import Cell, Sample
-from evalkit.tasks.prompts import Framer, Prompt, PromptBuilder
+from evalkit.task import haystack, parse_task
+from evalkit.task.interface import Cell, Sample
+from evalkit.task.prompts import Framer, Prompt, PromptBuilder
 
 _CLOSING_TOKENS = 96  # Room between a thought and the answer, for the marks that end it and the opening words.
 _SHORTEST_SHARE = 0.8  # Of its cell's length. A shorter prompt's result would claim a length that was never read.

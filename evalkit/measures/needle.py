@@ -18,7 +18,7 @@ from evalkit.records.schema import Cell, Extension, NeedleMetrics, NeedleRecord,
 from evalkit.records.statistics import wilson_interval
 from evalkit.run.lifecycle import Job, Measure, Round
 from evalkit.run.session import Session
-from evalkit.tasks.replies import Replies
+from evalkit.task.replies import Replies
 
 _QUESTION_TOKENS, _ANSWER_TOKENS = 40, 6  # Roughly, in the built-in tasks.
 

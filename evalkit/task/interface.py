@@ -12,9 +12,9 @@ from evalkit.corpus.documents import Corpus, Message
 from evalkit.errors import EvalkitError
 from evalkit.options import NeedleOptions
 from evalkit.plugins import Plugin
-from evalkit.tasks import haystack
-from evalkit.tasks.draws import Draws
-from evalkit.tasks.prompts import PromptBuilder
+from evalkit.task import haystack
+from evalkit.task.draws import Draws
+from evalkit.task.prompts import PromptBuilder
 
 _DEFAULT_TRIALS = 10
 

@@ -14,10 +14,10 @@ from evalkit.corpus.sources import BUILT_IN
 from evalkit.corpus.tables import read_rows
 from evalkit.errors import EvalkitError
 from evalkit.options import NeedleOptions
-from evalkit.tasks.draws import Draws
-from evalkit.tasks.grading import NUMBER, canonical, names_whole_words, whole_words
-from evalkit.tasks.interface import Cell, Layout, ReadyTask, Sample, Task
-from evalkit.tasks.needles import NeedleTask, Puzzle
+from evalkit.task.draws import Draws
+from evalkit.task.grading import NUMBER, canonical, names_whole_words, whole_words
+from evalkit.task.interface import Cell, Layout, ReadyTask, Sample, Task
+from evalkit.task.needles import NeedleTask, Puzzle
 
 _PLACEHOLDER = "{answer}"
 _DEFAULT_ENCODING = NeedleOptions.model_fields["encoding"].default

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from evalkit.options import NeedleOptions
 from evalkit.plugins import choose
-from evalkit.tasks.files import task_from_file
-from evalkit.tasks.interface import Task
-from evalkit.tasks.retrieval import Catalogue, MultiKey, MultiQuery, MultiValue, Passkey
-from evalkit.tasks.tracing import Chain
+from evalkit.task.files import task_from_file
+from evalkit.task.interface import Task
+from evalkit.task.retrieval import Catalogue, MultiKey, MultiQuery, MultiValue, Passkey
+from evalkit.task.tracing import Chain
 
 _BUILT_IN: list[type[Task]] = [Passkey, Catalogue, MultiKey, MultiValue, MultiQuery, Chain]
 TASKS = {kind.name: kind for kind in _BUILT_IN}

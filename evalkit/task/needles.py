@@ -10,9 +10,9 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from evalkit.errors import EvalkitError
-from evalkit.tasks.draws import Draws
-from evalkit.tasks.grading import NUMBER, Grader, canonical, whole_words
-from evalkit.tasks.interface import Cell, Sample, Task
+from evalkit.task.draws import Draws
+from evalkit.task.grading import NUMBER, Grader, canonical, whole_words
+from evalkit.task.interface import Cell, Sample, Task
 
 
 @dataclass(frozen=True)

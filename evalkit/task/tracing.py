@@ -1,7 +1,7 @@
 """Following a chain of facts. It is like RULER's variable tracking (Hsieh et al., 2024), in other words."""
 
-from evalkit.tasks.draws import Draws
-from evalkit.tasks.needles import NeedleTask, Puzzle
+from evalkit.task.draws import Draws
+from evalkit.task.needles import NeedleTask, Puzzle
 
 _VARIABLE = r"(?a:\b[A-Z]{3,}\b)"
 

@@ -3,7 +3,7 @@
 from itertools import takewhile
 
 from evalkit.errors import EvalkitError
-from evalkit.tasks.prompts import Framer
+from evalkit.task.prompts import Framer
 
 _MARK_TOKENS = 24  # A mark that is spelt out has fewer tokens than this.
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from evalkit.tasks import haystack
-from evalkit.tasks.draws import Draws
-from evalkit.tasks.needles import NeedleTask, Puzzle
+from evalkit.task import haystack
+from evalkit.task.draws import Draws
+from evalkit.task.needles import NeedleTask, Puzzle
 
 # In ASCII's sense of a word, because in Chinese no space stands round one.
 _CODE = r"(?a:\b(?=[A-Z]*\d)(?=\d*[A-Z])[A-Z\d]{3,}\b|\b[A-Z]{3,}\b)"

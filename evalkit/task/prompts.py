@@ -13,7 +13,7 @@ from evalkit.corpus.documents import Ids, Message
 from evalkit.errors import EvalkitError
 from evalkit.models.chat import ChatTemplate, Frame, ThoughtMarks
 from evalkit.models.tokens import Offsets, Tokenizer
-from evalkit.tasks.grading import UNSPACED, canonical, whole_words
+from evalkit.task.grading import UNSPACED, canonical, whole_words
 
 Placed = list[tuple[float, str]]  # Each needle, after its depth in percent.
 _ATTEMPTS = 40
