@@ -15,7 +15,7 @@ from evalkit.backends.local import engine
 from evalkit.backends.local.body import Body
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.shape import Shape
-from evalkit.backends.local.prefix_cache import PrefixCache
+from evalkit.backends.local.prefix_cache import PrefixCache, read_together
 from evalkit.backends.local.prompt_order import reading_order, shared_length
 from evalkit.backends.local.verify import Verifier
 from evalkit.methods import NoMethod
@@ -35,7 +35,7 @@ KINDS = [("gemma3_text", False), ("llama4_text", False), ("gpt_oss", False), ("l
 def body_of(model_type, extended=False):
     method = SelfExtend(window=9).resolve(Target(CAPACITY, TRAINED, "default")) if extended else NoMethod()
     verifier = Verifier(LiveModel(tiny_model(model_type)).load(False, CPU), CPU, VOCABULARY, TRAINED)
-    fast_paths = verifier.verify(method, wants_cache=True, generates=True)
+    fast_paths = verifier.verify(method, wants_cache=True, generates=True, wants_branches=True)
     assert fast_paths.stores_keys and fast_paths.chunks
     return Body(verifier.loaded, Plan(), fast_paths, verifier.method, TRAINED)
 
@@ -63,7 +63,8 @@ def test_any_order_of_reads_gives_the_plain_hidden_states(model_type, extended, 
     body, tokens = body_of(model_type, extended), np.empty(0, np.int32)
     cache = PrefixCache(body, body.fast_paths, CAPACITY, chunk)
     for seed, (kept, added, forks) in enumerate(steps):
-        tokens, cache = went_on(tokens, kept, added, seed), cache.fork() if forks else cache
+        tokens = went_on(tokens, kept, added, seed)
+        cache = cache.fork(tokens) if forks else cache
         first = max(0, len(tokens) - 3)
         torch.testing.assert_close(
             cache.read(tokens, first, (kept + 20) * (seed % 2)), plainly(body, tokens)[first:], atol=2e-4, rtol=0
@@ -76,14 +77,39 @@ def test_rows_of_different_lengths_are_decoded_together(model_type, extended):
     body, start = body_of(model_type, extended), went_on(np.empty(0), 0, 70, seed=0)
     caches = [PrefixCache(body, body.fast_paths, CAPACITY, chunk=8)]
     caches[0].read(start, 69)
-    caches += [caches[0].fork(), caches[0].fork()]
     sequences = [start, start[:5], went_on(start, 68, 30, seed=1)]
+    caches += map(caches[0].fork, sequences[1:])
     for step in range(12):  # Long enough for the rooms that slide to fill, and to be moved up.
         sequences = [went_on(tokens, len(tokens), 1, seed=step) for tokens in sequences]
-        together = PrefixCache.read_together(caches, sequences)
+        together = read_together(body, [(c, ids, len(ids) - 1) for c, ids in zip(caches, sequences, strict=True)])
     expected = torch.stack([plainly(body, tokens)[-1] for tokens in sequences])
     assert body.fast_paths.decodes_together
     torch.testing.assert_close(together, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("trunk", [1, 9, 70])
+@pytest.mark.parametrize(("model_type", "extended"), [KINDS[0], *KINDS[2:]])
+@torch.no_grad()
+def test_branches_of_a_trunk_give_the_plain_hidden_states(model_type, extended, trunk):
+    """Beside a row with a cache of its own. They grow, go back and end, so that slots are also dropped."""
+    body, start = body_of(model_type, extended), went_on(np.empty(0), 0, trunk, seed=0)
+    cache, random = PrefixCache(body, body.fast_paths, CAPACITY, chunk=8), np.random.default_rng(trunk)
+    cache.read(start, trunk - 1)
+    alone, own = cache.fork(start), start
+    rows = dict.fromkeys(cache.branches(4), start)
+    for step in range(6):
+        if step == 3:
+            (ended := next(iter(rows))).forget()
+            del rows[ended]
+        own, reads = went_on(own, len(own), 1, seed=step), []
+        for branch, tokens in rows.items():
+            kept = int(random.integers(trunk, len(tokens) + 1)) if step % 2 else len(tokens)
+            rows[branch] = tokens = went_on(tokens, kept, int(random.choice([1, 1, 3, 14])), int(random.integers(99)))
+            reads.append((branch, tokens, max(trunk, len(tokens) - 2)))
+        reads.insert(step % 2 * len(reads), (alone, own, len(own) - 1))
+        expected = torch.cat([plainly(body, tokens)[first:] for _, tokens, first in reads])
+        torch.testing.assert_close(read_together(body, reads), expected, atol=2e-4, rtol=0)
+    assert body.fast_paths.branches
 
 
 def test_a_model_that_asks_its_cache_for_the_length_is_not_decoded_in_batches():

@@ -87,13 +87,24 @@ def test_the_tiled_head_equals_cross_entropy(rows, tile, finish, offset):
     np.testing.assert_allclose(head.losses(hidden, targets), expected, atol=2e-4 if offset else 2e-5)
 
 
+@pytest.mark.parametrize(("queries", "keys", "cap"), [(1, 1, None), (3, 50, 4.0), (600, 2048, 4.0), (130, 4500, None)])
+@pytest.mark.parametrize("by_head", [False, True])
+def test_attention_to_all_keys_equals_the_dense_form(queries, keys, cap, by_head, monkeypatch):
+    monkeypatch.setattr(attention, "_by_head_is_faster", lambda *_: by_head)
+    torch.manual_seed(0)
+    query, (key, value) = 3 * torch.randn(1, 4, queries, 16), torch.randn(2, 1, 2, keys, 16)
+    expected = dense_attention(query, key, value, 0.25, CausalWindow(keys), cap)
+    for got, wanted in zip(attention.attend_to_all(query, key, value, 0.25, cap), expected, strict=True):
+        torch.testing.assert_close(got.double(), wanted, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("cached", [False, True])
 def test_bands_whose_keys_have_different_centres_merge_as_under_one_softmax(cached):
     """The far band's keys are all moved by one vector, which changes its share of the softmax and nothing within it."""
     torch.manual_seed(0)
     query, (key, value), moved = torch.randn(1, 4, 40, 16), torch.randn(2, 1, 2, 40, 16), torch.randn(16)
     key += 20 * torch.randn(16)  # Rounded as they are, such keys would lose their digits.
-    bands = [Band(0, 8), Band(8, move_keys=lambda keys, first: keys + moved)]
+    bands = [Band(0, 8), Band(8, move_keys=lambda keys, positions: keys + moved)]
     call = AttentionCall(query, key, value, 0.25, Mask(CausalWindow()), None)
     cache = KeyValueCache(40, 40).next_layer(0) if cached else None
     output, log_sum = attend_in_bands(call, lambda *_: bands, torch.bfloat16, cache, wants_log_sum=True)

@@ -25,6 +25,7 @@ class Capability(Enum):
 
     SCORE = "give the losses of a text's tokens"
     GENERATE = "continue a prompt"
+    PREDICT = "give the likeliest token at each place of a given answer, which the task `copying` needs"
     THINK = "let a model think first, which --think needs"
     PIECES = "read a document in pieces, which --ctx full needs"
     METHODS = "change its model, which --extend needs"
@@ -50,6 +51,7 @@ class Workload:
     host_bytes: int  # The part of it that the measure needs for its text and results.
     piece: int | None = None  # Read each sequence so many tokens at a time.
     second: "tuple[Backend, Workload] | None" = None  # What `compare` sets beside this model.
+    shares_haystacks: bool = False  # Many prompts differ only in their last few tokens.
     spare_bytes: int = 0  # Of the budget, to be left unused. Only a rehearsal of a run sets it.
 
 

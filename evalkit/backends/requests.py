@@ -1,7 +1,7 @@
 """What a measure asks of a back end, and what comes back. All of it is token ids and NumPy arrays."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -44,6 +44,15 @@ class GenerateRequest(ScoreRequest):
     is_settled: Callable[[list[int]], bool]
     max_new_tokens: int
     thinking: Thinking | None = None
+    rule: str = ""  # Names `is_settled`. Two tasks may ask the same, and want replies of different lengths.
+
+    @cached_property
+    def id(self) -> bytes:
+        return xxhash.xxh3_128_digest(super().id + f"{self.max_new_tokens} {self.rule}".encode(errors="replace"))
+
+    @property
+    def most_written(self) -> int:
+        return self.max_new_tokens + (self.thinking.most_tokens if self.thinking else 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +64,8 @@ class Scores:
 class Reply(Scores):
     ids: Ids
     thought: Ids
+    # For each target, the token that the model found likeliest in its place. Only with `Capability.PREDICT`.
+    likeliest: Ids = field(default_factory=lambda: np.empty(0, np.int32))
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,6 +111,16 @@ def attend_for_output(
     return attend(query, key, value, scale, visible, cap).output
 
 
+def attend_to_all(query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None = None) -> Attended:
+    """Every query sees every key."""
+    width, after_keys = query.shape[-1], CausalWindow(key.shape[2])
+    if (by_head := _by_head_is_faster(query, key, after_keys)) or cap or value.shape[-1] != width or query.is_mps:
+        return _attend_explicitly(query, key, value, scale, after_keys, cap, by_head)
+    if has_fused(query.device, query.dtype, width):
+        return Attended(*operators.fused_attention(query, key, value, scale, causal=False))
+    return _attend_explicitly(query, key, value, scale, after_keys, cap, by_head=False)
+
+
 def _in_sight(query: Tensor, key: Tensor, value: Tensor, visible: CausalWindow) -> tuple[Tensor, Tensor, CausalWindow]:
     """Without the keys that no query sees. One new token then sees all that are left, and needs no mask."""
     _, keys = next(visible.blocks(query.shape[2], query.shape[2]))
@@ -276,7 +286,11 @@ def _attend_blocks(
     size: int,
     into: Attended,
 ) -> None:
-    """Scores are kept in base 2, because `exp2` is several times faster than `exp` on the CPU."""
+    """Scores are kept in base 2, because `exp2` is several times faster than `exp` on the CPU.
+
+    If the keys end where the queries begin, nothing is hidden.
+    """
+    held = key.shape[-2]
     query = query.float() * (scale / cap if cap else scale * LOG2_E)
     stretch = _KEYS_AT_ONCE if key.ndim == 2 and visible.is_plain(query.shape[-2]) else math.inf
 
@@ -291,8 +305,9 @@ def _attend_blocks(
 
     for rows, keys in visible.blocks(query.shape[-2], size):
         # Whole stretches of keys that every row sees go separately, which keeps shapes few and scores small.
-        stretches = int((visible.offset + rows.start) // stretch)
-        result = over(rows, slice(max(keys.start, stretches * _KEYS_AT_ONCE), keys.stop), masked=True)
+        stretches = int(min(visible.offset + rows.start, held - 1) // stretch)
+        last = slice(max(keys.start, stretches * _KEYS_AT_ONCE), keys.stop)
+        result = over(rows, last, masked=held > visible.offset)
         for start in range(0, stretches * _KEYS_AT_ONCE, _KEYS_AT_ONCE):
             result = merge(result, over(rows, slice(start, start + _KEYS_AT_ONCE), masked=False))
         into.output[..., rows, :], into.log_sum[..., rows] = result

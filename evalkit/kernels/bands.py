@@ -4,7 +4,7 @@ Plain attention has one band. A method such as Self-Extend adds a far one, whose
 positions. Each key is prepared for its band once (moved, centred and rounded), and a cache keeps it in that form.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from evalkit.kernels.attention import Attended, CausalWindow, attend, attend_for
 from evalkit.kernels.cache import LayerCache
 from evalkit.kernels.masks import Mask
 
-Move = Callable[[Tensor, int], Tensor]  # Takes [batch, heads, positions, width] vectors, and the first one's position.
+# Takes [batch, heads, positions, width] vectors, and their positions as a range or a tuple.
+Move = Callable[[Tensor, Sequence[int]], Tensor]
 
 
 class AttentionCall(NamedTuple):
@@ -62,9 +63,8 @@ def attend_in_bands(
     if call.mask.real is not None and bands_of(call.mask, 0) != plain_band(call.mask, 0):
         return _attend_padded(call, call.mask.real, bands_of, dtype)
     bands, first_key = bands_of(call.mask, call.stop), call.mask.first_key
-    # A cap is not blind to the centring of keys. And rounding all of a model's own cache for one token gains nothing.
-    if dtype is None or call.cap or (cache is None and call.query.shape[2] == 1):
-        dtype = call.query.dtype
+    # Rounding all of a model's own cache for one token gains nothing.
+    dtype = kernel_dtype(call, None if cache is None and call.query.shape[2] == 1 else dtype)
     values = call.value[:, :, : call.stop - first_key].to(dtype)
     values = cache.extend("values", values, bands[-1].stop) if cache else values
 
@@ -72,11 +72,13 @@ def attend_in_bands(
     for number, band in enumerate(bands):
         first = max(call.stop - call.query.shape[2], first_key + band.start)  # The first query with a key in the band.
         if cache or first < call.stop:
-            keys, centre = _prepared_keys(call, band, dtype, cache, f"keys {number}")
+            keys, name = call.key[:, :, : call.stop - first_key], f"keys {number}"
+            keys, centre = prepare_keys(keys, range(call.stop - keys.shape[2], call.stop), band, dtype, cache, name)
+            keys = cache.extend(name, keys, band.stop) if cache else keys
         if first >= call.stop:
             continue
         query = call.query[:, :, first - call.stop :]
-        query = band.move_queries(query, first) if band.move_queries else query
+        query = band.move_queries(query, range(first, call.stop)) if band.move_queries else query
         held = min(keys.shape[2], values.shape[2])  # Both end at the last query's position.
         window = band.stop - band.start if band.stop else None  # A band is a causal window, moved back by its start.
         visible = CausalWindow(first - band.start - first_key, window, call.mask.visible.allowed)
@@ -84,11 +86,7 @@ def attend_in_bands(
         arguments = query.to(dtype), keys[:, :, -held:], values[:, :, -held:], call.scale, visible, call.cap
         if len(bands) == 1 and not wants_log_sum:
             return attend_for_output(*arguments), None
-        output, log_sum = attend(*arguments)
-        if centre is not None:  # Within a band softmax ignores the centre, but its share against others depends on it.
-            shared = query.float().unflatten(1, (centre.shape[1], -1)) @ centre[:, :, None].float().mT
-            log_sum = log_sum + call.scale * shared.flatten(1, 2)[..., 0]
-        part = Attended(output.to(call.query.dtype), log_sum)
+        part = with_centre(attend(*arguments), query, centre, call.scale)
         if result is not None:
             shared_rows = Attended(*(whole[:, :, first - call.stop :] for whole in result))
             shared_rows.output[:], shared_rows.log_sum[:] = merge(shared_rows, part)
@@ -97,19 +95,32 @@ def attend_in_bands(
     return result
 
 
-def _prepared_keys(
-    call: AttentionCall, band: Band, dtype: torch.dtype, cache: LayerCache | None, name: str
+def kernel_dtype(call: AttentionCall, wanted: torch.dtype | None) -> torch.dtype:
+    """A cap is not blind to the centring of keys, so capped attention is never narrowed."""
+    return call.query.dtype if wanted is None or call.cap else wanted
+
+
+def prepare_keys(
+    keys: Tensor, positions: Sequence[int], band: Band, dtype: torch.dtype, cache: LayerCache | None, name: str
 ) -> tuple[Tensor, Tensor | None]:
-    """A band's keys up to the last query's, and the centre that was taken from them.
+    """The keys in their band's form, and the centre that was taken from them.
 
     Some models' keys share a large part. Softmax ignores it, but in 16 bits it would leave no digits for the rest.
     """
-    keys, centre = call.key[:, :, : call.stop - call.mask.first_key], None
-    keys = band.move_keys(keys, call.stop - keys.shape[2]) if band.move_keys else keys
-    if dtype.itemsize < keys.dtype.itemsize:
-        centre = cache.centre(name, keys) if cache else keys.mean(2, keepdim=True)
-        keys = keys - centre
-    return cache.extend(name, keys.to(dtype), band.stop) if cache else keys.to(dtype), centre
+    keys = band.move_keys(keys, positions) if band.move_keys else keys
+    if dtype.itemsize >= keys.dtype.itemsize:
+        return keys.to(dtype), None
+    centre = cache.centre(name, keys) if cache else keys.mean(2, keepdim=True)
+    return (keys - centre).to(dtype), centre
+
+
+def with_centre(attended: Attended, query: Tensor, centre: Tensor | None, scale: float) -> Attended:
+    """Ready to be merged. Within a band softmax ignores the centre, but its share against others depends on it."""
+    output, log_sum = attended
+    if centre is not None:
+        shared = query.float().unflatten(1, (centre.shape[1], -1)) @ centre[:, :, None].float().mT
+        log_sum = log_sum + scale * shared.flatten(1, 2)[..., 0]
+    return Attended(output.to(query.dtype), log_sum)
 
 
 def _attend_padded(call: AttentionCall, real: Tensor, bands_of: Bands, dtype: torch.dtype | None) -> Attended:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from evalkit.errors import EvalkitError
 
 # torch rounds pinned memory up to a power of two, so it is asked for in pages that are just under one.
 _PAGE_BYTES = 2**25
-caches_in_use: ContextVar[Sequence["KeyValueCache"]] = ContextVar("caches_in_use", default=())
+# Each is a `KeyValueCache` or a `branches.Branches`. In turn, they own the rows of the forward pass that is running.
+caches_in_use: ContextVar[Sequence[Any]] = ContextVar("caches_in_use", default=())
 
 
 class _Track:
@@ -102,6 +103,8 @@ class _OffloadedTrack(_Track):
 class KeyValueCache:
     """Holds up to `capacity` tokens, which come `chunk` at a time. The `offloaded` layers' are in host memory."""
 
+    rows = 1  # Of a forward pass.
+
     def __init__(self, capacity: int, chunk: int, offloaded: Sequence[int] = ()) -> None:
         self.capacity, self.chunk, self.offloaded = capacity, chunk, offloaded
         self.length = 0
@@ -150,11 +153,11 @@ class KeyValueCache:
         on_device = ((key, track) for key, track in self.tracks.items() if type(track) is _Track)
         return [pair for pair in on_device if room_for(self.capacity, self.chunk, pair[1].reach) < self.capacity]
 
-    def fork(self) -> Self:
-        """A copy that goes on by itself."""
+    def fork(self, length: int) -> Self:
+        """A copy that goes on by itself, and that is to be rewound to `length` tokens or fewer."""
         assert not self.offloaded
         forked = copy(self)
-        forked.tracks = {key: track.fork(self.length) for key, track in self.tracks.items()}
+        forked.tracks = {key: track.fork(max(length, track.start)) for key, track in self.tracks.items()}
         forked.centres = dict(self.centres)
         return forked
 
@@ -164,13 +167,13 @@ class LayerCache:
     """One attention call's part of a cache."""
 
     _whole: KeyValueCache
-    _call: int
+    call: int
     _layer: int | None
     length: int  # Before the new tokens.
 
     def extend(self, name: str, new: Tensor, reach: int | None = None) -> Tensor:
         """Stores the new tokens. Gives them, after the earlier ones that lie within `reach` of any of them."""
-        whole, key = self._whole, (self._call, self._layer, name)
+        whole, key = self._whole, (self.call, self._layer, name)
         if key not in whole.tracks and not self.length:
             kind = _OffloadedTrack if self._layer in whole.offloaded else _Track
             whole.tracks[key] = kind(new, whole.capacity, whole.chunk)
@@ -185,12 +188,12 @@ class LayerCache:
     def centre(self, name: str, new: Tensor) -> Tensor:
         """The mean of the sequence's first keys. It then stays the same, for the keys that are stored without it."""
         if not self.length:
-            self._whole.centres[self._call, name] = new.mean(2, keepdim=True)
-        return self._whole.centres[self._call, name]
+            self._whole.centres[self.call, name] = new.mean(2, keepdim=True)
+        return self._whole.centres[self.call, name]
 
 
 @contextmanager
-def using(caches: Sequence[KeyValueCache], tokens: int) -> Iterator[None]:
+def using(caches: Sequence[Any], tokens: int) -> Iterator[None]:
     """For one forward pass, whose rows each add so many tokens to one of these caches."""
     before = caches_in_use.set(caches)
     try:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from evalkit.errors import EvalkitError
 from evalkit.kernels.attention import Attended
 from evalkit.kernels.bands import AttentionCall, Bands, attend_in_bands, plain_band
+from evalkit.kernels.branches import BranchLayer, attend_from_branches
 from evalkit.kernels.cache import LayerCache, caches_in_use
 from evalkit.kernels.masks import Mask, describe_mask
 from evalkit.models.internals import attention_name, configs_of, set_attention_name
@@ -99,21 +100,36 @@ def _attention(
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         with torch.autocast(query.device.type, enabled=False):  # Under it, RoPE widens queries but not values.
             call = AttentionCall(query, key.to(query.dtype), value.to(query.dtype), scale, attention_mask, softcap)
-            attend = partial(_attend_layer, options := options_of(module), s_aux, scored_positions)
-            caches = [cache.next_layer(options.layer) for cache in caches_in_use.get()]
-            if len(caches) <= 1:
-                return attend(call, *caches)
-            return torch.cat([attend(_row_of(call, row, cache), cache) for row, cache in enumerate(caches)])
+            options, in_use = options_of(module), caches_in_use.get()
+            caches = [cache.next_layer(options.layer) for cache in in_use]
+            if len(caches) <= 1 and not any(isinstance(cache, BranchLayer) for cache in caches):
+                return _attend_layer(options, s_aux, scored_positions, call, *caches)
+            spans = zip(pairwise(accumulate((cache.rows for cache in in_use), initial=0)), caches, strict=True)
+            return torch.cat([_attend_rows(options, s_aux, call, slice(*rows), cache) for rows, cache in spans])
 
     wants_gradients = torch.is_grad_enabled() and (query.requires_grad or value.requires_grad)
     return (_WithoutGradient.apply(run, query, key, value) if wants_gradients else run()), None
 
 
-def _row_of(call: AttentionCall, row: int, cache: LayerCache) -> AttentionCall:
-    """In a batch of new tokens, each belongs to a sequence with a cache and a length of its own."""
+def _attend_rows(
+    options: LayerOptions, sinks: Tensor | None, call: AttentionCall, rows: slice, cache: LayerCache | BranchLayer
+) -> Tensor:
+    """In a batch of single tokens, a row has a cache and a length of its own, or several rows share a trunk."""
     assert call.mask.for_token_at
-    query, key, value = (part[row : row + 1] for part in call[:3])
-    return AttentionCall(query, key, value, call.scale, call.mask.for_token_at(cache.length), call.cap)
+    query, key, value = (part[rows].transpose(0, 2) for part in call[:3])  # [1, heads, rows, width]
+    latest = cache.length if isinstance(cache, LayerCache) else max(cache.branches.new_positions)
+    call = AttentionCall(query, key, value, call.scale, call.mask.for_token_at(latest), call.cap)
+    if isinstance(cache, LayerCache):
+        return _attend_layer(options, sinks, None, call, cache)
+    if options.attender:
+        raise EvalkitError("A method's own attention cannot read branches.")
+    output = _with_sinks(*attend_from_branches(call, options.bands, options.dtype, cache), sinks)
+    return output.permute(2, 0, 1, 3).to(query.dtype)
+
+
+def _with_sinks(output: Tensor, log_sum: Any, sinks: Tensor | None) -> Tensor:
+    """A sink is a learnt score for each head, which takes its share of the softmax and has no value."""
+    return output if sinks is None else output * torch.sigmoid(log_sum - sinks.view(1, -1, 1))[..., None]
 
 
 def _attend_layer(
@@ -136,9 +152,7 @@ def _attend_layer(
         output, log_sum = options.attender(call)
     else:
         output, log_sum = attend_in_bands(call, options.bands, options.dtype, cache, wants_log_sum=sinks is not None)
-    if sinks is not None:  # A learnt score for each head, which takes its share of the softmax and has no value.
-        output = output * torch.sigmoid(log_sum - sinks.view(1, -1, 1))[..., None]  # type: ignore[operator]
-    output = output.transpose(1, 2).to(query.dtype)
+    output = _with_sinks(output, log_sum, sinks).transpose(1, 2).to(query.dtype)
     return nn.functional.pad(output, (0, 0, 0, 0, skipped, 0)) if skipped else output.contiguous()
 
 

@@ -1,6 +1,6 @@
 """Finds out how each attention layer of a model rotates its queries and keys, by watching it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import product
@@ -46,19 +46,19 @@ class Rotation:
         return torch.stack([angles.cos(), angles.sin()]).float()
 
 
-def move_to_groups(rotation: Rotation, group: int, shift: int, vectors: Tensor, first: int) -> Tensor:
-    """Rotate each of the vectors, whose positions i start at `first`, on to i // group + shift."""
-    turns = _turns_of_token if vectors.shape[2] == 1 else _turns_of_range
-    return rotation.turn(vectors, turns(rotation, first, first + vectors.shape[2], group, shift, vectors.device))
+def move_to_groups(rotation: Rotation, group: int, shift: int, vectors: Tensor, positions: Sequence[int]) -> Tensor:
+    """Rotate each of the vectors from its position i on to i // group + shift."""
+    turns = _turns_of_few if len(positions) <= 64 else _turns_of_many
+    return rotation.turn(vectors, turns(rotation, positions, group, shift, vectors.device))
 
 
-def _turns(rotation: Rotation, start: int, stop: int, group: int, shift: int, device: torch.device) -> Tensor:
-    positions = torch.arange(start, stop, device="cpu")  # The angles need F64, which a Mac's GPU lacks.
-    return upload(rotation.between(positions, positions // group + shift), device)
+def _turns(rotation: Rotation, positions: Sequence[int], group: int, shift: int, device: torch.device) -> Tensor:
+    old = torch.tensor(positions, device="cpu")  # The angles need F64, which a Mac's GPU lacks.
+    return upload(rotation.between(old, old // group + shift), device)
 
 
-# Every layer asks for the same. Ranges are large, and single tokens come from many replies in turn.
-_turns_of_range, _turns_of_token = lru_cache(maxsize=4)(_turns), lru_cache(maxsize=256)(_turns)
+# Every layer asks for the same. A prompt's turns are large, and those of new tokens come from many replies in turn.
+_turns_of_many, _turns_of_few = lru_cache(maxsize=4)(_turns), lru_cache(maxsize=256)(_turns)
 
 
 def find_rotations(model: nn.Module, forward: Callable[..., Any], trained: int) -> dict[str, Rotation]:

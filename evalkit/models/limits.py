@@ -56,6 +56,10 @@ def change_sliding_window(model: nn.Module, old: int, new: int) -> None:
             holder.sliding_window = new
 
 
+def attends_in_chunks(model: nn.Module) -> bool:
+    return bool(getattr(text_config(model), "attention_chunk_size", None))
+
+
 def picks_keys(model: nn.Module) -> bool:
     """Whether its attention is sparse, and keeps the keys that score highest."""
     return any(getattr(text_config(model), field, None) for field in _KEYS_KEPT_FIELDS)

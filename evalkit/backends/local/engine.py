@@ -89,7 +89,8 @@ class Engine:
         keeping = plan if plan.device.type == "cpu" and plan.dtype == "f32" and not method.needs_weights else None
         verifier = on(plan.device, is_patched=is_patched, layer_devices=plan.layer_devices, keeping=keeping)
         try:
-            fast_paths = verifier.verify(method, footprint.cached_tokens > 0, footprint.generates)
+            wants = footprint.cached_tokens > 0, footprint.generates, self.workload.shares_haystacks
+            fast_paths = verifier.verify(method, *wants)
         except EvalkitError as error:
             if plan.device.type != "cpu" and not _passes(on(plan.device)) and _passes(on(torch.device("cpu"))):
                 raise WrongDeviceError("the model fails its checks there, and passes them on the CPU") from error

@@ -14,6 +14,7 @@ from evalkit.backends.local.body import Body, CacheSupport, FastPaths
 from evalkit.backends.local.prompt_order import NEARBY, shared_length
 from evalkit.corpus.documents import Ids
 from evalkit.errors import EvalkitError
+from evalkit.kernels.branches import Branches
 from evalkit.kernels.cache import KeyValueCache, using
 from evalkit.kernels.operators import upload
 from evalkit.models.rope import uses_long_factors
@@ -93,12 +94,19 @@ class PrefixCache:
     def forget(self) -> None:
         self._rewind(0)
 
-    def fork(self) -> Self:
-        """A copy that goes on by itself. Only for a model that `decodes_together`, which has no other state."""
+    def fork(self, tokens: Ids) -> Self:
+        """A copy that is to read these next. Only for a model that `decodes_together`, which has no other state."""
         assert self.keys
-        forked = copy(self)
-        forked.keys = self.keys.fork()
+        forked, shared = copy(self), shared_length(self._read, tokens)
+        forked.keys = self.keys.fork(shared)
+        forked._rewind(shared)
         return forked
+
+    def branches(self, count: int) -> list["Branch"]:
+        """So many continuations of what it has read. It must read nothing else while they are in use."""
+        assert self.keys
+        keys = Branches(self.keys)
+        return [Branch(keys, number) for number in range(count)]
 
     def read(self, tokens: Ids, first: int, bookmark: int = 0) -> Tensor:
         """The [len(tokens) - first, width] hidden states of `tokens[first:]`.
@@ -126,20 +134,13 @@ class PrefixCache:
             self._catch_up(tokens[: min(first, len(self._read) + whole_chunks)])
         return self._go_on(tokens, first)
 
-    @staticmethod
-    def read_together(caches: Sequence["PrefixCache"], sequences: Sequence[Ids]) -> Tensor:
-        """The [rows, width] hidden states of each sequence's last token, from one pass."""
-        for cache, tokens in zip(caches, sequences, strict=True):
-            cache._rewind(shared_length(cache._read, tokens[:-1]))
-            cache._catch_up(tokens[:-1])
-        body, keys = caches[0].body, [cache.keys for cache in caches if cache.keys]
-        ids = torch.tensor([[int(tokens[-1])] for tokens in sequences])
-        positions = upload(torch.tensor([[len(tokens) - 1] for tokens in sequences]), body.plan.device)
-        with using(keys, 1):
-            hidden = body.hidden(ids, position_ids=positions, cache=_WithoutKeys().after(None), use_cache=True)
-        for cache, tokens in zip(caches, sequences, strict=True):
-            cache._read = tokens
-        return hidden[:, 0]
+    def enlist(self, tokens: Ids, first: int) -> range:
+        """Get ready for `read_together`, whose pass then reads these positions: the last one only."""
+        assert first == len(tokens) - 1
+        self._rewind(shared_length(self._read, tokens[:first]))
+        self._catch_up(tokens[:first])
+        self._read = tokens
+        return range(first, len(tokens))
 
     def _catch_up(self, tokens: Ids) -> None:
         """Read on to the end of these, for the cache alone."""
@@ -177,6 +178,46 @@ class PrefixCache:
         if config is None:
             return Cache(layer_class_to_replicate=partial(_PreallocatedLayer, self._capacity))
         return DynamicCache(config=config)
+
+
+class Branch:
+    """One of several continuations of a cache's sequence. They are read with `read_together`."""
+
+    def __init__(self, keys: Branches, number: int) -> None:
+        self.keys, self._number, self._trunk = keys, number, keys.trunk.length
+        self._read: Ids = np.empty(0, np.int32)  # After the trunk.
+
+    def unread(self, tokens: Ids, first: int) -> int:
+        """How many of the tokens must go through the model, for the hidden states of those from `first` on."""
+        return len(tokens) - self._trunk - shared_length(self._read, tokens[self._trunk : first])
+
+    def enlist(self, tokens: Ids, first: int) -> range:
+        positions = range(len(tokens) - self.unread(tokens, first), len(tokens))
+        self.keys.add(self._number, positions)
+        self._read = tokens[self._trunk :]
+        return positions
+
+    def forget(self) -> None:
+        self.keys.forget(self._number)
+        self._read = self._read[:0]
+
+
+def read_together(body: Body, reads: Sequence[tuple[PrefixCache | Branch, Ids, int]]) -> Tensor:
+    """For each (cache, tokens, first), the hidden states of `tokens[first:]`: [all their positions, width].
+
+    It is one pass, with a row for each token. The branches of one trunk must be neighbours.
+    """
+    ids, positions, wanted = list[int](), list[int](), list[int]()
+    for cache, tokens, first in reads:
+        new = cache.enlist(tokens, first)
+        wanted += range(len(ids) + first - new.start, len(ids) + len(new))
+        ids += tokens[new.start :].tolist()
+        positions += new
+    with using(list(dict.fromkeys(cache.keys for cache, _, _ in reads)), 1):
+        places = upload(torch.tensor(positions)[:, None], body.plan.device)
+        state = _WithoutKeys().after(None)
+        hidden = body.hidden(torch.tensor(ids)[:, None], position_ids=places, cache=state, use_cache=True)[:, 0]
+    return hidden if len(wanted) == len(ids) else hidden[upload(torch.tensor(wanted), hidden.device)]
 
 
 def _as_batch(tokens: Ids) -> Tensor:

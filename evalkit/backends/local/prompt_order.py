@@ -2,13 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from evalkit.backends.requests import GenerateRequest
 from evalkit.corpus.documents import Ids
 
 # Prompts that part within so many tokens of each other, as the trials of one needle do, share a bookmark.
 NEARBY = 64
+_LONGEST_BRANCH = 256  # With its right answer. A longer ending is read as quickly by itself.
+_MOST_SLOTS = 4096  # In one group. Its attention goes over all of them for each token, to mask those of other branches.
+
+
+class Group(NamedTuple):
+    """Neighbouring requests that are read as branches of one trunk, or a request by itself."""
+
+    members: slice
+    trunk: int  # The tokens that they all start with.
+    slots: int  # The most tokens that the branches can come to hold.
 
 
 def shared_length(first: Ids, second: Ids) -> int:
@@ -45,3 +57,24 @@ def places_to_bookmark(shared: Sequence[int]) -> list[int]:
         following, later = shared[index + 1], places[index + 1]
         places[index] = later if following - NEARBY <= later < following else following
     return places
+
+
+def groups_of(requests: Sequence[GenerateRequest], room: int) -> Iterator[Group]:
+    """The requests are in reading order. No group has more than `room` slots."""
+    start = 0
+    while start < len(requests):
+        group = Group(slice(start, start + 1), len(requests[start].tokens) - 1, 0)
+        while group.members.stop < len(requests) and (larger := _with_next(group, requests, min(room, _MOST_SLOTS))):
+            group = larger
+        yield group
+        start = group.members.stop
+
+
+def _with_next(group: Group, requests: Sequence[GenerateRequest], room: int) -> Group | None:
+    members = requests[span := slice(group.members.start, group.members.stop + 1)]
+    trunk = shared_length(members[0].tokens[: group.trunk], members[-1].tokens[:-1])
+    lengths = [len(request.tokens) + len(request.targets) - trunk for request in members]
+    slots = sum(lengths) + sum(request.most_written for request in members)
+    read_again = (group.trunk - trunk) * (len(members) - 2)  # What the trunk loses, each branch must read.
+    fits = trunk and max(*lengths, read_again) <= _LONGEST_BRANCH and slots <= room
+    return Group(span, trunk, slots) if fits else None

@@ -19,12 +19,12 @@ from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.shape import Track, expanded_width
 from evalkit.backends.local.own_forward import own_output
 from evalkit.backends.local.patches import calls_foreign_code, edits_logits, foreign_code
-from evalkit.backends.local.prefix_cache import PrefixCache, has_own_state
+from evalkit.backends.local.prefix_cache import PrefixCache, has_own_state, read_together
 from evalkit.errors import EvalkitError, first_line
 from evalkit.kernels.interface import has_users_attention
 from evalkit.methods.interface import ACTIVE, Method, NoMethod
 from evalkit.models.internals import takes_custom_attention
-from evalkit.models.limits import decoder_layers, picks_keys
+from evalkit.models.limits import attends_in_chunks, decoder_layers, picks_keys
 from evalkit.models.rope import rotary_modules
 from evalkit.models.weights import Loaded, from_module, materialise
 
@@ -72,7 +72,9 @@ class Verifier:
         self._ids = torch.randint(tokens, (2, _LENGTH + _EXTRA), generator=torch.Generator().manual_seed(0))
         self._short = self._ids[:1, :_LENGTH]
 
-    def verify(self, method: Method, wants_cache: bool = False, generates: bool = False) -> FastPaths:
+    def verify(
+        self, method: Method, wants_cache: bool = False, generates: bool = False, wants_branches: bool = False
+    ) -> FastPaths:
         """The fast paths that hold for this model under this method."""
         has_own_attention = has_users_attention(self.loaded.structure)
         own_code = "its own attention" if has_own_attention else foreign_code(self.loaded.structure)
@@ -110,6 +112,8 @@ class Verifier:
             fast_paths = self._try_cache(fast_paths, may_store, dropped)
             if generates and fast_paths.stores_keys and fast_paths.cache is CacheSupport.REWINDS and fast_paths.batches:
                 fast_paths = self._try_decoding_together(fast_paths, dropped)
+            if wants_branches and fast_paths.decodes_together:
+                fast_paths = self._try_branches(fast_paths, dropped)
         self.method = NoMethod() if method.needs_weights else method
         by_reason = {why: [words for words in dropped if dropped[words] == why] for why in dropped.values()}
         return replace(fast_paths, dropped=tuple(f"{', '.join(names)}: {why}" for why, names in by_reason.items()))
@@ -290,11 +294,28 @@ class Verifier:
 
         def decode() -> Tensor:
             cache.read(tokens, 0)
-            return PrefixCache.read_together([cache, cache.fork()], [tokens[:length] for length in lengths])
+            rows = zip([cache, cache.fork(tokens)], lengths, strict=True)
+            return read_together(cache.body, [(each, tokens[:length], length - 1) for each, length in rows])
 
         if fault := _fault(decode, torch.stack([self._expected[0, length - 1] for length in lengths])):
             dropped["decoding in batches"] = fault
         return replace(fast_paths, decodes_together=not fault and not fast_paths.depends_on_length)
+
+    def _try_branches(self, fast_paths: FastPaths, dropped: dict[str, str]) -> FastPaths:
+        """The reference's last tokens as a branch, after one of other tokens that it must not see."""
+        cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
+        tokens = self._short[0].numpy().astype("int32")
+
+        def read() -> Tensor:
+            cache.read(tokens[:_FIRST], 0)
+            (other, own), detour = cache.branches(2), np.append(tokens[:_FIRST], tokens[:_EXTRA])
+            return read_together(cache.body, [(other, detour, _FIRST), (own, tokens, _FIRST)])[_EXTRA:]
+
+        # A mask that is more than a window, such as one of chunks, may show that only on long inputs.
+        fault = "its attention goes by chunks" if attends_in_chunks(self.loaded.structure) else None
+        if fault := fault or _fault(read, self._expected[0, _FIRST:]):
+            dropped["reading a haystack's questions together"] = fault
+        return replace(fast_paths, branches=not fault)
 
 
 def _fault(run: Callable[[], Tensor], expected: Tensor) -> str | None:

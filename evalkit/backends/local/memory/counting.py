@@ -61,6 +61,5 @@ def _prompts(length_class: LengthClass, requests: Sequence[GenerateRequest]) -> 
     for request in sorted(requests, key=lambda request: (length_class(len(request.tokens)), request.tokens.tobytes())):
         prompt, answer, own_class = request.tokens, len(request.targets), length_class(len(request.tokens))
         known = shared_length(before, prompt[:-1]) if own_class == class_before else 0
-        reply = request.max_new_tokens + (request.thinking.most_tokens if request.thinking else 0)
-        yield Work.of(len(prompt) + answer, answer, known, reply)
+        yield Work.of(len(prompt) + answer, answer, known, request.most_written)
         before, class_before = prompt, own_class

@@ -99,7 +99,8 @@ class Footprint:
                 total += self.track_bytes(plan, track)
                 if device.type == "cpu" and self.generates and (track.reach or torch.inf) < self.cached_tokens:
                     total += self.track_bytes(plan, track, track.reach)  # A bookmark, which is in host memory.
-        return plan.replies * total
+        own = [track for track in self.shape.tracks if plan.device_of(track.layer) == device]
+        return plan.replies * total + plan.branch_tokens * sum(self.track_bytes(plan, track, 1) for track in own)
 
     def offloaded_bytes(self, plan: Plan) -> int:
         """In host memory."""
@@ -156,5 +157,5 @@ class Footprint:
         if plan.device.type == "cpu":
             return hidden + 3 * 4 * plan.head_columns * (min(tokens, plan.head_rows) + shape.width)
         # A tile of logits and a spare one, and a tile of the weight while it is centred.
-        rows = 64 if self.generates else min(tokens, plan.head_rows)
+        rows = 64 if self.generates and not plan.branch_tokens else min(tokens, plan.head_rows)
         return hidden + min(plan.head_columns, shape.vocabulary) * (2 * 4 * rows + 8 * shape.width)

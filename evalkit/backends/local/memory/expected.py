@@ -48,6 +48,7 @@ def expected_footprint(source: Source, workload: Workload, allowance: Allowance,
     # A budget that is named must do, so evalkit's cache and chunks are counted on only where they are sure to hold.
     if cached and attention and not (shape.has_state or method.is_users or _is_unusual(structure)):
         hoped = replace(hoped, stores_keys=not shape.expanded, decodes_together=not shape.expanded, chunks=True)
+        hoped = replace(hoped, branches=hoped.decodes_together and workload.shares_haystacks)
     if method.replaces_attention:  # It lifts a window that every layer has, and may keep the near keys twice.
         tracks = [track._replace(reach=None) if sliding_window(structure) else track for track in shape.tracks]
         near = [track._replace(reach=method.near_keys) for track in tracks[::2] if method.near_keys and not track.reach]
@@ -62,7 +63,7 @@ def expected_footprint(source: Source, workload: Workload, allowance: Allowance,
 def with_fast_paths(footprint: Footprint, fast_paths: FastPaths, model: nn.Module, method: Method) -> Footprint:
     """Where RoPE depends on the input's length, a prompt must be read in one pass and decoded by itself."""
     if not footprint.generates or method.varies_with_length or frequency_class(model, footprint.longest):
-        fast_paths = replace(fast_paths, chunks=False, decodes_together=False)
+        fast_paths = replace(fast_paths, chunks=False, decodes_together=False, branches=False)
     # A user's attender is given keys in F32, and so is attention with a cap.
     keeps_f32 = footprint.shape.caps_scores or (method.is_users and method.replaces_attention)
     return replace(footprint, fast_paths=fast_paths, narrows_cache=fast_paths.stores_keys and not keeps_f32)

@@ -23,6 +23,7 @@ class Plan:
     prefetch_bytes: int = 0  # So much of the streamed weights may be on its way to a GPU before it is needed.
     offloaded_caches: tuple[int, ...] = ()  # The layers whose keys and values are kept in host memory.
     replies: int = 1  # So many are decoded together, each with a cache of its own.
+    branch_tokens: int = 0  # Room for the questions and replies that share those caches: see `kernels/branches.py`.
     f32_kernels: bool = False  # The device's 16-bit kernels have proved wrong, or too narrow for this model.
     # Weights come as views of a mapped file. The system maps whole megabytes round each view and counts them all as
     # resident, so a weight that stays in memory is copied out of its view.

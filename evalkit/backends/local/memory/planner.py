@@ -19,6 +19,9 @@ from evalkit.units import GIB, MIB, format_size
 _MARGIN = 1.12
 # The most replies that are decoded together, and the most bytes that all but the first of their caches may take.
 _REPLIES = {"cpu": (8, 512 * MIB), "accelerator": (16, 8 * GIB)}
+# The most tokens of branches at once, and the most bytes that they may take. A few are kept on even the leanest plan.
+_BRANCHES = {"cpu": (8192, 256 * MIB), "accelerator": (16384, 2 * GIB)}
+_FEWEST_BRANCH_TOKENS = 256
 _GPU_CHUNK = 8192  # Tokens of a prompt. A sliding layer's cache needs room for one chunk, so it is no larger.
 _MOST_PREFETCHED = 512 * MIB
 _TYPICAL_REPLY = 32  # Tokens.
@@ -55,9 +58,11 @@ def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]
         plan = replace(plan, batch_tokens=min(plan.batch_tokens, _GPU_CHUNK))
     if len(devices) > 1:
         plan = replace(plan, layer_devices=_spread(footprint, plan, devices))
-    yield (plan := replace(plan, replies=_most_replies(footprint, plan)))
-    while plan.replies > 1:
-        yield (plan := replace(plan, replies=plan.replies // 2, step="fewer replies at once"))
+    yield (plan := replace(plan, replies=_most_replies(footprint, plan), branch_tokens=_branch_room(footprint, plan)))
+    while plan.replies > 1 or plan.branch_tokens > _FEWEST_BRANCH_TOKENS:
+        branch_tokens = max(plan.branch_tokens // 2, min(plan.branch_tokens, _FEWEST_BRANCH_TOKENS))
+        plan = replace(plan, replies=max(1, plan.replies // 2), branch_tokens=branch_tokens)
+        yield (plan := replace(plan, step="fewer replies at once"))
     yield from (_on_cpu if plan.device.type == "cpu" else _on_accelerator)(footprint, plan)
 
 
@@ -65,6 +70,12 @@ def _most_replies(footprint: Footprint, plan: Plan) -> int:
     most, room = _REPLIES["cpu" if plan.device.type == "cpu" else "accelerator"]
     each = sum(footprint.track_bytes(plan, track) for track in footprint.shape.tracks)
     return min(most, 1 + room // max(1, each)) if footprint.fast_paths.decodes_together else 1
+
+
+def _branch_room(footprint: Footprint, plan: Plan) -> int:
+    most, room = _BRANCHES["cpu" if plan.device.type == "cpu" else "accelerator"]
+    each = sum(footprint.track_bytes(plan, track, 1) for track in footprint.shape.tracks)
+    return max(_FEWEST_BRANCH_TOKENS, min(most, room // max(1, each))) if footprint.fast_paths.branches else 0
 
 
 def _batch_sizes(footprint: Footprint, largest: int) -> list[int]:
