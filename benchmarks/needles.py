@@ -20,20 +20,20 @@ def needles(given: Namespace) -> None:
     name = (given.models or ["pythia-160m"])[0]
     (record,) = run_evalkit("needle", given.scratch, model=name, device=given.device, **_GRID).records
     measure = Needle(name, None, NeedleOptions.parse(_GRID | {"out": None}))
-    settings, replies = measure.wanted[0].settings, measure.replies
+    settings, asker = measure.wanted[0].settings, measure.grid.asker
     questions = [question for question in measure.questions if question.depth is not None]
     model = AutoModelForCausalLM.from_pretrained(hub_id(name), dtype=torch.float32).to(given.device)
     start, answers = time.perf_counter(), []
     for asked in questions:
 
         def is_settled(ids: torch.Tensor, _: object, asked=asked) -> torch.Tensor:
-            return torch.tensor([measure.is_settled(asked, ids[0, asked.ctx :].tolist())], device=ids.device)
+            return torch.tensor([asker.is_settled(asked.question, ids[0, asked.ctx :].tolist())], device=ids.device)
 
-        ids = torch.tensor(asked.ids, dtype=torch.long, device=given.device)[None]
+        ids = torch.tensor(asked.question.ids, dtype=torch.long, device=given.device)[None]
         generated = model.generate(
             ids, do_sample=False, max_new_tokens=settings.max_new_tokens, stopping_criteria=[is_settled]
         )
-        answers.append(replies.read(generated[0, asked.ctx :].tolist())[0])
+        answers.append(asker.replies.read(generated[0, asked.ctx :].tolist())[0])
     plain, ours = time.perf_counter() - start, record["run"]["seconds"]
     same = sum(
         answer == trial["answer"]

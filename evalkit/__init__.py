@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from evalkit.errors import EvalkitError
 
 if TYPE_CHECKING:
-    from evalkit.api import compare, curve, needle, needle_prompt, plan, score, token_losses
+    from evalkit.api import compare, curve, needle, needle_prompt, plan, score, task_prompt, tasks, token_losses
     from evalkit.methods.interface import Method, Target
     from evalkit.methods.live import self_extend
     from evalkit.results import load, table
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.4.0"
 __all__ = ["EvalkitError", "compare", "concepts", "curve", "leaderboard", "needle", "needle_prompt", "plan", "score"]
-__all__ += ["load", "self_extend", "table", "token_losses", "train"]
+__all__ += ["load", "self_extend", "table", "task_prompt", "tasks", "token_losses", "train"]
 __all__ += ["Cell", "Draws", "Method", "NeedleTask", "Puzzle", "ReadyTask", "Sample", "Target", "Task"]
 
 # Imported on first use: torch and transformers take seconds, and a stored record needs neither.
 _HOMES = {
-    "api": ("compare", "curve", "needle", "needle_prompt", "plan", "score", "token_losses"),
+    "api": ("compare", "curve", "needle", "needle_prompt", "plan", "score", "task_prompt", "tasks", "token_losses"),
     "methods.interface": ("Method", "Target"),
     "methods.live": ("self_extend",),
     "results": ("load", "table"),

@@ -8,6 +8,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, overload
 
@@ -16,18 +17,20 @@ from evalkit.backends.interface import Backend
 from evalkit.backends.local.memory.preview import PlanReport, preview
 from evalkit.backends.local.memory.rehearsal import open_rehearsal
 from evalkit.errors import EvalkitError
-from evalkit.keywords import CompareKeywords, CurveKeywords, NeedleKeywords, ScoreKeywords
+from evalkit.keywords import CompareKeywords, CurveKeywords, NeedleKeywords, ScoreKeywords, TasksKeywords
 from evalkit.measures.compare import compare_set_ups
 from evalkit.measures.curve import Curve
 from evalkit.measures.grid import Grid
 from evalkit.measures.needle import Needle
 from evalkit.measures.score import Score
+from evalkit.measures.task_cells import TaskCells
+from evalkit.measures.tasks import Tasks
 from evalkit.methods import Method
 from evalkit.models.saved import expand_glob, step_of
 from evalkit.outdated import why_outdated
 from evalkit.records.comparison import compare_records
 from evalkit.records.privacy import AnyRecord
-from evalkit.records.schema import Comparison, CurveRecord, NeedleRecord, ScoreRecord
+from evalkit.records.schema import Comparison, CurveRecord, NeedleRecord, ScoreRecord, TasksRecord
 from evalkit.records.store import Store, read_record
 from evalkit.report import pictures
 from evalkit.run.command import Command
@@ -102,6 +105,31 @@ def needle_prompt(
 
 
 @overload
+def tasks(
+    model: Model, tokenizer: Any = None, *, extend: Extend = ..., **options: Unpack[TasksKeywords]
+) -> TasksRecord: ...
+@overload
+def tasks(
+    model: Models, tokenizer: Any = None, *, extend: Extends = ..., **options: Unpack[TasksKeywords]
+) -> list[TasksRecord]: ...
+def tasks(model: Models, tokenizer: Any = None, **options: Any) -> TasksRecord | list[TasksRecord]:
+    """Run tasks at each length. Returns one record, or a list for several methods or models."""
+    return _one_or_list(list(task_records(model, tokenizer, opts.TasksOptions.parse(options))))
+
+
+def task_prompt(
+    model: Model,
+    tokenizer: Any = None,
+    *,
+    at: tuple[str, int, int],
+    extend: Extends = "none",
+    **options: Unpack[TasksKeywords],
+) -> str:
+    """The prompt at (task, length, sample) of the `tasks` run with these options. Samples are counted from 1."""
+    return TaskCells(model, tokenizer, opts.TasksOptions.parse({**options, "extend": extend})).prompt_text(*at)
+
+
+@overload
 def compare(first: ScoreRecord | str | Path, second: ScoreRecord | str | Path) -> Comparison: ...
 @overload
 def compare(
@@ -156,6 +184,15 @@ def plan(
     extend: Extends = ...,
     **options: Unpack[NeedleKeywords],
 ) -> PlanReport: ...
+@overload
+def plan(
+    model: Models,
+    tokenizer: Any = None,
+    *,
+    for_: Literal["tasks"],
+    extend: Extends = ...,
+    **options: Unpack[TasksKeywords],
+) -> PlanReport: ...
 def plan(model: Models, tokenizer: Any = None, *, for_: str = "score", **options: Any) -> PlanReport:
     """What the call that `for_` names would do with these options: its plans, peak, tokens and time, or its refusal."""
     asked = opts.options_to_plan(for_).parse(options)
@@ -173,6 +210,10 @@ def score_records(model: Any, tokenizer: Any, options: opts.ScoreOptions) -> Ite
         _save_plots(options, [pictures.of_steps(records, steps)])
 
 
+def task_records(model: Any, tokenizer: Any, options: opts.TasksOptions) -> Iterator[TasksRecord]:
+    return chain.from_iterable(_command(Tasks, model, tokenizer, options).run())
+
+
 def plotted_records(measure: Any, model: Any, tokenizer: Any, options: Any) -> Iterator[Any]:
     records: list[Any]
     for records in _command(measure, model, tokenizer, options).run():
@@ -186,6 +227,8 @@ def _command(measure: Any, model: Any, tokenizer: Any, options: Any, only_rehear
         make = command.rehearsed if only_rehearsed else command.measure
         shared = min(make(number).wanted[0].settings.ctx for number in range(len(command.models)))
         command.models = _models(model, options.model_copy(update={"ctx": (shared,)}))
+    if measure is Tasks and options.time:  # It is the whole command's.
+        command.models = _models(model, options.model_copy(update={"time": options.time / len(command.models)}))
     return command
 
 

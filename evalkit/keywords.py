@@ -86,26 +86,43 @@ class CurveKeywords(MeasureKeywords, total=False):
     """The reference model that picks LongPPL's key tokens."""
 
 
-class NeedleKeywords(MeasureKeywords, total=False):
-    ctx: int | str | Iterable[int | str] | None
-    """Prompt lengths, as in 2k,4k,8k."""
-    task: "str | Path | Task"
-    """passkey (default), catalogue, multi-key, multi-value, multi-query, chain, a file of your own needles or of
-    RULER's samples, or your own class, as file.py:Name:setting=value."""
-    depths: float | str | Iterable[float | str]
-    """Depths in percent. Default: 0,25,50,75,100."""
-    trials: int | None
-    """Trials in each cell. Default: 10."""
+class PromptKeywords(MeasureKeywords, total=False):
     seed: int
-    """Seeds the needles and the generated haystack."""
+    """Seeds the questions and the generated haystack."""
     chat: bool | Literal["auto", "yes", "no"]
     """auto, yes or no: use the tokenizer's chat template."""
     max_new_tokens: str | int | None
     """The longest answer. Default: by the task."""
     think: str | int | None
     """Let a thinking model think first, for at most N tokens."""
+
+
+class NeedleKeywords(PromptKeywords, total=False):
+    ctx: int | str | Iterable[int | str] | None
+    """Prompt lengths, as in 2k,4k,8k."""
+    task: "str | Path | Task"
+    """passkey (default), catalogue, multi-key, multi-value, multi-query, chain, any task of `evalkit tasks`' suite,
+    a file of your own needles or of RULER's samples, or your own class, as file.py:Name:setting=value."""
+    depths: float | str | Iterable[float | str]
+    """Depths in percent. Default: 0,25,50,75,100."""
+    trials: int | None
+    """Trials in each cell. Default: 10."""
     ruler_match: Literal["all", "part"] | None
     """RULER's rule, all or part. Default: part if the path names a qa task."""
+
+
+class TasksKeywords(PromptKeywords, total=False):
+    ctx: int | str | Iterable[int | str] | None
+    """Lengths, each of a prompt with its reply, as in 1k,4k,16k."""
+    task: "str | Path | Task | Sequence[str | Path | Task]"
+    """suite (default), one of its families or tasks, a file, folder or glob of ready samples, a .toml description,
+    or your own class, as file.py:Name:setting=value. Repeat it for several."""
+    within: float | str | None
+    """Go on until each length's mean is known to so many points. Default: 5, or all ready samples."""
+    time: str | float | None
+    """Do the best that this time allows, as in 20m. Models and methods share it."""
+    samples: int | None
+    """So many of each task at each length."""
 
 
 class LeaderboardKeywords(TypedDict, total=False):

@@ -12,11 +12,11 @@ import pydantic
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, PositiveInt
 
 from evalkit.errors import EvalkitError
-from evalkit.units import parse_length, parse_size
+from evalkit.units import parse_duration, parse_length, parse_size
 
 Dtype = Literal["f32", "bf16", "bf16-native"]
 WHOLE_DOCUMENTS: Final = "full"  # Given as --ctx, it chooses a protocol: see `measures/protocols.py`.
-REPEATED = ("extend", "model_arg", "against")  # Given once for each value, where other lists take commas.
+DEFAULT_WITHIN = 5.0
 
 
 def flag_of(name: str) -> str:
@@ -91,6 +91,23 @@ def _listed(value: str | Sequence[str]) -> Any:
     return [value] if isinstance(value, str | BaseModel) else value
 
 
+def _tasks(value: str | Path | BaseModel | Sequence[str | Path | BaseModel]) -> Any:
+    listed: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(item, type) for item in listed):
+        raise EvalkitError("Give an object of a subclass of evalkit.Task, not its class.")
+    return [_text(item) for item in listed]
+
+
+def _points(value: float | str) -> float:
+    try:
+        points = float(str(value).strip().removesuffix("%"))
+    except ValueError:
+        points = 0
+    if not 0.25 <= points <= 50:
+        raise EvalkitError(f"{value!r} is no margin. Give points out of 100, from 0.25 to 50, as in --within 3.")
+    return points
+
+
 Length = Annotated[int, BeforeValidator(parse_length)]
 Contexts = Annotated[tuple[int, ...], BeforeValidator(_contexts)]
 Size = Annotated[int, BeforeValidator(parse_size)]
@@ -131,6 +148,11 @@ class Options(BaseModel):
                 raise EvalkitError(f"{flag}: {cause}")
         reason = cls.model_fields[name].description if "literal" in faults[0]["type"] else faults[0]["msg"]
         raise EvalkitError(f"{flag} cannot be {values[name]!r}: {reason}")
+
+    @classmethod
+    def is_repeated(cls, name: str) -> bool:
+        """Whether its flag is given once for each value, where other lists take commas."""
+        return name in ("extend", "model_arg", "against")
 
     def refuse(self, names: Iterable[str], circumstance: str) -> None:
         """Fail if any of these options was set, for it would be ignored."""
@@ -234,32 +256,63 @@ class CurveOptions(MeasureOptions):
     key_model: NameOrPath | None = option(None, "The reference model that picks LongPPL's key tokens.", "MODEL")
 
 
-class NeedleOptions(MeasureOptions):
+class PromptOptions(MeasureOptions):
+    """What the commands that ask questions share."""
+
+    seed: int = option(0, "Seeds the questions and the generated haystack.", "N")
+    chat: Switch = option("auto", "auto, yes or no: use the tokenizer's chat template.", "WHEN")
+    max_new_tokens: Length | None = option(None, "The longest answer. Default: by the task.", "N")
+    think: Length | None = option(None, "Let a thinking model think first, for at most N tokens.", "N")
+    data: NameOrPath | tuple[str, ...] | None = option(  # type: ignore[assignment]
+        None, "The haystack: any text that `score` takes. Default: generated text.", "DATA"
+    )
+
+
+class NeedleOptions(PromptOptions):
     ctx: Contexts | None = option(None, "Prompt lengths, as in 2k,4k,8k.", "N[,N...]")
     task: NameOrPath | InstanceOf[BaseModel] = option(
         "passkey",
-        "passkey (default), catalogue, multi-key, multi-value, multi-query, chain, a file of your own "
-        "needles or of RULER's samples, or your own class, as file.py:Name:setting=value.",
+        "passkey (default), catalogue, multi-key, multi-value, multi-query, chain, any task of `evalkit tasks`' suite, "
+        "a file of your own needles or of RULER's samples, or your own class, as file.py:Name:setting=value.",
         "TASK",
     )
     depths: Annotated[tuple[float, ...], BeforeValidator(_depths)] = option(
         (0, 25, 50, 75, 100), "Depths in percent. Default: 0,25,50,75,100.", "D[,D...]"
     )
     trials: Annotated[int, Field(ge=1, le=10_000)] | None = option(None, "Trials in each cell. Default: 10.", "N")
-    seed: int = option(0, "Seeds the needles and the generated haystack.", "N")
-    chat: Switch = option("auto", "auto, yes or no: use the tokenizer's chat template.", "WHEN")
-    max_new_tokens: Length | None = option(None, "The longest answer. Default: by the task.", "N")
-    think: Length | None = option(None, "Let a thinking model think first, for at most N tokens.", "N")
     ruler_match: Literal["all", "part"] | None = option(
         None, "RULER's rule, all or part. Default: part if the path names a qa task.", "RULE"
     )
-    data: NameOrPath | tuple[str, ...] | None = option(  # type: ignore[assignment]
-        None, "The haystack: any text that `score` takes. Default: generated text.", "DATA"
+
+
+class TasksOptions(PromptOptions):
+    ctx: Contexts | None = option(None, "Lengths, each of a prompt with its reply, as in 1k,4k,16k.", "N[,N...]")
+    task: Annotated[tuple[str | InstanceOf[BaseModel], ...], BeforeValidator(_tasks), Field(min_length=1)] = option(
+        ("suite",),
+        "suite (default), one of its families or tasks, a file, folder or glob of ready samples, a .toml description, "
+        "or your own class, as file.py:Name:setting=value. Repeat it for several.",
+        "TASK",
     )
+    within: Annotated[float, BeforeValidator(_points)] | None = option(
+        None, "Go on until each length's mean is known to so many points. Default: 5, or all ready samples.", "POINTS"
+    )
+    time: Annotated[float, BeforeValidator(parse_duration)] | None = option(
+        None, "Do the best that this time allows, as in 20m. Models and methods share it.", "TIME"
+    )
+    samples: Annotated[int, Field(ge=1, le=100_000)] | None = option(None, "So many of each task at each length.", "N")
+
+    @classmethod
+    def is_repeated(cls, name: str) -> bool:
+        return name == "task" or super().is_repeated(name)
 
 
 # What `evalkit plan --for` takes: the `kind` of a measure, and its options.
-PLANNED: dict[str, type[MeasureOptions]] = {"score": ScoreOptions, "curve": CurveOptions, "needle": NeedleOptions}
+PLANNED: dict[str, type[MeasureOptions]] = {
+    "score": ScoreOptions,
+    "curve": CurveOptions,
+    "needle": NeedleOptions,
+    "tasks": TasksOptions,
+}
 
 
 def options_to_plan(command: str) -> type[MeasureOptions]:

@@ -36,7 +36,7 @@ class Fault(Enum):
 def set_ups(record: BaseRecord) -> list[schema.Settings]:
     if isinstance(record, schema.CompareRecord):
         return [record.comparison.first.settings, record.comparison.second.settings]
-    return [record.settings] if isinstance(record, schema.ScoreRecord | schema.CurveRecord | NeedleRecord) else []
+    return [settings] if isinstance(settings := getattr(record, "settings", None), schema.Settings) else []
 
 
 def is_extended(record: BaseRecord) -> bool:

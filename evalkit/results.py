@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 from evalkit.errors import EvalkitError
 from evalkit.outdated import why_outdated
 from evalkit.records.comparison import pieces
-from evalkit.records.schema import CompareRecord, ConceptRecord, CurveRecord, NeedleRecord, Record, ScoreRecord
+from evalkit.records.schema import (
+    CompareRecord,
+    ConceptRecord,
+    CurveRecord,
+    NeedleRecord,
+    Record,
+    ScoreRecord,
+    TasksRecord,
+)
 from evalkit.records.statistics import Resampled
 from evalkit.records.store import Store, read_record
 from evalkit.report import describe
@@ -17,7 +25,7 @@ from evalkit.suite.lock import Lock
 if TYPE_CHECKING:
     import pandas as pd
 
-Kind = Literal["score", "curve", "needle", "compare", "concepts"]
+Kind = Literal["score", "curve", "needle", "tasks", "compare", "concepts"]
 
 
 @overload
@@ -28,6 +36,8 @@ def load(path: str | Path = ..., *, kind: Literal["score"]) -> list[ScoreRecord]
 def load(path: str | Path = ..., *, kind: Literal["curve"]) -> list[CurveRecord]: ...
 @overload
 def load(path: str | Path = ..., *, kind: Literal["needle"]) -> list[NeedleRecord]: ...
+@overload
+def load(path: str | Path = ..., *, kind: Literal["tasks"]) -> list[TasksRecord]: ...
 @overload
 def load(path: str | Path = ..., *, kind: Literal["compare"]) -> list[CompareRecord]: ...
 @overload
@@ -50,7 +60,7 @@ def load(path: str | Path = "results", *, kind: Kind | None = None) -> list[Any]
 
 
 def table(records: Record | Iterable[Record] | str | Path = "results") -> "pd.DataFrame":
-    """A tidy DataFrame: a row for each score, point of a curve, needle cell, side of a comparison or concept model.
+    """A tidy DataFrame: a row for each score, point of a curve, cell, side of a comparison or concept model.
 
     It takes records, or what `load` takes. `docs/python.md` lists the columns.
     """
@@ -94,6 +104,11 @@ def _rows(record: Record) -> Iterator[dict[str, Any]]:
             found = {"accuracy": cell.accuracy, "accuracy_low": cell.interval[0], "accuracy_high": cell.interval[1]}
             found |= {"score": score, "answer_loss": cell.answer_loss, "trials": len(cell.trials)}
             yield _set_up(record.settings) | place | found
+    elif isinstance(record, TasksRecord):
+        for each in record.cells:  # `control` is taken: in a needle grid's rows it is True or False.
+            values = each.model_dump(include={"ctx", "task", "family", "score", "answer_loss", "samples"})
+            controls = {"control_score": each.control, "control_loss": each.control_loss}
+            yield _set_up(record.settings) | values | {"score_margin": each.margin} | controls
     elif isinstance(record, CompareRecord):
         for name, side in (("A", record.comparison.first), ("B", record.comparison.second)):
             metrics = {"side": name, "loss": side.loss, "bits_per_byte": side.bits_per_byte}

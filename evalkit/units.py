@@ -33,6 +33,17 @@ def parse_size(value: str | int) -> int:
     return int(float(match[1]) * base ** ("kmgt".index(match[2]) + 1))
 
 
+def parse_duration(value: str | float) -> float:
+    """A number of seconds: `90s`, `20m`, `1.5h` or `1h30m`. A Python number counts seconds."""
+    if isinstance(value, int | float) and 0 < value < 1e9:
+        return float(value)
+    part, text = rf"{_NUMBER} ?(s|m|h)(?:ec|in|r|our)?s? ?", str(value).strip().lower()
+    parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
+    if not (seconds := sum(float(number) * 60 ** "smh".index(unit) for number, unit in parts)):
+        raise EvalkitError(f"{value!r} is not a time. Give a number and a unit, such as 90s, 20m or 2h.")
+    return seconds
+
+
 def format_length(tokens: int) -> str:
     return f"{tokens // 1024}k" if tokens % 1024 == 0 else str(tokens)
 

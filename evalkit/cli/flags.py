@@ -5,12 +5,11 @@ from inspect import Parameter, Signature, get_annotations, signature
 from typing import Annotated, Any
 
 import typer
-from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from evalkit.cli import process
 from evalkit.errors import DEBUG, EvalkitError
-from evalkit.options import PLANNED, REPEATED, flag_of
+from evalkit.options import PLANNED, Options, flag_of
 from evalkit.run.ranks import is_follower
 from evalkit.units import parse_length
 
@@ -29,6 +28,8 @@ Records = Annotated[list[str] | None, typer.Argument(metavar="[RECORD RECORD]", 
 SuiteFile = Annotated[str | None, typer.Argument(metavar="[SUITE.toml]", help="Without one, nothing is run.")]
 _SHOW_PROMPT_HELP = "Print that trial's prompt instead of running. Depth none is the control."
 ShowPrompt = Annotated[str | None, typer.Option(metavar="CTX,DEPTH,TRIAL", help=_SHOW_PROMPT_HELP)]
+_SHOW_SAMPLE_HELP = "Print that sample's prompt instead of running."
+ShowSample = Annotated[str | None, typer.Option(metavar="TASK,CTX,SAMPLE", help=_SHOW_SAMPLE_HELP)]
 
 
 def only(name: str, values: list[str] | None) -> str | None:
@@ -37,8 +38,8 @@ def only(name: str, values: list[str] | None) -> str | None:
     return values[0] if values else None
 
 
-def _value(name: str, given: bool | list[str]) -> Any:
-    if isinstance(given, bool) or name in REPEATED:
+def _value(options: type[Options], name: str, given: bool | list[str]) -> Any:
+    if isinstance(given, bool) or options.is_repeated(name):
         return given
     return ",".join(given) if name in ("ctx", "depths", "format") else only(name, given)
 
@@ -53,14 +54,26 @@ def parse_trial(text: str) -> tuple[int, float | None, int]:
         ) from error
 
 
-def with_options(options: type[BaseModel]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def parse_sample(text: str) -> tuple[str, int, int]:
+    try:
+        task, ctx, sample = text.rsplit(",", 2)
+        return task, parse_length(ctx), int(sample)
+    except ValueError as error:
+        raise EvalkitError(
+            f"--show-prompt takes a task, a length and a sample, as in stories,2k,1; not {text!r}."
+        ) from error
+
+
+def with_options(options: type[Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The command's `**given` receives the options that the user gave, as text for the class to validate."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         def run(debug: bool, **values: Any) -> None:
             process.prepare(quiet=is_follower(), debug=debug)
             given = {name: value for name, value in values.items() if value is not None}
-            command(**{name: _value(name, value) if name in fields else value for name, value in given.items()})
+            command(
+                **{name: _value(options, name, value) if name in fields else value for name, value in given.items()}
+            )
 
         own = [p for p in signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
         # A command's own options, declared last, are listed first.

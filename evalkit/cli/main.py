@@ -95,6 +95,20 @@ def needle(model: flags.Models, json: flags.Json = False, show_prompt: flags.Sho
 
 
 @app.command()
+@with_options(options.TasksOptions)
+def tasks(model: flags.Models, json: flags.Json = False, show_prompt: flags.ShowSample = None, **given: Any) -> None:
+    """Say how much context a model can really use, by a suite of tasks or by other people's."""
+    from evalkit import api
+
+    if show_prompt is not None:
+        print(api.task_prompt(str(only("model", model)), at=flags.parse_sample(show_prompt), **given), end="")
+        return
+    records = _print(api.task_records(model, None, options.TasksOptions.parse(given)), json, "tasks")
+    if len(records) > 1 and not json:
+        _print([records], False, "paired_tasks")
+
+
+@app.command()
 @with_options(options.CompareOptions)
 def compare(
     records: flags.Records = None, model: flags.OptionalModel = None, json: flags.Json = False, **given: Any

@@ -1,14 +1,15 @@
 """Results as text for a terminal."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from evalkit.cli.layout import block, grid, past_trained, set_up
 from evalkit.records import schema
 from evalkit.records.curves import TOLERANCE, excesses, loss_verdict
 from evalkit.records.retrieval import LOWEST_BASELINE, baseline_of, found_at, retrieval_verdict, trials_to_tell
-from evalkit.records.schema import PRECISION_LABELS, CurveRecord, NeedleRecord, ScoreRecord, Settings
+from evalkit.records.schema import PRECISION_LABELS, CurveRecord, NeedleRecord, ScoreRecord
 from evalkit.records.statistics import ENOUGH_DOCUMENTS, interval_scope
-from evalkit.report.describe import display_names, extension
+from evalkit.report.describe import display_names
 from evalkit.units import counted, format_duration, format_size
 
 if TYPE_CHECKING:
@@ -24,36 +25,16 @@ def _number(value: float | None, digits: int = 2) -> str:
     return "n/a" if value is None else f"{value:,.{digits}f}" if value < 1e9 else f"{value:.3g}"
 
 
-def _set_up(settings: Settings) -> str:
-    parts = [f"BOS {'yes' if settings.bos else 'no'}", PRECISION_LABELS[settings.dtype]]
-    return ", ".join(parts if settings.extension.is_unpatched else [*parts, extension(settings)])
-
-
-def _grid(rows: list[list[Any]], headers: list[str]) -> list[str]:
-    from tabulate import tabulate
-
-    return tabulate(rows, headers, disable_numparse=True, stralign="right").splitlines()
-
-
-def _block(title: str, lines: list[str]) -> str:
-    return "\n  ".join([title, *filter(None, lines)])
-
-
-def _past_trained(settings: Settings, ctx: int) -> str:
-    past = settings.is_unpatched_past_trained(ctx)
-    return f"Unpatched, and past its trained length of {settings.trained_ctx}." if past else ""
-
-
 def score(record: ScoreRecord) -> str:
     settings, metrics, run = record.settings, record.metrics, record.run
     quantized = f", quantised ({record.model.quantization})" if record.model.quantization else ""
     lines = [
-        f"{settings.protocol}, context {settings.ctx}, stride {settings.stride}, {_set_up(settings)}{quantized}",
+        f"{settings.protocol}, context {settings.ctx}, stride {settings.stride}, {set_up(settings)}{quantized}",
         f"loss {metrics.loss:.5f}   perplexity {_number(metrics.perplexity, 3)}   "
         f"bits per byte {metrics.bits_per_byte:.4f}   word perplexity {_number(metrics.word_perplexity)}",
         f"{metrics.tokens_scored:,} tokens in {counted(metrics.windows, 'window')} (mean of window means "
         f"{metrics.window_mean_loss:.5f}), {format_duration(run.seconds)}, peak {format_size(run.peak_memory_bytes)}",
-        _past_trained(settings, record.longest_context),
+        past_trained(settings, record.longest_context),
     ]
     if not metrics.lossless:
         lines.append("The tokenizer drops or changes some of this text, so bits per byte do not compare.")
@@ -66,7 +47,7 @@ def score(record: ScoreRecord) -> str:
             f"({metrics.tokens_in_full_windows / metrics.tokens_scored:.0%}) were scored in a full window, "
             f"and the mean token had {metrics.mean_context:,.0f} before it."
         )
-    return _block(f"{record.model.name} on {record.text_label}", lines)
+    return block(f"{record.model.name} on {record.text_label}", lines)
 
 
 def _table(table: "Table") -> str:
@@ -83,7 +64,7 @@ def ranked(records: list[ScoreRecord]) -> str:
 def leaderboard(site: "Site") -> str:
     apart = [f"{table.title} ({counted(len(table.rows), 'row')})" for table in site.rankings[1:]]
     heading = f"Only one text and context rank together, so the page has {counted(len(apart), 'more ranking')}:"
-    others = [_block(heading, apart[:_MOST_TITLES])] if apart else []
+    others = [block(heading, apart[:_MOST_TITLES])] if apart else []
     tables = map(_table, [*site.rankings[:1], *site.others])
     return "\n".join([*tables, *others, f"The page: {site.out / 'index.html'}"])
 
@@ -101,13 +82,13 @@ def curve(record: CurveRecord) -> str:
     ]
     if metrics.key_model:
         rows = [[*row, _number(point.long_ppl, 3)] for row, point in zip(rows, record.points, strict=True)]
-        lines += _grid(rows, [*headers, "LongPPL"])
+        lines += grid(rows, [*headers, "LongPPL"])
         lines.append(f"LongPPL is over {metrics.key_tokens:,} key tokens, picked by {metrics.key_model}.")
     else:
-        lines += _grid(rows, headers)
+        lines += grid(rows, headers)
     octaves = [f"{part.loss:.2f} at {part.start}-{part.stop - 1}" for part in record.positions[::-2][:6][::-1]]
-    lines += [f"Loss by position: {', '.join(octaves)}", *_verdicts(record), _past_trained(settings, settings.ctx[-1])]
-    return _block(f"{record.model.name} on {record.text.label}: {_set_up(settings)}", lines)
+    lines += [f"Loss by position: {', '.join(octaves)}", *_verdicts(record), past_trained(settings, settings.ctx[-1])]
+    return block(f"{record.model.name} on {record.text.label}: {set_up(settings)}", lines)
 
 
 def _verdicts(record: CurveRecord) -> list[str]:
@@ -169,15 +150,15 @@ def needle(record: NeedleRecord) -> str:
     settings, metrics = record.settings, record.metrics
     style = "chat template" if settings.chat else "completion"
     style += f", thinking for up to {settings.think} tokens" if settings.think else ""
-    lines = [f"{counted(settings.trials, 'trial')} a cell, seed {settings.seed}, {style}, {_set_up(settings)}"]
+    lines = [f"{counted(settings.trials, 'trial')} a cell, seed {settings.seed}, {style}, {set_up(settings)}"]
     if settings.depths:
         rows = [
             [f"{depth:g}%", *(_cell(cell) for cell in record.cells if cell.depth == depth)] for depth in settings.depths
         ]
-        lines += _grid([*rows, ["no needle", *map(_cell, record.controls)]], ["depth", *map(str, settings.ctx)])
+        lines += grid([*rows, ["no needle", *map(_cell, record.controls)]], ["depth", *map(str, settings.ctx)])
         lines += [_CELL_LEGEND, f"Accuracy {metrics.accuracy:.0%}.", *_effective_length(record)]
     elif not settings.ruler_match:
-        lines += [*_grid([list(map(_cell, record.cells))], list(map(str, settings.ctx))), _CELL_LEGEND]
+        lines += [*grid([list(map(_cell, record.cells))], list(map(str, settings.ctx))), _CELL_LEGEND]
     else:
         rule, longest = settings.ruler_match, settings.ctx[0]
         lines.append(f"RULER score {metrics.ruler_score:.2f} (rule: {rule}), up to {longest} tokens")
@@ -188,14 +169,26 @@ def needle(record: NeedleRecord) -> str:
     if unfinished := sum(trial.thought_was_cut for cell in record.cells for trial in cell.trials):
         lines.append(f"{counted(unfinished, 'thought')} ran to {settings.think} tokens, and were ended for the model.")
     title = f"{record.model.name}: {settings.task_title}" + (f" in {record.text.label}" if settings.depths else "")
-    return _block(title, [*lines, cut_off, _past_trained(settings, settings.ctx[-1])])
+    return block(title, [*lines, cut_off, past_trained(settings, settings.ctx[-1])])
+
+
+def tasks(record: schema.TasksRecord) -> str:
+    from evalkit.cli import show_tasks  # Its tables' module takes long to import.
+
+    return show_tasks.tasks(record)
+
+
+def paired_tasks(records: list[schema.TasksRecord]) -> str:
+    from evalkit.cli import show_tasks
+
+    return show_tasks.paired(records)
 
 
 def _side(label: str, side: schema.Side) -> str:
     settings = side.settings
     return (
         f"{label}: {side.name}, {settings.protocol}, context {settings.ctx}, stride {settings.stride}, "
-        f"{_set_up(settings)}: loss {side.loss:.5f}, bits per byte {side.bits_per_byte:.4f}"
+        f"{set_up(settings)}: loss {side.loss:.5f}, bits per byte {side.bits_per_byte:.4f}"
     )
 
 
@@ -217,7 +210,7 @@ def comparison(found: schema.Comparison) -> str:
             [repr(gap.name or gap.number).strip("'"), f"{gap.bytes:,}", f"{gap.first:.4f}", f"{gap.second:.4f}"]
             for gap in found.documents
         ]
-        lines += [f"Documents that differ most, in {found.unit}:", *_grid(rows, ["document", "bytes", "A", "B"])]
+        lines += [f"Documents that differ most, in {found.unit}:", *grid(rows, ["document", "bytes", "A", "B"])]
     if apart := found.divergence:
         lines.append(f"KL(A || B) {apart.kl:.5f} nats a token; top-1 agreement {apart.top1_agreement:.2%}")
         lines += [
@@ -225,14 +218,14 @@ def comparison(found: schema.Comparison) -> str:
             f"in {gap.document_name or gap.document!r}: {gap.context!r} then {gap.token!r}"
             for gap in apart.worst_tokens
         ]
-    return _block(f"Comparison on {found.text.label}", lines)
+    return block(f"Comparison on {found.text.label}", lines)
 
 
 def concepts(record: schema.ConceptRecord) -> str:
     from evalkit.report.concepts import concept_tables
 
     (table,) = concept_tables([record])
-    return _block(table.title, [*table.to_text().splitlines(), table.note])
+    return block(table.title, [*table.to_text().splitlines(), table.note])
 
 
 def _run_plan(run: "RunPlan") -> str:
@@ -247,7 +240,7 @@ def _run_plan(run: "RunPlan") -> str:
         * (run.replies > 1),
         f"predicted peak {format_size(run.predicted_peak_bytes)} of {format_size(run.memory_budget_bytes)}",
     ]
-    return _block(f"{run.model} ({run.parameters / 1e6:,.0f}M parameters) on {run.device}", lines)
+    return block(f"{run.model} ({run.parameters / 1e6:,.0f}M parameters) on {run.device}", lines)
 
 
 def plan(report: "PlanReport") -> str:

@@ -1,39 +1,29 @@
 """What a needle run asks: every trial of every cell, from the options alone and the same each time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalkit.backends.interface import SetUp
-from evalkit.corpus.documents import Corpus, Ids
+from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
+from evalkit.measures.asking import Asker, Question, reply_tokens, require_length
 from evalkit.methods import Method, NoMethod
 from evalkit.options import NeedleOptions
 from evalkit.records.schema import NeedleSettings
 from evalkit.run import budget
 from evalkit.run.session import Session
-from evalkit.task import haystack, parse_task
+from evalkit.task import haystack
+from evalkit.task.choose import parse_task
 from evalkit.task.interface import Cell, Sample
-from evalkit.task.prompts import Framer, Prompt, PromptBuilder
-
-_CLOSING_TOKENS = 96  # Room between a thought and the answer, for the marks that end it and the opening words.
-_SHORTEST_SHARE = 0.8  # Of its cell's length. A shorter prompt's result would claim a length that was never read.
+from evalkit.task.prompts import Framer, PromptBuilder
 
 
-@dataclass(frozen=True)
-class Question:
+class Asked(NamedTuple):
     ctx: int
     depth: float | None
-    sample: Sample
-    ids: Ids
-    answer_ids: list[Ids]  # The right answer, under each of its aliases.
-
-
-def reply_tokens(max_new_tokens: int, think: int | None) -> int:
-    """The most that can follow a prompt."""
-    return max_new_tokens + (think + _CLOSING_TOKENS if think else 0)
+    question: Question
 
 
 class Grid:
@@ -48,7 +38,7 @@ class Grid:
         by_default = self.task.uses_template and session.backend.info.has_chat_template
         self._chat = by_default if options.chat == "auto" else options.chat == "yes"
         options.refuse([] if self._chat else ["think"], "without a chat template")
-        self._characters = haystack.characters_for(options)
+        self._characters = haystack.characters_for(options.ctx)
         with self.task.explaining_failures():
             self.layout = self.task.layout(options, corpus, lambda: Cell(0, None, options.seed, self._builder))
 
@@ -82,36 +72,29 @@ class Grid:
 
     @cached_property
     def _builder(self) -> PromptBuilder:
-        texts = (text + "\n\n" for text in self.session.corpus.texts())
-        return PromptBuilder(self.framer, haystack.take(texts, self._characters).lstrip())
+        return PromptBuilder(self.framer, haystack.start_of(self.session.corpus, self._characters))
 
-    def _prompts(self, ctx: int, depth: float | None, first: int = 0) -> Iterator[tuple[Sample, Prompt]]:
+    @cached_property
+    def asker(self) -> Asker:
+        name = self.task.identity()["task"]
+        return Asker(self.task, self.framer, self.layout.max_new_tokens, self.options.think, name)
+
+    def _samples(self, ctx: int, depth: float | None, first: int = 0) -> Iterator[Sample]:
         with self.task.explaining_failures():
-            samples = islice(self.task.samples(Cell(ctx, depth, self.options.seed, self._builder, first)), first, None)
+            samples = islice(
+                self.task.samples(cell := Cell(ctx, depth, self.options.seed, self._builder, first)), first, None
+            )
             for trial in range(first, self.layout.trials):
                 if (sample := next(samples, None)) is None:
                     raise EvalkitError(f"The task has {trial} samples at {ctx} tokens. Give --trials {trial} or less.")
-                if not (sample.references and all(sample.references)):
-                    raise EvalkitError("A sample needs a reference, and none may be empty: their loss is measured.")
-                prompt = self.framer.frame(sample.prompt, sample.opening)
-                if self.options.ctx and not _SHORTEST_SHARE * ctx <= len(prompt.ids) <= ctx:
-                    raise EvalkitError(
-                        f"The task made a prompt of {len(prompt.ids)} tokens for a length of {ctx}. It must have from "
-                        f"{_SHORTEST_SHARE:.0%} to 100% of that: count with `cell.tokens(sample)`."
-                    )
-                yield sample, prompt
+                if self.options.ctx:
+                    require_length(cell.tokens(sample), ctx)
+                yield sample
 
-    def questions(self) -> Iterator[Question]:
+    def questions(self) -> Iterator[Asked]:
         """By length, then depth, then trial. After a length's depths comes None: its control, or its only cell."""
-        marks = self.framer.thought_marks
         for ctx, depth in product(self.layout.ctx, (*self.layout.depths, None)):
-            for sample, prompt in self._prompts(ctx, depth):
-                before = marks.end + marks.then + sample.opening.lstrip() if marks else prompt.text
-                aliases = [(text,) for text in sample.references] if sample.are_aliases else [sample.references]
-                answers = [self.framer.answer_ids(before, alias, sample.evidence) for alias in aliases]
-                # The prompts' texts would take more memory than their ids, and built-in grading never reads them.
-                kept = sample if self.task.is_users else replace(sample, prompt="")
-                yield Question(ctx, depth, kept, prompt.ids, answers)
+            yield from (Asked(ctx, depth, self.asker.question(sample)) for sample in self._samples(ctx, depth))
 
     def prompt_text(self, ctx: int, depth: float | None, trial: int) -> str:
         """Trials are counted from 1, and a depth of None is the control."""
@@ -119,4 +102,5 @@ class Grid:
             raise EvalkitError(f"There is no trial {trial}: they run from 1 to {trials}.")
         if self.options.ctx and (ctx not in self.layout.ctx or depth not in (*self.layout.depths, None)):
             raise EvalkitError("That length and depth are not in the grid. Give the run's own --ctx and --depths too.")
-        return next(self._prompts(ctx, depth, trial - 1))[1].text
+        sample = next(self._samples(ctx, depth, trial - 1))
+        return self.framer.frame(sample.prompt, sample.opening).text

@@ -1,16 +1,15 @@
 """`evalkit needle`: asks a grid's questions, and reduces the replies to a record."""
 
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from evalkit.backends.interface import Capability, SetUp, Work, Workload
-from evalkit.backends.requests import GenerateRequest, Reply, Thinking
+from evalkit.backends.interface import SetUp, Work, Workload
+from evalkit.backends.requests import GenerateRequest, Reply
 from evalkit.corpus.documents import Corpus
-from evalkit.errors import EvalkitError
-from evalkit.measures.grid import Grid, Question, reply_tokens
+from evalkit.measures.asking import needs_of, reply_tokens
+from evalkit.measures.grid import Asked, Grid
 from evalkit.methods import NoMethod, parse_methods
 from evalkit.options import NeedleOptions
 from evalkit.records.retrieval import found_at, with_effective_length
@@ -18,7 +17,6 @@ from evalkit.records.schema import Cell, Extension, NeedleMetrics, NeedleRecord,
 from evalkit.records.statistics import wilson_interval
 from evalkit.run.lifecycle import Job, Measure, Round
 from evalkit.run.session import Session
-from evalkit.task.replies import Replies
 
 _QUESTION_TOKENS, _ANSWER_TOKENS = 40, 6  # Roughly, in the built-in tasks.
 
@@ -31,7 +29,7 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
     def __init__(self, model: Any, tokenizer: Any, options: NeedleOptions, corpus: Corpus | None = None) -> None:
         methods = parse_methods(options.extend)
         self.grid = Grid(model, tokenizer, options, corpus)
-        self.session, self._task = self.grid.session, self.grid.task
+        self.session = self.grid.session
         self.wanted = list(dict.fromkeys(map(self.grid.set_up, methods)))
 
     def prerequisites(self) -> list[SetUp[NeedleSettings]]:
@@ -44,32 +42,28 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
     def workloads(self, run: list[SetUp[NeedleSettings]]) -> list[tuple[Session, Workload]]:
         settings = run[0].settings
         longest = settings.ctx[-1] + reply_tokens(settings.max_new_tokens, settings.think)
-        needs = [Capability.GENERATE, *[Capability.THINK] * bool(settings.think)]
+        needs = needs_of([self.grid.task], settings.think)
         return [(self.session, self.session.workload(run[0], longest, self.grid.host_bytes(), *needs))]
 
     def jobs_of(self, run: list[SetUp[NeedleSettings]], scope: list[str], is_first: bool) -> list[Job]:
         ((session, workload),), settings = self.workloads(run), run[0].settings
 
         def rounds() -> list[Round]:
-            return [([request for asked in self._asked(settings) for request in self.requests(asked, settings)], 1)]
+            return [([request for asked in self._asked(settings) for request in self._requests(asked)], 1)]
 
         return [Job(session, workload, scope, _rough_work(settings), rounds)]
 
-    def _asked(self, settings: NeedleSettings) -> list[Question]:
+    def _asked(self, settings: NeedleSettings) -> list[Asked]:
         return [question for question in self.questions if question.ctx in settings.ctx]
 
     @cached_property
-    def questions(self) -> list[Question]:
+    def questions(self) -> list[Asked]:
         return list(self.grid.questions())
-
-    @cached_property
-    def replies(self) -> Replies:
-        return Replies(self.grid.framer)
 
     def measure(self, run: list[SetUp[NeedleSettings]], scope: list[str]) -> list[NeedleRecord]:
         ((session, workload),), settings = self.workloads(run), run[0].settings
         questions = self._asked(settings)
-        requests = [self.requests(question, settings) for question in questions]
+        requests = [self._requests(question) for question in questions]
         with session.running(workload, scope) as runner:
             done = iter(runner.generate([request for aliases in requests for request in aliases]))
             how_it_ran = runner.describe_run()
@@ -85,41 +79,12 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
         record = NeedleRecord(**header, settings=settings, metrics=metrics, cells=cells, controls=controls)
         return [with_effective_length(record, found_at(unpatched or record, settings.ctx[0])) if controls else record]
 
-    def requests(self, question: Question, settings: NeedleSettings) -> list[GenerateRequest]:
-        """The first gets the reply. The others only score another alias of the answer."""
-        most, thinking = settings.max_new_tokens, None
-        if settings.think:
-            opening, room = question.sample.opening.lstrip(), reply_tokens(0, settings.think)
-            closed = partial(self.replies.closed_thought, opening, room)
-            thinking = Thinking(settings.think, self.replies.thought_is_over, closed)
-        first, *others = {answer[:most].tobytes(): answer[:most] for answer in question.answer_ids}.values()
-        is_settled = partial(self.is_settled, question)
-        request = GenerateRequest(question.ids, len(question.ids) - 1, first, is_settled, most, thinking)
-        return [request, *(replace(request, targets=alias, max_new_tokens=0) for alias in others)]
+    def _requests(self, asked: Asked) -> list[GenerateRequest]:
+        return self.grid.asker.requests(asked.question)
 
-    def is_settled(self, question: Question, ids: list[int]) -> bool:
-        text, has_ended = self.replies.read(ids)
-        with self._task.explaining_failures():
-            return has_ended or self._task.is_settled(question.sample, text)
-
-    def _trial(self, question: Question, replies: list[Reply], settings: NeedleSettings) -> Trial:
-        ids, thought = replies[0].ids.tolist(), replies[0].thought.tolist()
-        text = self.replies.read(ids)[0]
-        with self._task.explaining_failures():
-            score, is_right = float(self._task.grade(question.sample, text)), self._task.is_right(question.sample, text)
-        if not 0 <= score <= 1:
-            raise EvalkitError(f"{settings.task} gave a reply the grade {score}. Grades go from 0 to 1.")
-        return Trial(
-            expected=list(question.sample.references),
-            answer=text,
-            # A reply that ran out of room is right if what it has said is, and otherwise cut off rather than wrong.
-            outcome="right" if is_right else "wrong" if self.is_settled(question, ids) else "cut off",
-            answer_loss=round(min(float(reply.losses.sum(dtype=float)) for reply in replies), 5),
-            score=score,
-            ruler_score=score if settings.ruler_match else None,
-            thought=self.replies.thought_text(thought) if thought else None,
-            thought_was_cut=bool(thought) and not self.replies.thought_is_over(thought),
-        )
+    def _trial(self, asked: Asked, replies: list[Reply], settings: NeedleSettings) -> Trial:
+        trial = self.grid.asker.trial(asked.question, replies)
+        return trial.model_copy(update={"ruler_score": trial.score}) if settings.ruler_match else trial
 
 
 def _rough_work(settings: NeedleSettings) -> Work:

@@ -3,7 +3,17 @@
 import re
 from typing import Any, TypeVar
 
-from evalkit.records.schema import BaseRecord, Cell, CompareRecord, Comparison, NeedleRecord, ScoreRecord
+from evalkit.records.schema import (
+    BaseRecord,
+    Cell,
+    CompareRecord,
+    Comparison,
+    NeedleRecord,
+    ScoreRecord,
+    TaskCell,
+    TasksRecord,
+    Trial,
+)
 
 AnyRecord = TypeVar("AnyRecord", bound=BaseRecord)
 WITHHELD = "..."
@@ -26,6 +36,8 @@ def published(record: AnyRecord, quotes_text: bool) -> AnyRecord:
         changes["model"] = record.model.model_copy(update={"arguments": arguments})
     if isinstance(record, NeedleRecord) and not quotes_text:
         changes |= {name: list(map(_without_replies, getattr(record, name))) for name in ("cells", "controls")}
+    if isinstance(record, TasksRecord) and not quotes_text:
+        changes["cells"] = list(map(_without_haystacks_replies, record.cells))
     if isinstance(record, ScoreRecord) and not quotes_text and record.document_names:
         changes["document_names"] = []
     if isinstance(record, CompareRecord) and not quotes_text:
@@ -37,6 +49,8 @@ def is_withheld(record: BaseRecord) -> bool:
     """Whether it is a published form, which has no excerpts or replies."""
     if isinstance(record, NeedleRecord):
         return record.cells[0].trials[0].expected == [WITHHELD]
+    if isinstance(record, TasksRecord):
+        return record.cells[0].haystacks[0].trials[0].expected == [WITHHELD]
     divergence = record.comparison.divergence if isinstance(record, CompareRecord) else None
     return divergence is not None and any(gap.context == gap.token == WITHHELD for gap in divergence.worst_tokens)
 
@@ -50,8 +64,21 @@ def _without_excerpts(comparison: Comparison) -> Comparison:
     return comparison.model_copy(update={"documents": documents, "divergence": divergence})
 
 
-def _without_replies(cell: Cell) -> Cell:
+def _withheld(trials: list[Trial]) -> list[Trial]:
     """Replies may quote private text: a model that misses the needle often continues the haystack instead."""
     withheld = {"expected": [WITHHELD], "answer": WITHHELD}
-    trials = [trial.model_copy(update=withheld | {"thought": trial.thought and WITHHELD}) for trial in cell.trials]
-    return cell.model_copy(update={"trials": trials})
+    return [trial.model_copy(update=withheld | {"thought": trial.thought and WITHHELD}) for trial in trials]
+
+
+def _without_replies(cell: Cell) -> Cell:
+    return cell.model_copy(update={"trials": _withheld(cell.trials)})
+
+
+def _without_haystacks_replies(cell: TaskCell) -> TaskCell:
+    haystacks = [
+        each.model_copy(
+            update={"trials": _withheld(each.trials), "controls": each.controls and _withheld(each.controls)}
+        )
+        for each in cell.haystacks
+    ]
+    return cell.model_copy(update={"haystacks": haystacks})

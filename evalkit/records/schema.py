@@ -20,6 +20,7 @@ SCORING_VERSION = 2
 # touched keeps answering its request, and one that is measured again is replaced.
 FIRST_VERSION = 1
 
+RULER = "RULER"  # As a task's `suite`, it brings that suite's rule for the effective length.
 PRECISION_LABELS = {"f32": "F32", "bf16": "BF16 mixed", "bf16-native": "BF16 native"}
 Count = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 Nats = Annotated[float, Field(gt=-1e100, lt=1e100)]  # So that their squares are finite too.
@@ -382,6 +383,102 @@ class NeedleRecord(BaseRecord):
         return self
 
 
+class TaskFacts(Part):
+    name: str
+    source: str  # As `--task` takes it, without folders.
+    sha256: str | None = None  # Of a task that came from a file.
+    suite: str | None = None  # The suite that it is from.
+    family: str
+    ctx: Count | None = None  # The nominal length of ready samples.
+    grader: str | None = None  # The named rule of a task that is data.
+    max_new_tokens: Count
+    chat: bool = False
+    has_few_haystacks: bool = False  # Under three, so its intervals are over its questions instead.
+
+
+class TasksSettings(Settings):
+    tasks: tuple[TaskFacts, ...]
+    suite_version: int | None  # Of the code that makes prompts. None where all samples were ready.
+    ctx: tuple[Count, ...]
+    seed: int
+    think: int | None = None
+    # These three are as the command gave them, and None if it did not. `tasks` and `ctx` have what they came to.
+    given_ctx: tuple[Count, ...] | None = None
+    chat: bool | None = None
+    max_new_tokens: Count | None = None
+    # The goal. With none of the three, every sample was taken.
+    samples: int | None = None
+    within: float | None = None  # In points, of 100.
+    seconds: float | None = None
+
+
+class Haystack(Part):
+    number: Count  # The same number is the same haystack for every model.
+    size: Annotated[Count, Field(gt=0)]  # How many samples it has. `trials` may be only the first few.
+    parts: Annotated[Count, Field(gt=0)]  # Of an answer that earns partial credit.
+    cost: Annotated[Count, Field(gt=0)]  # Its work, as a number of tokens.
+    trials: Annotated[list[Trial], Field(min_length=1)]
+    controls: list[Trial] | None  # Its first few questions without their context. None where they were not wanted.
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Mean(Part):
+    score: Share
+    margin: Share  # Half the 95% interval.
+    control: Share | None  # The score without the context. None for samples that do not say which part that is.
+
+
+class TaskCell(Mean):
+    task: str
+    family: str
+    ctx: Count
+    samples: Count
+    answer_loss: float
+    control_loss: float | None
+    haystacks: Annotated[list[Haystack], Field(min_length=1)]
+
+
+class TaskLength(Mean):
+    ctx: Count
+    families: dict[str, Mean]
+
+
+class TasksMetrics(Part):
+    effective_ctx: int | None = None  # 0 if the shortest length falls short; None if undefined, or if nothing is shown.
+    fails_first: list[str] = []  # Families.
+    baseline: TaskLength | None  # The unpatched model at the shortest length. None for samples of no nominal length.
+    ran_out_of_time: bool
+
+
+class TasksRecord(BaseRecord):
+    kind: Literal["tasks"] = "tasks"
+    settings: TasksSettings
+    metrics: TasksMetrics
+    lengths: list[TaskLength]  # Those of `settings.ctx` that there was time for.
+    cells: list[TaskCell]
+
+    @model_validator(mode="after")
+    def _fit(self) -> Self:
+        lengths, baseline = tuple(length.ctx for length in self.lengths), self.metrics.baseline
+        _require(lengths, lengths == self.settings.ctx[: len(lengths)], {*lengths} == {cell.ctx for cell in self.cells})
+        _require(
+            *(self.facts_of(cell) and (cell.control is None) == (cell.control_loss is None) for cell in self.cells)
+        )
+        for each in self.lengths:
+            _require(each.families.keys() == {cell.family for cell in self.cells if cell.ctx == each.ctx})
+        _require(not baseline or baseline.families.keys() == self.lengths[0].families.keys())
+        return self
+
+    @property
+    def samples(self) -> int:
+        return sum(cell.samples for cell in self.cells)
+
+    def facts_of(self, cell: TaskCell) -> Any:
+        return next((t for t in self.settings.tasks if t.name == cell.task and t.ctx in (None, cell.ctx)), None)
+
+
 class Side(Part):
     name: str
     key: str
@@ -458,5 +555,5 @@ class ConceptRecord(BaseRecord):
 
 
 Record = Annotated[
-    ScoreRecord | CurveRecord | NeedleRecord | CompareRecord | ConceptRecord, Field(discriminator="kind")
+    ScoreRecord | CurveRecord | NeedleRecord | TasksRecord | CompareRecord | ConceptRecord, Field(discriminator="kind")
 ]

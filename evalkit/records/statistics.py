@@ -16,7 +16,7 @@ _ERROR_RATE = 0.05
 _Z = NormalDist().inv_cdf(1 - _ERROR_RATE / 2)
 
 
-def _t_quantile(dof: float) -> float:
+def t_quantile(dof: float) -> float:
     from scipy.special import stdtrit  # Imported late: a stored record is printed without it.
 
     return float(stdtrit(dof, 1 - _ERROR_RATE / 2))
@@ -53,8 +53,8 @@ class Resampled:
         """About how many times as many pieces would bring the difference's margin down to `wanted_margin`."""
         margin = self._margin(row, other)
         assert margin is not None
-        error, times = margin / _t_quantile(self._dof), 2
-        while times < 1024 and _t_quantile(self._dof * times) * error / math.sqrt(times) > wanted_margin:
+        error, times = margin / t_quantile(self._dof), 2
+        while times < 1024 and t_quantile(self._dof * times) * error / math.sqrt(times) > wanted_margin:
             times *= 2
         return times
 
@@ -62,7 +62,7 @@ class Resampled:
         if self._deviations is None:
             return None
         deviations = self._deviations[row] if other is None else self._deviations[row] - self._deviations[other]
-        return _t_quantile(self._dof) * float(np.linalg.norm(deviations))
+        return t_quantile(self._dof) * float(np.linalg.norm(deviations))
 
     def beaten_by(self) -> NDArray[np.bool_]:
         """[row, other]: whether the other row is significantly lower.

@@ -123,6 +123,12 @@ class Store:
                 return ModelFacts(**record.model.model_dump())
         return None
 
+    def of_model(self, fingerprint: str, kind: str) -> list[Record]:
+        """Whole, and the latest last."""
+        found = self._read(sorted(self.folder.glob(f"*-{kind}-{fingerprint[:8]}-*.json")))
+        own = (self.whole(record) for record in found if record.model.fingerprint == fingerprint)
+        return sorted(own, key=lambda record: record.run.finished)
+
     def records(self) -> list[Record]:
         return list(self._read(sorted(path for path in self.folder.glob("*.json") if path.stem != "leaderboard")))
 

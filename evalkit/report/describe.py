@@ -11,10 +11,11 @@ from evalkit.models.names import hub_id, short_name
 from evalkit.options import flag_of
 from evalkit.outdated import why_outdated
 from evalkit.records.privacy import WITHHELD, public_argument
-from evalkit.records.schema import PRECISION_LABELS, BaseRecord, ModelInfo, NeedleRecord, Settings
+from evalkit.records.schema import PRECISION_LABELS, BaseRecord, ModelInfo, NeedleRecord, Settings, TasksRecord
+from evalkit.task import SUITE
 
 _FLAGS = ["protocol", "ctx", "stride", "score_on", "spans", "targets"]
-_FLAGS += ["task", "depths", "trials", "seed", "max_new_tokens", "think", "ruler_match"]
+_FLAGS += ["task", "depths", "trials", "seed", "max_new_tokens", "think", "ruler_match", "samples", "within"]
 
 
 def display_names(records: Sequence[BaseRecord]) -> dict[tuple[str, str], str]:
@@ -61,6 +62,23 @@ def _listed(value: Any) -> str:
     return ",".join(repr(item).removesuffix(".0") if isinstance(item, float) else str(item) for item in items)
 
 
+def _task_sources(record: Any) -> list[str]:
+    tasks = record.settings.tasks if isinstance(record, TasksRecord) else ()
+    sources, suite = list(dict.fromkeys(task.source for task in tasks)), [kind.name for kind in SUITE]
+    return ["suite", *sources[len(suite) :]] if sources[: len(suite)] == suite else sources
+
+
+def _task_flags(record: TasksRecord) -> dict[str, Any]:
+    settings = record.settings
+    flags: dict[str, Any] = {"data": None} if record.text.name == "generated text" else {}
+    flags |= {
+        "ctx": settings.given_ctx,
+        "seed": settings.seed or None,
+        "time": settings.seconds and f"{settings.seconds:g}s",
+    }
+    return flags
+
+
 def command(record: Any) -> str:
     """Files and folders appear by their last name, which is all that a record keeps of a path. See `caveat`."""
     model, text, settings = record.model, record.text, record.settings
@@ -79,11 +97,14 @@ def command(record: Any) -> str:
             flags |= dict.fromkeys(("data", "ctx", "seed"))
         elif text.name == "generated text":
             del flags["data"]
+    if isinstance(record, TasksRecord):
+        flags |= _task_flags(record)
     flags |= {"key_model": getattr(record.metrics, "key_model", None), "dtype": settings.dtype}
     flags["bos"] = "yes" if settings.bos else "no"
     flags["trained_ctx"] = settings.trained_ctx if settings.trained_ctx != model.trained_ctx else None
     flags["extend"] = None if settings.extension.is_unpatched else str(settings.extension)
-    pairs = [*flags.items(), *(("model_arg", public_argument(argument)) for argument in model.arguments)]
+    pairs = [*flags.items(), *(("task", source) for source in _task_sources(record))]
+    pairs += [*(("model_arg", public_argument(argument)) for argument in model.arguments)]
     words = [word for name, value in pairs if value is not None for word in (flag_of(name), _listed(value))]
     return shlex.join(["evalkit", record.kind, *words, *["--trust-remote-code"] * model.remote_code])
 
@@ -98,8 +119,12 @@ def caveat(record: Any) -> str:
     # A user's method or task, as its flag takes it.
     own = [str(settings.extension)] * settings.extension.is_custom
     own += [settings.task] if getattr(settings, "task_sha256", None) else []
+    own += dict.fromkeys(task.source for task in getattr(settings, "tasks", ()) if task.sha256)
+    data = {task.source for task in getattr(settings, "tasks", ()) if task.grader}  # A folder's name has no suffix.
     obstacles = {
-        "the method or the task was a Python object": any(re.match(r"\w+(:|$)", name) for name in own),
+        "the method or the task was a Python object": any(
+            re.match(r"\w+(:|$)", name) for name in own if name not in data
+        ),
         "private settings are left out": any(f"={WITHHELD}" in name for name in own),
         "the model or its tokenizer was a Python object": model.live or model.source == model.architecture,
         "the record cannot name the text": origin == "unnamed",

@@ -22,6 +22,7 @@ _NOTE = (
 _FORMATS = {
     **dict.fromkeys(("Trained length", "Trials", "Effective length", "Loss holds to"), "d"),
     "Needle accuracy": ".0%",
+    "RULER score": ".1f",
     "Context gain": "+.3f",
     "± 95%": ".3f",
 }
@@ -66,7 +67,8 @@ def _row(needle: NeedleRecord | None, curve: CurveRecord | None, names: Names) -
         "Lengths": ", ".join(map(format_length, needle.settings.ctx)) if needle else None,
         "Trials": needle.settings.trials if needle else None,
         "Effective length": effective_length(needle) if needle else None,
-        "Needle accuracy": needle.metrics.accuracy if needle else None,
+        "Needle accuracy": needle.metrics.accuracy if needle and not needle.settings.ruler_match else None,
+        "RULER score": needle.metrics.ruler_score if needle else None,
         "Loss holds to": loss_verdict(curve).summary if curve else None,
         "Context gain": gain and round(gain.value, 6),
         "± 95%": gain and gain.margin and round(gain.margin, 6),

@@ -25,12 +25,13 @@ from evalkit.report.concepts import concept_tables
 from evalkit.report.long_context import long_context
 from evalkit.report.published import published
 from evalkit.report.table import Table, markdown_text, one_line, to_csv
+from evalkit.report.task_tables import task_tables
 
 log = logging.getLogger(__name__)
 
 _GENERATED = "<!-- Written by `evalkit leaderboard`, which overwrites changes. -->"
 PUBLIC_REASON = "It failed on the machine that made these tables."
-_OTHER_CSVS = ("long-context", "comparisons", "published", "concepts", "not-run")
+_OTHER_CSVS = ("tasks", "long-context", "comparisons", "published", "concepts", "not-run")
 # How each kind of table file that evalkit wrote begins.
 _OPENINGS = {".csv": "Table,", ".tex": "% Written by `evalkit leaderboard`", ".json": '[\n {\n  "title"'}
 _README_BLOCK = re.compile(r"(?<=<!-- leaderboard -->\n).*?(?=<!-- /leaderboard -->)", re.DOTALL)
@@ -66,10 +67,13 @@ class Site:
 
     def __post_init__(self) -> None:
         scores, curves, needles = map(self._of_kind, (schema.ScoreRecord, schema.CurveRecord, schema.NeedleRecord))
-        self._names = describe.display_names([*scores, *curves, *needles])
+        self._names = describe.display_names(
+            [*scores, *curves, *needles, *(tasks := self._of_kind(schema.TasksRecord))]
+        )
         self.rankings = rankings.rankings(scores, self._names)
         rows = [row | {"Reason": PUBLIC_REASON} for row in self.not_run]
         others = (
+            *task_tables(tasks, self._names),
             long_context(needles, curves, self._names),
             comparisons(self._of_kind(schema.CompareRecord)),
             published(scores),

@@ -83,7 +83,7 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
 
     def _look_up(self, set_ups: list[SetUp[AnySettings]]) -> None:
         for set_up in set_ups:
-            if record := self.session.stored(self.key(set_up), set_up.method, self.renamed):
+            if record := self.session.stored(self.key(set_up), set_up.method, self.renamed, self.answers):
                 self.records[set_up] = record
 
     def key(self, set_up: SetUp[Any]) -> str:
@@ -117,6 +117,14 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
 
     def shared_scopes(self) -> list[list[str]]:
         """Where the journal keeps work that several runs use. It is forgotten after the last of them."""
+        return []
+
+    def answers(self, stored: AnyRecord) -> bool:
+        """Whether a stored record with the right key is all that the command would give."""
+        return True
+
+    def caveats(self) -> list[str]:
+        """What a reader must know of the work that `jobs` foresees."""
         return []
 
     def renamed(self, stored: AnyRecord) -> dict[str, Any]:

@@ -76,12 +76,16 @@ class Session:
         is_reproducible = all(session.backend.is_reproducible for session in (self, *self.companions))
         return is_reproducible and not (method.is_users or self.runs_users_code)
 
-    def stored(self, key: str, method: Method, renamed: Callable[[Any], dict[str, Any]]) -> Any:
+    def stored(
+        self, key: str, method: Method, renamed: Callable[[Any], dict[str, Any]], answers: Callable[[Any], bool]
+    ) -> Any:
         """The record with this key, if it is there and can be trusted."""
         if len(set(self.ranks.gather(key))) > 1:
             raise EvalkitError("The ranks do not have the same model, text and options. Give each the same.")
         may_reuse, info = self.can_reuse(method) and not self.options.force, self.backend.info
         if not (record := self.ranks.from_leader(self.store.find(key) if self.store and may_reuse else None)):
+            return None
+        if not answers(record):
             return None
         tell = log.debug if self._rehearsed else log.info
         for session in (self, *self.companions):

@@ -14,11 +14,11 @@ from evalkit.errors import EvalkitError, first_line
 from evalkit.models.location import hash_file
 from evalkit.models.names import hub_id
 from evalkit.models.saved import ADAPTER_CONFIG, base_named_in
-from evalkit.options import REPEATED, CurveOptions, MeasureOptions, NeedleOptions, ScoreOptions, flag_of, yes_or_no
+from evalkit.options import PLANNED, PromptOptions, flag_of, yes_or_no
 from evalkit.records.schema import FIRST_VERSION, digest
+from evalkit.task.described import sources_of
 from evalkit.usercode import names_function
 
-_COMMANDS: dict[str, type[MeasureOptions]] = {"score": ScoreOptions, "curve": CurveOptions, "needle": NeedleOptions}
 _MAY_BE_PATHS = ("model", "tokenizer", "key_model", "data", "task")
 _NO_EFFECT_ON_RESULTS = ("memory", "vram", "device", "progress")
 
@@ -52,12 +52,17 @@ class Entry:
                 words += [flag] if value else ["--no-progress"] if name == "progress" else []
             else:
                 items = [str(yes_or_no(item)) for item in _as_list(value)]
-                words += [f"{flag}={item}" for item in (items if name in REPEATED else [",".join(items)])]
+                is_repeated = PLANNED[self.command].is_repeated(name)
+                words += [f"{flag}={item}" for item in (items if is_repeated else [",".join(items)])]
         return words
 
     def local_hashes(self) -> dict[str, str]:
         """For each option that names files on this disk, a hash of them. Files that are absent are left out."""
-        found = {name: list(self._files(self.options.get(name))) for name in _MAY_BE_PATHS}
+        given = {name: _as_list(self.options.get(name)) for name in _MAY_BE_PATHS}
+        found = {name: [file for value in values for file in self._files(value)] for name, values in given.items()}
+        found["task"] += [
+            source for file in found["task"] if file.suffix.lower() == ".toml" for source in sources_of(file)
+        ]
         adapters = [file for name in ("model", "key_model") for file in found[name] if file.name == ADAPTER_CONFIG]
         bases = dict.fromkeys(map(base_named_in, adapters))
         found["base"] = [file for base in bases for file in self._files(base)]
@@ -92,8 +97,8 @@ def read_suite(path: Path) -> Suite:
     except (ValueError, RecursionError) as error:
         raise EvalkitError(f"{path.name} is not TOML in UTF-8: {first_line(error)}.") from error
     title, defaults = content.pop("title", None), content.pop("defaults", {})
-    if unknown := content.keys() - _COMMANDS.keys():
-        raise EvalkitError(f"{path.name} has {min(unknown)!r}. A suite takes title, defaults, {', '.join(_COMMANDS)}.")
+    if unknown := content.keys() - PLANNED.keys():
+        raise EvalkitError(f"{path.name} has {min(unknown)!r}. A suite takes title, defaults, {', '.join(PLANNED)}.")
     if not isinstance(title, str | None) or not isinstance(defaults, dict):
         raise EvalkitError(f"In {path.name}, title must be a string and defaults a table.")
     defaults, folder = _with_underscores(defaults), path.resolve().parent
@@ -112,10 +117,12 @@ def _with_underscores(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _entry(command: str, given: Any, defaults: dict[str, Any], place: str, folder: Path) -> Entry:
-    kind = _COMMANDS[command]
-    inapplicable = {name for other in _COMMANDS.values() for name in other.model_fields} - kind.model_fields.keys()
+    kind = PLANNED[command]
+    inapplicable = {name for other in PLANNED.values() for name in other.model_fields} - kind.model_fields.keys()
     own = {"model": given} if isinstance(given, str) else _with_underscores(given) if isinstance(given, dict) else {}
-    if command == "needle" and "data" not in defaults | own:  # The haystack is generated, so it has no rows.
+    if (
+        issubclass(kind, PromptOptions) and "data" not in defaults | own
+    ):  # The haystack is generated, so it has no rows.
         inapplicable |= {"split", "limit", "field"}
     options = {name: value for name, value in defaults.items() if name not in inapplicable} | own
     if not isinstance(optional := options.pop("optional", False), bool):

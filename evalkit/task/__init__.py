@@ -1,20 +1,26 @@
-"""Tasks make samples and grade replies. To add one, subclass `Task` or `NeedleTask`, and list it here."""
+"""Tasks make samples and grade replies. To add one, subclass `SceneTask`, `NeedleTask` or `Task`, and list it here."""
 
-from pathlib import Path
-
-from evalkit.options import NeedleOptions
-from evalkit.plugins import choose
-from evalkit.task.files import task_from_file
+from evalkit.task.aggregation import CommonWords, FrequentWords
 from evalkit.task.interface import Task
-from evalkit.task.retrieval import Catalogue, MultiKey, MultiQuery, MultiValue, Passkey
-from evalkit.task.tracing import Chain
+from evalkit.task.learning import Copying, ManyShot
+from evalkit.task.retrieval import (
+    Catalogue,
+    DenseKeys,
+    Indirect,
+    MultiKey,
+    MultiQuery,
+    MultiValue,
+    NthReply,
+    OneNeedle,
+    Passkey,
+    SeveralKeys,
+    SeveralValues,
+)
+from evalkit.task.tracing import Chain, Graph, Stories, Variables
 
-_BUILT_IN: list[type[Task]] = [Passkey, Catalogue, MultiKey, MultiValue, MultiQuery, Chain]
-TASKS = {kind.name: kind for kind in _BUILT_IN}
-
-
-def parse_task(options: NeedleOptions) -> Task:
-    given = options.task
-    if isinstance(given, str) and given not in TASKS and (path := Path(given).expanduser()).is_file():
-        return task_from_file(path, options)
-    return choose(given, "--task", Task, TASKS)  # type: ignore[type-abstract]
+# Raise it with any change to what built-in tasks ask or how they grade. `tests/test_suite.py` holds their prompts.
+SUITE_VERSION = 1
+SUITE: list[type[Task]] = [OneNeedle, DenseKeys, SeveralValues, SeveralKeys, Indirect, NthReply]
+SUITE += [Variables, Stories, Graph, CommonWords, FrequentWords, ManyShot, Copying]
+_ONE_A_HAYSTACK: list[type[Task]] = [Passkey, Catalogue, MultiKey, MultiValue, MultiQuery, Chain]
+TASKS = {kind.name: kind for kind in (*_ONE_A_HAYSTACK, *SUITE)}

@@ -14,16 +14,16 @@ from evalkit.corpus.sources import BUILT_IN
 from evalkit.corpus.tables import read_rows
 from evalkit.errors import EvalkitError
 from evalkit.options import NeedleOptions
+from evalkit.records.schema import TaskFacts
 from evalkit.task.draws import Draws
 from evalkit.task.grading import NUMBER, canonical, names_whole_words, whole_words
 from evalkit.task.interface import Cell, Layout, ReadyTask, Sample, Task
 from evalkit.task.needles import NeedleTask, Puzzle
+from evalkit.task.rules import RULES, Asked
+from evalkit.task.tables import RULER_KINDS, RULER_TASK
 
 _PLACEHOLDER = "{answer}"
 _DEFAULT_ENCODING = NeedleOptions.model_fields["encoding"].default
-# How many tokens RULER lets each family of tasks generate.
-_RULER_TOKENS = {"vt": 30, "cwe": 120, "fwe": 50, "qa": 32, "niah": 128}
-_RULER_FOLDER = re.compile(rf"({'|'.join(_RULER_TOKENS)})(_single|_multi(key|value|query))?(_[0-9]+)?")
 _ANSWER_TOKENS, _SPARE_TOKENS = 48, 16
 
 
@@ -79,7 +79,7 @@ class RulerSamples(_FileTask, ReadyTask):
     @cached_property
     def _family(self) -> str:
         words = re.split(r"[^a-z]+", f"{self.path.resolve().parent.name} {self.path.name}".lower())
-        return next((family for family in _RULER_TOKENS if family in words), "niah")
+        return next((family for family in RULER_KINDS if family in words), "niah")
 
     @property
     def _rule(self) -> str:
@@ -88,10 +88,10 @@ class RulerSamples(_FileTask, ReadyTask):
     def identity(self) -> dict[str, Any]:
         """RULER names every file alike, and its folder after the task. Any other folder's name may be private."""
         folder = self.path.resolve().parent.name
-        return super().identity() | ({"task": f"{folder}/{self.path.name}"} if _RULER_FOLDER.fullmatch(folder) else {})
+        return super().identity() | ({"task": f"{folder}/{self.path.name}"} if RULER_TASK.fullmatch(folder) else {})
 
     def layout(self, options: NeedleOptions, corpus: Corpus, cell: Callable[[], Cell]) -> Layout:
-        new_tokens = options.max_new_tokens or _RULER_TOKENS[self._family]
+        new_tokens = options.max_new_tokens or RULER_KINDS[self._family].max_new_tokens
         return super().layout(options, corpus, cell)._replace(max_new_tokens=new_tokens, ruler_match=self._rule)
 
     def read(self) -> Iterator[Sample]:
@@ -111,8 +111,7 @@ class RulerSamples(_FileTask, ReadyTask):
             yield sample
 
     def grade(self, sample: Sample, reply: str) -> float:
-        found = [answer.lower() in reply.lower() for answer in sample.references]
-        return float(any(found)) if sample.are_aliases else sum(found) / len(found)
+        return RULES["any" if sample.are_aliases else "all"].grade(reply, Asked(sample.references))
 
     def is_right(self, sample: Sample, reply: str) -> bool:
         return (any if sample.are_aliases else all)(names_whole_words(reply, sample.references, finished=True))
@@ -143,11 +142,20 @@ class OwnNeedles(_FileTask, NeedleTask):
                 f"The file has {rows} needles, too few for {options.trials} different trials. "
                 "Add rows, or write {answer} in the needles to have answers drawn."
             )
-        # In a script that the tokenizer hardly knows, each byte is a token.
-        longest = max((len(answer.encode()) for answer in self._fixed_answers if not answer.isascii()), default=0)
-        new_tokens = options.max_new_tokens or max(_ANSWER_TOKENS, longest + _SPARE_TOKENS)
         trials = options.trials or (rows if self._fixed_answers else layout.trials)
-        return layout._replace(trials=trials, max_new_tokens=new_tokens)
+        return layout._replace(trials=trials, max_new_tokens=options.max_new_tokens or self._reply_tokens)
+
+    @property
+    def _reply_tokens(self) -> int:
+        """In a script that the tokenizer hardly knows, each byte is a token."""
+        longest = max((len(answer.encode()) for answer in self._fixed_answers if not answer.isascii()), default=0)
+        return max(_ANSWER_TOKENS, longest + _SPARE_TOKENS)
+
+    def facts(self) -> TaskFacts:
+        return super().facts().model_copy(update={"max_new_tokens": self._reply_tokens})
+
+    def haystack_count(self) -> int | None:
+        return len(self._table) if self._fixed_answers else None
 
     def puzzle(self, draws: Draws) -> Puzzle:
         row, fixed = self._table[draws.trial % len(self._table)], self._fixed_answers

@@ -87,6 +87,29 @@ class Grader:
             return None
         return not missing if finished or self._is_over(reply, read_to, len(reply), missing) else None
 
+    def listed(self, reply: str, finished: bool) -> tuple[int, int, bool]:
+        """For partial credit: how many answers it names, how many other candidates, and whether its list is over.
+
+        A list goes on over sentences and lines that name a candidate, until it is full and a full stop or a blank line
+        follows. One that is twice as long as the answer is read no further.
+        """
+        reply, answers = _readable(reply, self.answers, finished), set(map(_folded, self.answers))
+        reply = reply + "\n" if finished else re.sub(r"[\w-]*$", "", reply)  # The last word may still grow.
+        repeats = {_folded(found[0]) for found in re.finditer(self.candidates, canonical(self.given))} - answers
+        named, start, idle, is_over = list[str](), 0, 0, False
+        for stop in (*(end.end() for end in _SENTENCE_END.finditer(reply)), None):
+            part, start = reply[start:stop], stop or 0
+            names = [name for found in re.finditer(self.candidates, part) if (name := _folded(found[0])) not in repeats]
+            named += names
+            is_sentence = bool(stop and re.search(r"[^\W\d]{2}", part))  # A list's number is none.
+            idle = 0 if names else idle + is_sentence
+            closes = stop and (part.isspace() or (names and re.search(r"[.!?]\W*$", part)))
+            is_full = len(set(named)) >= len(answers)
+            if is_over := bool(idle >= (1 if named else 3) or (closes and is_full) or len(named) >= 2 * len(answers)):
+                break
+        kept = set(named[: 2 * len(answers)])
+        return len(kept & answers), len(kept - answers), is_over
+
     @staticmethod
     def _may_grow(reply: str, found: re.Match[str], answers: set[str]) -> bool:
         """Whether a candidate at the reply's end may yet turn out to be an answer, or to be something else."""
@@ -128,3 +151,9 @@ def names_whole_words(reply: str, answers: Sequence[str], finished: bool) -> lis
     reply = _readable(reply, answers, finished)
     settled = reply if finished else re.sub(rf"[^\s{UNSPACED}]*$", "", reply)  # The last word may still grow.
     return [bool(re.search(whole_words([answer]), settled)) for answer in answers]
+
+
+def first_sentence(reply: str) -> tuple[list[str], bool]:
+    """Its words in small letters, and whether it has ended."""
+    first, *rest = _SENTENCE_END.split(re.sub(r"^\W+", "", _readable(reply, (), finished=True)), maxsplit=1)
+    return re.findall(r"\w+", first.casefold()), bool(rest)

@@ -1,13 +1,13 @@
 """Haystacks. A longer generated one begins with the shorter, and none holds anything that looks like an answer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from random import Random
 
 from evalkit.corpus.documents import Corpus
 from evalkit.corpus.sources import open_corpus
-from evalkit.options import NeedleOptions
+from evalkit.options import TextOptions
 
 _MOST_CHARACTERS_A_TOKEN = 12
 _WHO = (
@@ -65,13 +65,12 @@ def take(pieces: Iterator[str], characters: int) -> str:
     return "".join(taken)[:characters]
 
 
-def characters_for(options: NeedleOptions) -> int:
-    return max(options.ctx or [0]) * _MOST_CHARACTERS_A_TOKEN
+def characters_for(ctx: Sequence[int] | None) -> int:
+    return max(ctx or [0]) * _MOST_CHARACTERS_A_TOKEN
 
 
-def open_haystack(options: NeedleOptions, filler: Iterator[str]) -> Corpus:
+def open_haystack(options: TextOptions, characters: int, filler: Iterator[str]) -> Corpus:
     """The filler; or of `--data`, as many documents from the start as the longest prompt may need."""
-    characters = characters_for(options)
     if not options.data:
         options.refuse(["split", "limit", "field", "encoding"], "without --data")
         text = take(filler, characters)
@@ -80,3 +79,7 @@ def open_haystack(options: NeedleOptions, filler: Iterator[str]) -> Corpus:
     while not options.limit and corpus.limit and corpus.bytes < characters:
         corpus = open_corpus(options.model_copy(update={"limit": 2 * corpus.limit * characters // corpus.bytes}))
     return corpus
+
+
+def start_of(corpus: Corpus, characters: int) -> str:
+    return take((text + "\n\n" for text in corpus.texts()), characters).lstrip()

@@ -3,6 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Annotated, ClassVar
 
@@ -49,6 +50,7 @@ class Puzzle:
 class NeedleTask(Task):
     """A subclass writes `puzzle`. Unless it writes `grade` too, a reply is right or wrong by `grading.Grader`."""
 
+    family = "retrieval"
     has_depths = True
     instruction: ClassVar[str] = "Read the text below. A question about it follows."
 
@@ -59,10 +61,20 @@ class NeedleTask(Task):
     def samples(self, cell: Cell) -> Iterator[Sample]:
         for trial in count():
             cell.draws.trial = trial
-            puzzle = self.puzzle(cell.draws)
-            parts = self.instruction, puzzle.placed(cell.depth), puzzle.question, puzzle.opening, puzzle.answers
-            prompt = cell.builder.build(cell.ctx, *parts) if trial >= cell.first_trial else ""
-            yield Sample(prompt, puzzle.answers, puzzle.opening, evidence=puzzle.needles[0], details=puzzle.grader())
+            yield self._sample(self.puzzle(cell.draws), cell, cell.depth, trial >= cell.first_trial)
+
+    def haystack(self, cell: Cell, number: int) -> list[Sample]:
+        """One puzzle, at a random depth."""
+        draws = Draws(f"{cell.seed} {number}", cell.haystack)
+        draws.trial, depth = number, draws.random.uniform(0, 100)
+        sample = self._sample(puzzle := self.puzzle(draws), cell, depth)
+        alone = f"{self.instruction}\n\n{puzzle.question}" + ("" if cell.builder.framer.template else "\n")
+        return [replace(sample, control=replace(sample, prompt=alone))]
+
+    def _sample(self, puzzle: Puzzle, cell: Cell, depth: float | None, is_wanted: bool = True) -> Sample:
+        parts = self.instruction, puzzle.placed(depth), puzzle.question, puzzle.opening, puzzle.answers
+        prompt = cell.builder.build(cell.ctx, *parts) if is_wanted else ""
+        return Sample(prompt, puzzle.answers, puzzle.opening, evidence=puzzle.needles[0], details=puzzle.grader())
 
     def grade(self, sample: Sample, reply: str) -> float:
         return float(sample.details.verdict(reply, finished=True))

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -18,6 +18,8 @@ from evalkit.task.grading import UNSPACED, canonical, whole_words
 Placed = list[tuple[float, str]]  # Each needle, after its depth in percent.
 _ATTEMPTS = 40
 _LONGEST_WORD_TOKENS = 8
+_LONGEST_QUESTION, _OVERLAP = 400, 96  # In characters.
+_SENTENCE = re.compile(r"\S.{0,299}?(?:[.!?\u3002]\s+|\Z)|\S.{0,299}\s+|\S.{0,99}", re.DOTALL)  # A long one is cut.
 _ENDING = 64  # Characters of a prompt that are enough to tokenise what follows it.
 # No space follows these: a space, an opening bracket or quotation mark, a sign before a number, an unspaced script.
 _TAKES_NO_SPACE = re.compile(rf"""([\s(\[{{\u201c\u2018\u00ab$\u00a3\u20ac#{UNSPACED}]|\s["'*`]+)\Z""")
@@ -41,7 +43,7 @@ class Framer:
             frame, self.thought_marks = template.for_thought() if thinks else (template.for_answer(), None)
         self._unwanted_bos = tokenizer.inner.bos_token if not bos and tokenizer.uses_bos() else ""
         self.before, self._after = frame.before.removeprefix(self._unwanted_bos), frame.after
-        self.encode = lru_cache(maxsize=1)(self._encode)  # A prompt is framed right after it was built to its length.
+        self._last: tuple[str, Ids, Offsets] | None = None
 
     def ending(self, opening: str) -> str:
         """What follows the message. A model that thinks first gets the answer's opening words afterwards."""
@@ -58,8 +60,31 @@ class Framer:
         text = before + prompt + self.ending(opening)
         return Prompt(text, self.encode(text)[0])
 
-    def _encode(self, text: str) -> tuple[Ids, Offsets]:
+    def encode(self, text: str) -> tuple[Ids, Offsets]:
         """Token ids, and where in the text each one ends."""
+        if not self._last or self._last[0] != text:
+            self._last = text, *(self._with_new_ending(text) or self._encode(text))
+        return self._last[1:]
+
+    def _with_new_ending(self, text: str) -> tuple[Ids, Offsets] | None:
+        """The questions on one haystack differ only in their ends, so only that is tokenised again.
+
+        The new tokens start a little earlier. They are joined to the old only where a stretch of both is the same.
+        """
+        if not self._last or (shared := len(self._last[0]) - _LONGEST_QUESTION) < 4 * _OVERLAP:
+            return None
+        last, ids, ends = self._last
+        if not text.startswith(last[:shared]):
+            return None
+        start, join, stop = np.searchsorted(ends, [shared - count * _OVERLAP for count in (3, 2, 1)], "right")
+        new_ids, new_ends = self.tokenizer.encode_prompt(text[ends[start - 1] :])
+        at = np.searchsorted(new_ends := new_ends + ends[start - 1], ends[join - 1], "right")
+        pairs = (ids, new_ids), (ends, new_ends)
+        if stop - join < 8 or not all(np.array_equal(old[join:stop], new[at : at + stop - join]) for old, new in pairs):
+            return None
+        return np.concatenate([ids[:join], new_ids[at:]]), np.concatenate([ends[:join], new_ends[at:]])
+
+    def _encode(self, text: str) -> tuple[Ids, Offsets]:
         ids, ends = self.tokenizer.encode_prompt(text)
         if self._bos_id is not None and ids[0] != self._bos_id:
             return np.insert(ids, 0, self._bos_id), np.insert(ends, 0, 0)
@@ -89,8 +114,19 @@ class PromptBuilder:
         for special in framer.tokenizer.special_tokens().values():  # They would act as marks, not as text.
             haystack = haystack.replace(special, " ")
         self.framer, self.haystack = framer, haystack
-        _, self._ends = framer.tokenizer.encode_prompt(haystack)
-        self._filler = next(filler for filler in (" so", " a", ".", "x") if self._adds_one_token(filler))
+
+    @cached_property
+    def sentences(self) -> list[str]:
+        """The haystack's, each with the space after it. The last may be cut off, and is left out."""
+        return _SENTENCE.findall(self.haystack)[:-1] or [self.haystack + " "]
+
+    @cached_property
+    def _ends(self) -> Offsets:
+        return self.framer.tokenizer.encode_prompt(self.haystack)[1]
+
+    @cached_property
+    def _filler(self) -> str:
+        return next(filler for filler in (" so", " a", ".", "x") if self._adds_one_token(filler))
 
     def _adds_one_token(self, filler: str) -> bool:
         lengths = [len(self.framer.tokenizer.encode_prompt("word" + filler * count)[0]) for count in range(1, 5)]

@@ -144,7 +144,7 @@ def _count(job: Any) -> tuple[Work, bool]:
 
 def _notes(measure: Any) -> list[str]:
     session, backend = measure.session, measure.session.backend
-    name, budget, notes = backend.info.name, session.options.memory, []
+    name, budget, notes = backend.info.name, session.options.memory, measure.caveats()
     if stored := sum(set_up in measure.records for set_up in measure.wanted):
         presumed = " if its weights are the same, which a plan does not check" * backend.spec.is_presumed
         notes.append(f"{name} has {counted(stored, 'stored record')}, which will be used{presumed}. --force plans all.")

@@ -1,0 +1,26 @@
+"""What every result's text is made of."""
+
+from typing import Any
+
+from evalkit.records.schema import PRECISION_LABELS, Settings
+from evalkit.report.describe import extension
+
+
+def set_up(settings: Settings) -> str:
+    parts = [f"BOS {'yes' if settings.bos else 'no'}", PRECISION_LABELS[settings.dtype]]
+    return ", ".join(parts if settings.extension.is_unpatched else [*parts, extension(settings)])
+
+
+def grid(rows: list[list[Any]], headers: list[str], side: str = "right") -> list[str]:
+    from tabulate import tabulate
+
+    return tabulate(rows, headers, disable_numparse=True, stralign=side, preserve_whitespace=True).splitlines()
+
+
+def block(title: str, lines: list[str]) -> str:
+    return "\n  ".join([title, *filter(None, lines)])
+
+
+def past_trained(settings: Settings, ctx: int) -> str:
+    past = settings.is_unpatched_past_trained(ctx)
+    return f"Unpatched, and past its trained length of {settings.trained_ctx}." if past else ""
