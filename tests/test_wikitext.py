@@ -130,6 +130,7 @@ def test_without_the_hub_the_ways_out_are_named_before_any_model_loads(hub, tmp_
     hub.server_close()
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
     code = (
+        "import time; time.sleep = lambda _: None\n"  # huggingface_hub waits for 23 s between its retries.
         "import sys, evalkit\ntry: evalkit.score('gpt2')\n"
         "except evalkit.EvalkitError as error: print(error, 'torch' in sys.modules)"
     )
