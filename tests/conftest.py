@@ -1,3 +1,5 @@
+import atexit
+import gc
 import json
 import os
 import subprocess
@@ -29,6 +31,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each use every core only
     os.environ["OMP_NUM_THREADS"] = "1"
 if "EVALKIT_DATA_DIR" in os.environ:
     os.environ["EVALKIT_DATA_DIR"] = str(Path(os.environ["EVALKIT_DATA_DIR"]).resolve())
+# As in the CLI: torch and transformers make a million lasting objects, which take 0.3 s to go through each time.
+gc.set_threshold(20_000, 50, 100)
+atexit.register(gc.freeze)
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests/fixtures/format-1"  # Records that version 0.2.0 wrote.
@@ -42,6 +47,13 @@ def launcher(ranks):
 
 def skip_outside_ci(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """evalkit and accelerate collect garbage between runs. They need look only at what this file's tests have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
