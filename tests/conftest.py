@@ -1,3 +1,5 @@
+"""torch and transformers are imported late here, because no worker starts until pytest has read this file."""
+
 import atexit
 import gc
 import json
@@ -8,12 +10,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
 from evalkit import EvalkitError
 from evalkit.models.location import locate
-from tests import tiny
 
 settings.register_profile(
     "seeded",
@@ -26,14 +26,16 @@ settings.register_profile(
 settings.register_profile("long", settings.get_profile("seeded"), max_examples=5000)
 settings.load_profile("seeded")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+# As in the CLI: torch and transformers make a million lasting objects, which are slow to go through.
+gc.set_threshold(20_000, 50, 100)
+atexit.register(gc.freeze)
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each use every core only get in each other's way.
+    import torch
+
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 if "EVALKIT_DATA_DIR" in os.environ:
     os.environ["EVALKIT_DATA_DIR"] = str(Path(os.environ["EVALKIT_DATA_DIR"]).resolve())
-# As in the CLI: torch and transformers make a million lasting objects, which take 0.3 s to go through each time.
-gc.set_threshold(20_000, 50, 100)
-atexit.register(gc.freeze)
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests/fixtures/format-1"  # Records that version 0.2.0 wrote.
@@ -86,11 +88,15 @@ def from_hub():
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of `tiny.tiny_model()`. Tests must not change it."""
+    from tests import tiny
+
     return tiny.save(tmp_path_factory.mktemp("models") / "tiny")
 
 
 @pytest.fixture
 def texts_file(tmp_path):
+    from tests import tiny
+
     path = tmp_path / "texts.jsonl"
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in tiny.TEXTS))
     return str(path)
