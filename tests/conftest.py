@@ -9,6 +9,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import httpx2
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -69,6 +70,28 @@ def wikitext():
     if not (folder / "wiki.valid.raw").is_file():
         skip_outside_ci("needs WikiText: set EVALKIT_DATA_DIR to the folder of wiki.valid.raw and wiki.test.raw")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hub_is_asked_once():
+    """Each load asks the Hub about the same files again. Its answers are kept, but not its errors or any download."""
+    answers, send = {}, httpx2.HTTPTransport.handle_request
+
+    def remembering(transport, request):
+        if request.method != "HEAD" or request.url.host != "huggingface.co":
+            return send(transport, request)
+        if request.url not in answers:
+            response = send(transport, request)
+            if response.is_error and response.status_code != 404:
+                return response
+            response.read()
+            answers[request.url] = response.status_code, response.headers
+        status, headers = answers[request.url]
+        return httpx2.Response(status, headers=headers)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(httpx2.HTTPTransport, "handle_request", remembering)
+        yield
 
 
 @pytest.fixture(scope="session")
