@@ -9,7 +9,9 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '$(EVERYTHING)'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '$(EVERYTHING)'
+	@# pip would compile on one core. As with pip, a package's file for another Python version is no error.
+	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib evalkit || true
 	touch $@
 
 demo: $(READY)
