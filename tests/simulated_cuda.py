@@ -84,13 +84,17 @@ def _values(tensor):
     return tensor.values_ if isinstance(tensor, Simulated) else tensor
 
 
+_SEQUENCES, _LEAVES, _PLAIN = (list, tuple), (torch.Tensor, _Layout), {int, float, bool, type(None)}
+
+
 def _mapped(change, value):
     """torch's pytrees do the same, but would take most of the time."""
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)([_mapped(change, part) for part in value])
+    if isinstance(value, _SEQUENCES):
+        parts = [part if type(part) in _PLAIN else _mapped(change, part) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
     if isinstance(value, dict):
         return {name: _mapped(change, part) for name, part in value.items()}
-    return change(value) if isinstance(value, torch.Tensor | _Layout) else value
+    return change(value) if isinstance(value, _LEAVES) else value
 
 
 def _tensors(value):
