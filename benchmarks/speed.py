@@ -13,6 +13,7 @@ from benchmarks.common import FIVE_MODELS, run_parts, show
 from benchmarks.needles import needles
 from benchmarks.peers import llama_perplexity, lm_eval
 from benchmarks.processes import run_evalkit, run_measured
+from benchmarks.tasks import tasks
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.corpus import wikitext
 from evalkit.models.checkpoint import load_tokenizer
@@ -119,4 +120,4 @@ def short_documents(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_parts([guide, llama_perplexity, lm_eval, sweep, short_documents, needles], __doc__)
+    run_parts([guide, llama_perplexity, lm_eval, sweep, short_documents, needles, tasks], __doc__)

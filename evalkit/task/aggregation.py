@@ -45,4 +45,4 @@ class FrequentWords(ListTask):
             filler.insert(place, filler.pop(filler.index(f"{word} ")))
         subject = "three most frequent made-up words"
         question = Question(f"Which are the {subject}?", f"The {subject} are", words[:3], WORD)
-        return Scene([question], [], filler, {f"{word} " for word in words[:3]})
+        return Scene([question], [], filler, {f"{word} " for word in words[:9]})

@@ -94,7 +94,7 @@ class Grader:
         follows. One that is twice as long as the answer is read no further.
         """
         reply, answers = _readable(reply, self.answers, finished), set(map(_folded, self.answers))
-        reply = reply + "\n" if finished else re.sub(r"[\w-]*$", "", reply)  # The last word may still grow.
+        reply = reply + "\n" if finished else re.sub(r"[\w-]*\Z", "", reply)  # The last word may still grow.
         repeats = {_folded(found[0]) for found in re.finditer(self.candidates, canonical(self.given))} - answers
         named, start, idle, is_over = list[str](), 0, 0, False
         for stop in (*(end.end() for end in _SENTENCE_END.finditer(reply)), None):

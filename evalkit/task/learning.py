@@ -1,6 +1,6 @@
 """Tasks that need no instruction, and so also tell small base models apart: learning from examples, and copying."""
 
-from itertools import combinations
+from itertools import combinations, permutations
 
 from evalkit.corpus.documents import Message
 from evalkit.task.draws import Draws
@@ -12,7 +12,8 @@ from evalkit.task.words import TOPICS
 class ManyShot(SceneTask):
     """After HELMET: labels are shuffled numbers, and examples come in rounds that hold each label once.
 
-    An example is two words of one topic. The pair that is asked is never among the examples.
+    An example is two words of one topic. Half the questions pair words that the examples have in other pairs. The
+    other half have words that no example has, so only their meaning tells the label.
     """
 
     name, family = "many-shot", "learning"
@@ -24,13 +25,15 @@ class ManyShot(SceneTask):
 
     def scene(self, draws: Draws, size: int, pieces: int) -> Scene:
         random, labels = draws.random, draws.random.sample(range(10, 100), len(TOPICS))
-        pairs = [random.sample(every := list(combinations(topic, 2)), len(every)) for topic in TOPICS]
+        words = [random.sample(topic, len(topic)) for topic in TOPICS]
+        unseen = [list(permutations(topic[:3], 2)) for topic in words]
+        pairs = [random.sample(every := list(combinations(topic[3:], 2)), len(every)) for topic in words]
         # Only half the topics are asked for. The examples of the others can then stand next to the question.
-        asked = random.sample(topics := range(len(TOPICS)), len(topics) // 2)
-        questions = [
-            Question("{} and {} ->".format(*pairs[topic].pop()), "", [str(labels[topic])], r"\d+")
-            for topic in (asked * size)[:size]
-        ]
+        asked, parity = random.sample(topics := range(len(TOPICS)), len(topics) // 2), random.randrange(2)
+        questions = []
+        for number, topic in enumerate((asked * size)[:size]):
+            pair = (unseen if (number + number // len(asked)) % 2 == parity else pairs)[topic].pop()
+            questions.append(Question("{} and {} ->".format(*pair), "", [str(labels[topic])], r"\d+"))
         order = [topic for _ in range(pieces // len(TOPICS) + 1) for topic in random.sample(topics, len(topics))]
         lines = ["{} and {} -> {}\n".format(*random.sample(random.choice(pairs[at]), 2), labels[at]) for at in order]
         return Scene(

@@ -191,6 +191,12 @@ class ListTask(SceneTask):
 
     max_new_tokens = 48
 
+    def write(self, context: list[str], question: Question, cell: Cell) -> tuple[str | list[Message], str]:
+        """Otherwise chat models write long numbered lists, which run out of room."""
+        return super().write(
+            context, question._replace(text=f"{question.text} Give only those, in one sentence."), cell
+        )
+
     def grade(self, sample: Sample, reply: str) -> float:
         right, wrong, _ = sample.details.listed(reply, finished=True)
         return max(0, right - wrong) / len(sample.references)
