@@ -17,7 +17,7 @@ from evalkit.measures.sampling import Sampler, Tally
 from evalkit.measures.task_cells import TaskCells
 from evalkit.models.names import hub_id
 from evalkit.options import TasksOptions
-from evalkit.records.task_scores import Marks, mean_of
+from evalkit.records.task_scores import Marks, correlation_in, mean_of
 
 _Z = NormalDist().inv_cdf(0.975)
 _SAMPLES_A_ROUND = 8  # Of each task, in the usual way.
@@ -90,7 +90,7 @@ def tasks(given: Namespace) -> None:
 
 
 # For each kind of model: its chance on each task. The tasks' questions a haystack and answers' parts are the suite's.
-_QUESTIONS, _PARTS = (4, 22, 6, 6, 16, 14, 8, 18, 8, 1, 1, 22, 1), (1, 1, 4, 4, 1, 1, 4, 1, 3, 10, 3, 1, 160)
+_QUESTIONS, _PARTS = (8, 32, 6, 6, 16, 14, 8, 18, 8, 1, 3, 32, 1), (1, 1, 4, 4, 1, 1, 4, 1, 3, 10, 3, 1, 160)
 MODELS = {
     "weak": (0.5, 0.1, 0.02, 0.02, 0.03, 0.01, 0.01, 0.1, 0.02, 0.01, 0.1, 0.3, 0.6),
     "mixed": (0.95, 0.5, 0.3, 0.4, 0.2, 0.1, 0.1, 0.4, 0.1, 0.05, 0.4, 0.7, 0.95),
@@ -102,7 +102,7 @@ MODELS = {
 def simulated_run(
     chances: tuple[float, ...], correlation: float, within: float, random: np.random.Generator
 ) -> list[Tally]:
-    """Each haystack has a chance of its own, from a beta distribution that gives its answers' parts that correlation."""
+    """Each haystack has a chance of its own, from a beta distribution. Its answers' parts have that correlation."""
     sampler = Sampler([Tally(2048) for _ in chances], within=within / 100)
     kinds, strength = (
         dict(zip(sampler.tallies, zip(chances, _QUESTIONS, _PARTS, strict=False), strict=True)),
@@ -126,7 +126,7 @@ def covered(chances: tuple[float, ...], correlation: float, within: float, runs:
             (means, marks, fmean(chances)),
             *((cells, [m], c) for m, c in zip(marks, chances, strict=True)),
         ):
-            estimate = mean_of(own)
+            estimate = mean_of(own, correlation_in(marks))
             found.append(abs(estimate.value - truth) <= estimate.margin)
         haystacks.append(sum(map(len, marks)))
     return fmean(means), fmean(cells), fmean(haystacks)

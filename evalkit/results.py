@@ -82,7 +82,8 @@ def table(records: Record | Iterable[Record] | str | Path = "results") -> "pd.Da
     columns = dict.fromkeys(name for row in rows for name in row if name not in ("outdated", "variant", "key"))
     frame = pd.DataFrame(rows, columns=[*(columns or ["kind", "model", "text"]), "outdated", "variant", "key"])
     # Columns of True and False with gaps get pandas' own type for that, so that `~frame.control` works.
-    return frame.convert_dtypes(convert_string=False, convert_integer=False, convert_floating=False)
+    switches = [name for name in frame if pd.api.types.infer_dtype(frame[name]) == "boolean"]
+    return frame.astype(dict.fromkeys(switches, "boolean"))
 
 
 def _rows(record: Record) -> Iterator[dict[str, Any]]:

@@ -35,7 +35,7 @@ KINDS = [("gemma3_text", False), ("llama4_text", False), ("gpt_oss", False), ("l
 def body_of(model_type, extended=False):
     method = SelfExtend(window=9).resolve(Target(CAPACITY, TRAINED, "default")) if extended else NoMethod()
     verifier = Verifier(LiveModel(tiny_model(model_type)).load(False, CPU), CPU, VOCABULARY, TRAINED)
-    fast_paths = verifier.verify(method, wants_cache=True, generates=True, wants_branches=True)
+    fast_paths = verifier.verify(method, wants_cache=True, generates=True, shares_haystacks=True)
     assert fast_paths.stores_keys and fast_paths.chunks
     return Body(verifier.loaded, Plan(), fast_paths, verifier.method, TRAINED)
 

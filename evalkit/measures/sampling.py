@@ -9,15 +9,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from evalkit.records.task_scores import CONTRARY_SAMPLES, Marks, mean_of, variance_of
+from evalkit.records.task_scores import CONTRARY_SAMPLES, Marks, correlation_in, mean_of, variance_of
 
 _FIRST_HAYSTACKS = 2  # Of every task, before any is preferred.
+# Of a length, before its margin can end the sampling. A few that happen to agree would otherwise pass for certainty.
+_FEWEST_HAYSTACKS = 20
 _GROWTH = 0.08  # A round adds this share to a length's cost. The goal is passed by half as much on average.
+# A task whose first haystacks happen to agree would get no more, and so keep its luck. To prevent that, this multiple
+# of the tasks' mean variance is added to each one's own.
+_EVENNESS = 1.5
 _MOST_IN_A_ROUND = 64
 # With a fixed number of samples, an endless task gives so many from each haystack. Then even 10 have an interval.
 SAMPLES_A_HAYSTACK = 5
 # Of the built-in suite, for plans and the time left: one haystack's variance and its cost over its length.
-_USUAL_VARIANCE, _USUAL_COST = 0.03, 1.5
+_USUAL_VARIANCE, _USUAL_COST = 0.018, 1.3
 
 
 @dataclass(eq=False)
@@ -60,16 +65,15 @@ class Sampler:
                 while wanted := [t for t in self._at(ctx) for _ in range(int(min(self._lacks(t), _MOST_IN_A_ROUND)))]:
                     yield wanted
             return
-        while margins := {ctx: self._margin(ctx) for ctx in self._lengths() if any(t.left for t in self._at(ctx))}:
-            if margins[widest := max(margins, key=margins.__getitem__)] <= self.within:
-                return
-            yield _most_telling(self._at(widest))
+        while margins := {ctx: self._margin(ctx) for ctx in self._lengths() if self._goes_on(ctx)}:
+            yield _most_telling(self._at(max(margins, key=margins.__getitem__)))
 
     def expected_haystacks(self, tally: Tally) -> float:
         """About how many it will have in the end. For a goal of 0, how many it has had or is sure to get."""
         if self.within is None:
             return len(tally.marks) + self._lacks(tally)
-        alike, least = self._at(tally.ctx), max(_FIRST_HAYSTACKS, len(tally.marks))
+        alike = self._at(tally.ctx)
+        least = max(_FIRST_HAYSTACKS, _FEWEST_HAYSTACKS / len(alike), len(tally.marks))
         if not self.within:
             expected = 0.0
         elif all(len(other.marks) >= _FIRST_HAYSTACKS for other in alike):
@@ -91,6 +95,11 @@ class Sampler:
     def _margin(self, ctx: int) -> float:
         return mean_of([tally.marks for tally in self._at(ctx)]).margin or 0
 
+    def _goes_on(self, ctx: int) -> bool:
+        tallies = self._at(ctx)
+        has_few = sum(len(tally.marks) for tally in tallies) < _FEWEST_HAYSTACKS
+        return any(tally.left for tally in tallies) and (has_few or self._margin(ctx) > (self.within or 0))
+
     def _lacks(self, tally: Tally) -> float:
         """How many more haystacks it can use at least."""
         if self.samples is None:
@@ -101,7 +110,9 @@ class Sampler:
 
 def _most_telling(tallies: Sequence[Tally]) -> list[Tally]:
     """One haystack after another goes where it takes most from the mean's variance for its cost."""
-    each = {tally: variance_of(tally.marks, CONTRARY_SAMPLES) * len(tally.marks) / tally.cost for tally in tallies}
+    correlation = correlation_in([tally.marks for tally in tallies])
+    seen = {tally: variance_of(tally.marks, CONTRARY_SAMPLES, correlation) * len(tally.marks) for tally in tallies}
+    each = {tally: (seen[tally] + _EVENNESS * fmean(seen.values())) / tally.cost for tally in tallies}
     added, room = dict.fromkeys(tallies, 0), _GROWTH * sum(sum(tally.costs) for tally in tallies)
 
     def gain(tally: Tally) -> float:

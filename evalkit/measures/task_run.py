@@ -193,7 +193,8 @@ class TaskRun:
 def _graded(haystack: Waiting, replies: list[list[Reply]]) -> Haystack:
     source, count, first = haystack.sampled.source, len(haystack.questions), haystack.questions[0]
     trials = list(map(source.asker.trial, (*haystack.questions, *haystack.controls), replies))
-    written = [len(first.ids) + len(first.thought) for first, *_ in replies[:count]]
+    # From the first sample alone, so that it is the same however many of the questions were taken.
+    written = len(replies[0][0].ids) + len(replies[0][0].thought)
     sample, asked = first.sample, haystack.size * (_QUESTION_TOKENS + len(first.answer_ids[0]))
     parts = (
         len(first.answer_ids[0]) if sample.is_teacher_forced else 1 if sample.are_aliases else len(sample.references)
@@ -202,7 +203,7 @@ def _graded(haystack: Waiting, replies: list[list[Reply]]) -> Haystack:
         number=source.number(haystack.place),
         size=haystack.size,
         parts=parts,
-        cost=len(first.ids) + asked + _TOKENS_A_PASS * max(written),
+        cost=len(first.ids) + asked + _TOKENS_A_PASS * written,
         trials=trials[:count],
         controls=trials[count:] if haystack.place < source.controlled else None,
     )

@@ -116,8 +116,12 @@ class Tasks(Measure[TasksSettings, TasksRecord]):
         if sampling.reused:
             log.info("%s came from earlier records; --force asks them again.", counted(sampling.reused, "sample"))
 
-        cells = list(map(_cell, sampling.cells))
-        lengths = [_length([cell for cell in cells if cell.ctx == ctx]) for ctx in dict.fromkeys(c.ctx for c in cells)]
+        marks = {ctx: [each.tally.marks for each in sampling.cells if each.tally.ctx == ctx] for ctx in settings.ctx}
+        correlations = {ctx: task_scores.correlation_in(alike) for ctx, alike in marks.items() if alike}
+        cells = [_cell(each, correlations[each.tally.ctx]) for each in sampling.cells]
+        lengths = [
+            _length([c for c in cells if c.ctx == ctx], correlation) for ctx, correlation in correlations.items()
+        ]
         unpatched = next((each for each in self.records.values() if each.settings.extension.is_unpatched), None)
         baseline = (unpatched.lengths if unpatched else lengths)[0] if self._has_baseline else None
         metrics = TasksMetrics(baseline=baseline, ran_out_of_time=sampling.ran_out_of_time)
@@ -155,11 +159,11 @@ def _pool_of(records: list[TasksRecord]) -> Pool:
     return dict(sorted(found, key=lambda pair: (len(pair[1].trials), pair[1].controls is not None)))
 
 
-def _cell(sampled: Sampled) -> TaskCell:
+def _cell(sampled: Sampled, correlation: float) -> TaskCell:
     haystacks, facts = [sampled.haystacks[place] for place in range(sampled.places)], sampled.source.facts
     trials = [trial for haystack in haystacks for trial in haystack.trials]
     controls = [trial for haystack in haystacks for trial in haystack.controls or ()]
-    score = task_scores.mean_of([sampled.tally.marks])
+    score = task_scores.mean_of([sampled.tally.marks], correlation)
     return TaskCell(
         task=facts.name,
         family=facts.family,
@@ -174,14 +178,16 @@ def _cell(sampled: Sampled) -> TaskCell:
     )
 
 
-def _mean(cells: list[TaskCell]) -> Mean:
-    mean = task_scores.mean_of([list(map(task_scores.marks_of, cell.haystacks)) for cell in cells])
+def _mean(cells: list[TaskCell], correlation: float) -> Mean:
+    mean = task_scores.mean_of([list(map(task_scores.marks_of, cell.haystacks)) for cell in cells], correlation)
     controls = [cell.control for cell in cells if cell.control is not None]
     return Mean(score=mean.value, margin=mean.margin, control=fmean(controls) if len(controls) == len(cells) else None)
 
 
-def _length(cells: list[TaskCell]) -> TaskLength:
+def _length(cells: list[TaskCell], correlation: float) -> TaskLength:
     families = {family: [cell for cell in cells if cell.family == family] for family in (cell.family for cell in cells)}
     return TaskLength(
-        **dict(_mean(cells)), ctx=cells[0].ctx, families={name: _mean(own) for name, own in families.items()}
+        **dict(_mean(cells, correlation)),
+        ctx=cells[0].ctx,
+        families={name: _mean(own, correlation) for name, own in families.items()},
     )

@@ -3,9 +3,12 @@
 import math
 
 from evalkit.task.draws import WORD, Draws
+from evalkit.task.grading import NUMBER
 from evalkit.task.scenes import ListTask, Question, Scene
 
-_NOISE = "x "
+_NOISE, _CODE = "x ", r"(?a:\b[B-DF-HJ-NP-TV-Z]{4}\b)"
+_FEWEST_OF_A_KIND = 60  # With fewer, the third most frequent word would not stand out from the fourth.
+_TELLING_RANKS = 8
 
 
 class CommonWords(ListTask):
@@ -28,21 +31,33 @@ class CommonWords(ListTask):
 
 
 class FrequentWords(ListTask):
-    """The counts follow Zipf's law with the exponent 2. The first word is noise, and the next three are the answer."""
+    """The counts follow Zipf's law with the exponent 2. The first word is noise, and the next three are the answer.
+
+    Three kinds of words are mixed, each with counts and a question of its own.
+    """
 
     name, family = "frequent-words", "aggregation"
-    instruction = "Count the made-up words in the text below. Skip every x."
+    instruction = "Count how often each item comes in the text below. Skip every x."
     has_depths = has_prose = False
-    full_size, fewest_pieces = 1, 100
+    full_size = 3
 
     def scene(self, draws: Draws, size: int, pieces: int) -> Scene:
-        words = [draws.word() for _ in range(max(3, math.isqrt(pieces)))]
-        counts = (int(pieces * 6 / (math.pi * rank) ** 2) for rank in range(2, len(words) + 2))
-        filler = [f"{word} " for word, count in zip(words, counts, strict=True) for _ in range(count)]
-        filler = draws.random.sample(filler + [_NOISE] * (pieces - len(filler)), pieces)
-        # Rarer words lead. Otherwise the first three words of the text would usually be the answer.
-        for place, word in enumerate(word for word in words[3:9] if f"{word} " in filler):
-            filler.insert(place, filler.pop(filler.index(f"{word} ")))
-        subject = "three most frequent made-up words"
-        question = Question(f"Which are the {subject}?", f"The {subject} are", words[:3], WORD)
-        return Scene([question], [], filler, {f"{word} " for word in words[:9]})
+        every = [
+            ("made-up words", draws.word, WORD),
+            ("numbers", draws.number, NUMBER),
+            ("codes", draws.letters, _CODE),
+        ]
+        kinds, each = draws.random.sample(every, size), _FEWEST_OF_A_KIND + pieces // size
+        ranked = [[draw() for _ in range(_TELLING_RANKS)] for _, draw, _ in kinds]
+        questions, leading, filler = [], list[str](), list[str]()
+        for (kind, draw, candidates), words in zip(kinds, ranked, strict=True):
+            subject = f"three most frequent {kind}"
+            questions.append(Question(f"Which are the {subject}?", f"The {subject} are", words[:3], candidates))
+            for rank, word in enumerate([*words, *(draw() for _ in range(math.isqrt(each)))], 2):
+                occurrences = [f"{word} "] * int(each * 6 / (math.pi * rank) ** 2)
+                # Rarer words lead. Otherwise the first three of a kind would usually be the answer.
+                leading += [occurrences.pop()] if occurrences and word in words[3:] else []
+                filler += occurrences
+        filler += [_NOISE] * (size * each - len(filler))
+        telling = {f"{word} " for words in ranked for word in words}
+        return Scene(questions, [], leading + draws.random.sample(filler, len(filler)), telling)

@@ -62,7 +62,7 @@ class Description(BaseModel):
         prompt, context = _fill(self.template, values), values.get("context", "")
         prompt = prompt.strip() if self.strip else prompt
         question = values.get("question") or values.get("input", "")
-        context = context.strip() if "{context}" in self.template else ""
+        context = next((part for part in (context, context.strip()) if part in prompt), "")
         return Sample(prompt, answers, _fill(self.opening, values), details=question, context=context)
 
 
@@ -205,8 +205,9 @@ class StoriesInProse(_Generated):
         def make(place: int, pieces: int) -> list[Sample]:
             (facts, question, answer), random = self.stories[number][place], Random(f"{cell.seed} {number} {place}")
             context = prose(cell, f"{number} {place}", pieces)
+            gaps = len(context) + 1
             for fact, depth in zip(facts[::-1], sorted((random.random() for _ in facts), reverse=True), strict=True):
-                context.insert(int(depth * (pieces + 1)), f"{fact} ")
+                context.insert(int(depth * gaps), f"{fact} ")
             return [self.description.sample({"context": "".join(context).strip(), "question": question}, [answer])]
 
         name = f"A story of {self.described.name}"

@@ -19,7 +19,8 @@ Placed = list[tuple[float, str]]  # Each needle, after its depth in percent.
 _ATTEMPTS = 40
 _LONGEST_WORD_TOKENS = 8
 _LONGEST_QUESTION, _OVERLAP = 400, 96  # In characters.
-_SENTENCE = re.compile(r"\S.{0,299}?(?:[.!?\u3002]\s+|\Z)|\S.{0,299}\s+|\S.{0,99}", re.DOTALL)  # A long one is cut.
+# One of over 600 characters is cut at a space, or anywhere if it has none.
+_SENTENCE = re.compile(r"""\S.{0,599}?(?:[.!?]["'\u201d\u2019]?\s+|\u3002\s*|\Z)|\S.{0,599}\s+|\S.{0,99}""", re.DOTALL)
 _ENDING = 64  # Characters of a prompt that are enough to tokenise what follows it.
 # No space follows these: a space, an opening bracket or quotation mark, a sign before a number, an unspaced script.
 _TAKES_NO_SPACE = re.compile(rf"""([\s(\[{{\u201c\u2018\u00ab$\u00a3\u20ac#{UNSPACED}]|\s["'*`]+)\Z""")

@@ -15,7 +15,7 @@ from evalkit.task.words import INDIRECT, NAMES, TOPICS
 # In ASCII's sense of a word, because in Chinese no space stands round one.
 _CODE = r"(?a:\b(?=[A-Z]*\d)(?=\d*[A-Z])[A-Z\d]{3,}\b|\b[A-Z]{3,}\b)"
 _LOCKERS = "amber cedar coral falcon garnet hazel indigo juniper lotus marble otter pepper quartz raven"
-_HAS_DIGIT = r"(?a:\b(?=[\w-]*\d)\w[\w-]{2,})"
+_HAS_DIGIT = r"(?a:\b\d+(?:[.:]\d+)+|\b(?=[\w-]*\d)\w[\w-]{2,})"
 _EVERYDAY = [word for topic in TOPICS for word in topic]
 _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth")
 
@@ -85,14 +85,15 @@ class OneNeedle(SceneTask):
 
     name, family = "one-needle", "retrieval"
     instruction = "A few facts are hidden in the text below. You will be asked for one."
-    full_size, max_new_tokens = 4, 48
-
-    def size(self, ctx: int) -> int:
-        return self.full_size
+    full_size, max_new_tokens = 8, 48
 
     def scene(self, draws: Draws, size: int, pieces: int) -> Scene:
         kinds = {"pass key": draws.number(7), "device identifier": draws.uuid()}
         kinds |= {"discount code": draws.code(), "secret word": draws.word()}
+        between = draws.random.randrange
+        kinds |= {"departure time": f"{between(10, 24)}:{between(10, 60)}", "founding year": str(between(1100, 1900))}
+        kinds["software version"] = f"{between(2, 10)}.{between(10, 100)}.{between(10)}"
+        kinds["seat"] = f"{between(10, 100)}{draws.random.choice('ABCDEFGHJK')}"
         questions = [
             Question(
                 f"What is the {kind}?", f"The {kind} is", [value], f"{_HAS_DIGIT}|{WORD}", f"The {kind} is {value}. "

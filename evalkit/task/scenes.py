@@ -23,6 +23,7 @@ from evalkit.task.interface import Cell, Sample, Task
 # No answer can be read from so many tokens before the question. A fact that near would test no long context.
 NEARBY_TOKENS = 256
 _SHORT_CONTEXT = 800  # Below this, a scene has half its size, or its facts would fill the prompt.
+_A_PIECE = 20  # Characters of prose.
 _ATTEMPTS = 12
 
 
@@ -129,10 +130,20 @@ class SceneTask(Task):
         return Sample(prompt, question.answers, opening, details=grader, is_teacher_forced=is_forced)
 
 
-def prose(cell: Cell, seed: str, sentences: int) -> list[str]:
-    """So many of the haystack's sentences, from a random one on."""
-    start = Random(f"prose {cell.seed} {seed}").randrange(len(cell.builder.sentences))
-    return list(islice(cycle(cell.builder.sentences), start, start + sentences))
+def prose(cell: Cell, seed: str, pieces: int) -> list[str]:
+    """The haystack's sentences from a random one on. The last is cut at a word's end, to give the wanted amount."""
+    start, left, taken = (
+        Random(f"prose {cell.seed} {seed}").randrange(len(cell.builder.sentences)),
+        pieces * _A_PIECE,
+        [],
+    )
+    for sentence in islice(cycle(cell.builder.sentences), start, None):
+        if len(sentence) > left:
+            part = sentence[:left].rpartition(" ")[0] or sentence[:left] * (" " not in sentence.strip())
+            return [*taken, f"{part}... "] if part else taken
+        taken.append(sentence)
+        left -= len(sentence)
+    return taken
 
 
 def scattered(facts: Sequence[str], filler: Sequence[str], random: Random) -> list[str]:
@@ -179,7 +190,7 @@ def filled(make: Callable[[int], list[Sample]], cell: Cell, name: str, fewest: i
         if cell.ctx - tokens <= max(each, cell.ctx / 100) or too_many - fits == 1:
             break
         pieces = int(min(max(pieces + (0.995 * cell.ctx - length) // each, fits + 1), too_many - 1))
-    if is_prose and fits > len(cell.builder.sentences):
+    if is_prose and fits * _A_PIECE > len(cell.haystack):
         raise EvalkitError(
             f"The haystack is too short for {cell.ctx} tokens. Give a longer --data, or a larger --limit."
         )
@@ -208,7 +219,7 @@ class ListTask(SceneTask):
 
 def questions_for(ctx: int) -> int:
     """For a task that can ask any number. A longer haystack costs more, so it is worth more questions."""
-    return min(64, round(math.sqrt(ctx) / 2))
+    return min(64, round(math.sqrt(ctx / 2)))
 
 
 def interleaved(threads: Sequence[Sequence[str]], random: Random) -> list[str]:

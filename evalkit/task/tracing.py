@@ -85,13 +85,14 @@ class Graph(ListTask):
                 subject = f"a path of two arrows from {node}"
             lines = [f"{source} -> {target}\n" for source, target in edges]
             text, opening = f"Which three nodes have {subject}?", f"The three nodes with {subject} are"
-            return Question(text, opening, answers, WORD, lines[0]), lines
+            return Question(text, opening, answers, WORD), lines
 
         parity = draws.random.randrange(2)
         trees = [tree(number % 2 == parity) for number in range(size)]
         facts = draws.random.sample([line for _, lines in trees for line in lines], 5 * size)
         filler = [line for number in range(pieces // 5 + 1) for line in tree(number % 2 == 0)[1]][:pieces]
-        return Scene([question for question, _ in trees], facts, draws.random.sample(filler, pieces))
+        questions = [question._replace(evidence=min(lines, key=facts.index)) for question, lines in trees]
+        return Scene(questions, facts, draws.random.sample(filler, pieces))
 
     def grade(self, sample: Sample, reply: str) -> float:
         right, wrong, _ = sample.details.listed(reply, finished=True)

@@ -50,6 +50,7 @@ class FastPaths:
     stores_keys: bool = False  # evalkit's attention keeps the keys and values, in place of transformers' cache.
     decodes_together: bool = False  # So each row of a batch can have a cache of its own.
     branches: bool = False  # And rows can share a cache, as branches of one trunk.
+    snapshots: bool = False  # A state that cannot be rewound can be copied, and taken up again later.
     chunks: bool = False  # A long prompt can be read a chunk at a time.
     has_users_code: bool = False  # Not a fast path: a user has put code into the model, or a method of their own.
     depends_on_length: bool = False  # That code, or sparse attention, may act differently at each length.

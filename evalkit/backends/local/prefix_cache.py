@@ -1,7 +1,7 @@
 """Reads one sequence after another, and does not compute again what the model still remembers."""
 
 from collections.abc import Sequence
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from typing import Any, Self
 
@@ -18,6 +18,8 @@ from evalkit.kernels.branches import Branches
 from evalkit.kernels.cache import KeyValueCache, using
 from evalkit.kernels.operators import upload
 from evalkit.models.rope import uses_long_factors
+
+_MOST_SINGLE_TOKENS = 512  # Past so many, it is quicker to start again in one pass than to go on a token at a time.
 
 
 def has_own_state(model: nn.Module) -> bool:
@@ -85,6 +87,8 @@ class PrefixCache:
         self._state: Any = None  # transformers' cache, or what a model's own `forward_with_state` gave.
         self._read: Ids = np.empty(0, np.int32)
         self._is_long = False
+        self._takes_snapshots = fast_paths.snapshots
+        self._snapshot: tuple[int, Any] = 0, None  # The state after so many tokens, for one that cannot be rewound.
 
     @property
     def _slides(self) -> bool:
@@ -119,6 +123,10 @@ class PrefixCache:
             self.forget()  # LongRoPE has switched its frequencies, and the stored keys were made with the others.
         self._is_long = is_long
         self._rewind(shared := shared_length(self._read, tokens[:first]))
+        if self._support is CacheSupport.TOKENS and len(tokens) - len(self._read) > _MOST_SINGLE_TOKENS:
+            self.forget()
+        if self._takes_snapshots and min(bookmark, first) > max(NEARBY, len(self._read) + NEARBY):
+            self.snapshot(tokens[: min(bookmark, first)])
         if len(self._read) and self._support is CacheSupport.TOKENS:
             steps = [self._go_on(tokens[: at + 1], at) for at in range(len(self._read), len(tokens))]
             return torch.cat(steps[first - len(tokens) :])
@@ -133,6 +141,15 @@ class PrefixCache:
             whole_chunks = (len(tokens) - len(self._read) - 1) // self._chunk * self._chunk
             self._catch_up(tokens[: min(first, len(self._read) + whole_chunks)])
         return self._go_on(tokens, first)
+
+    def snapshot(self, tokens: Ids) -> None:
+        """Read on to the end of these, and keep a copy of the state there, to which later reads can go back."""
+        if self._support is CacheSupport.TOKENS:
+            self.forget()
+        self._catch_up(tokens)
+        self._snapshot = len(tokens), deepcopy(self._state)
+        if self.keys and self.keys.may_slide:
+            self.keys.bookmark()
 
     def enlist(self, tokens: Ids, first: int) -> range:
         """Get ready for `read_together`, whose pass then reads these positions: the last one only."""
@@ -152,7 +169,8 @@ class PrefixCache:
         if length == len(self._read):
             return
         if self._support is not CacheSupport.REWINDS:
-            self._state, length = None, 0
+            self._snapshot = self._snapshot if self._snapshot[0] <= length else (0, None)
+            length, self._state = self._snapshot[0], deepcopy(self._snapshot[1])
         elif self.keys is None:
             self._state.crop(length - len(self._read))
         self._read = self._read[: self.keys.rewind(length) if self.keys else length]

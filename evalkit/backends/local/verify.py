@@ -16,7 +16,7 @@ from evalkit.backends.local.devices import is_out_of_memory
 from evalkit.backends.local.head import LogitTransform, head_name
 from evalkit.backends.local.linear import Weight
 from evalkit.backends.local.memory.plan import Plan
-from evalkit.backends.local.memory.shape import Track, expanded_width
+from evalkit.backends.local.memory.shape import Shape, Track, expanded_width
 from evalkit.backends.local.own_forward import own_output
 from evalkit.backends.local.patches import calls_foreign_code, edits_logits, foreign_code
 from evalkit.backends.local.prefix_cache import PrefixCache, has_own_state, read_together
@@ -73,7 +73,7 @@ class Verifier:
         self._short = self._ids[:1, :_LENGTH]
 
     def verify(
-        self, method: Method, wants_cache: bool = False, generates: bool = False, wants_branches: bool = False
+        self, method: Method, wants_cache: bool = False, generates: bool = False, shares_haystacks: bool = False
     ) -> FastPaths:
         """The fast paths that hold for this model under this method."""
         has_own_attention = has_users_attention(self.loaded.structure)
@@ -112,8 +112,10 @@ class Verifier:
             fast_paths = self._try_cache(fast_paths, may_store, dropped)
             if generates and fast_paths.stores_keys and fast_paths.cache is CacheSupport.REWINDS and fast_paths.batches:
                 fast_paths = self._try_decoding_together(fast_paths, dropped)
-            if wants_branches and fast_paths.decodes_together:
+            if shares_haystacks and fast_paths.decodes_together:
                 fast_paths = self._try_branches(fast_paths, dropped)
+            elif shares_haystacks and CacheSupport.NONE < fast_paths.cache < CacheSupport.REWINDS:
+                fast_paths = self._try_snapshots(fast_paths, dropped)
         self.method = NoMethod() if method.needs_weights else method
         by_reason = {why: [words for words in dropped if dropped[words] == why] for why in dropped.values()}
         return replace(fast_paths, dropped=tuple(f"{', '.join(names)}: {why}" for why, names in by_reason.items()))
@@ -300,6 +302,23 @@ class Verifier:
         if fault := _fault(decode, torch.stack([self._expected[0, length - 1] for length in lengths])):
             dropped["decoding in batches"] = fault
         return replace(fast_paths, decodes_together=not fault and not fast_paths.depends_on_length)
+
+    def _try_snapshots(self, fast_paths: FastPaths, dropped: dict[str, str]) -> FastPaths:
+        """Some models keep state in their modules, where a copy of the cache misses it."""
+        model, tokens = self.loaded.structure, self._short[0].numpy().astype("int32")
+        cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
+
+        def read() -> Tensor:
+            cache.snapshot(tokens[:_FIRST])
+            for _ in range(2):  # The second would see what the first did to the copy.
+                cache.read(np.append(tokens[:_FIRST], tokens[:_EXTRA]), _FIRST)
+            return cache.read(tokens, _FIRST)
+
+        # Where the state holds all the keys too, a copy of it would break the budget.
+        is_large = has_own_state(model) or (not fast_paths.stores_keys and Shape.of(model).tracks)
+        if fault := "its state is too large to copy" if is_large else _fault(read, self._expected[0, _FIRST:]):
+            dropped["reading a haystack once for all its questions"] = fault
+        return replace(fast_paths, snapshots=not fault)
 
     def _try_branches(self, fast_paths: FastPaths, dropped: dict[str, str]) -> FastPaths:
         """The reference's last tokens as a branch, after one of other tokens that it must not see."""

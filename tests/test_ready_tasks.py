@@ -1,0 +1,227 @@
+"""Other people's tasks: their files, their prompts and their own scores."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.backends.requests import Reply
+from evalkit.task.rules import RULES, Asked
+from tests.conftest import skip_outside_ci
+from tests.readers import Reader
+from tests.templates import tokenizer_of
+from tests.tiny import TEXTS, tiny_tokenizer
+
+STORIES = "1 Ann went to the shed.\n2 Where is Ann? \tshed\t1\n3 Ann went to the yard.\n4 Where is Ann?\tyard\t3\n"
+STORIES += "1 Bob went to the loft.\n2 Where is Bob?\tloft\t1\n1 Cy went to the yard.\n2 Where is Cy?\tyard\t1\n"
+BABI = 'source = "babi"\npath = "stories.txt"\ngrader = "babilong"\nmax_new_tokens = 20\nchat = false\n'
+BABI += 'template = "\\n<context>\\n{context}\\n</context>\\n\\nQuestion: {question}"\n'
+
+
+class Saying(Reader):
+    """It replies with what `say` makes of the prompt, and keeps the prompts."""
+
+    def __init__(self, say, tokenizer=None):
+        super().__init__(tokenizer or tiny_tokenizer())
+        self.say, self.prompts = say, []
+
+    def answer(self, request):
+        self.prompts += [prompt := self.tokenizer.decode(request.tokens)] * bool(request.max_new_tokens)
+        ids = self.tokenizer.encode_prompt(self.say(prompt))[0][: request.max_new_tokens]
+        return Reply(np.ones(len(request.targets), np.float32), ids, ids[:0])
+
+
+def write(name, rows):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def write_ruler(start="", end=""):
+    for length, task in ((n, task) for n in (512, 1024) for task in ("niah_single_1", "qa_1")):
+        rows = [{"input": f"{start}Text {n} of {length}.\nWhich?{end}", "outputs": ["Cat", "dog"]} for n in range(3)]
+        write(f"private/ruler/{length}/{task}/validation.jsonl", [row | {"answer_prefix": " It is"} for row in rows])
+    return "private/ruler"
+
+
+def test_rulers_folder_gives_its_lengths_its_rule_and_its_mean(cli):
+    model = Saying(lambda prompt: " a concatenated DOG" if "512" in prompt else " a cat")
+    record = evalkit.tasks(model, task=write_ruler())
+    found = [(cell.task, cell.ctx, cell.score, cell.samples) for cell in record.cells]
+    assert found == [
+        ("niah_single_1", 512, 1, 3),
+        ("qa_1", 512, 1, 3),
+        ("niah_single_1", 1024, 0.5, 3),
+        ("qa_1", 1024, 1, 3),
+    ]
+    assert ([length.score for length in record.lengths], record.metrics.effective_ctx) == ([1, 0.75], 512)
+    assert [task.max_new_tokens for task in record.settings.tasks[:2]] == [128, 32]
+    assert {"Text 0 of 512.\nWhich? It is", "Which? It is"} <= set(model.prompts)
+    (row,) = evalkit.leaderboard().others[0].rows
+    assert (row["512"], row["1k"], row["Effective length"]) == (100, 75, 512)
+    published = "".join(path.read_text() for path in Path("results").glob("[!.]*.*"))
+    assert "private" not in published.replace("private settings", "") and "concatenated" not in published
+    assert "concatenated" in evalkit.load()[0].cells[0].haystacks[0].trials[0].answer
+
+    assert evalkit.tasks(model, task="private/ruler", ctx="1k", samples=2).samples == 4
+    assert evalkit.tasks(model, task="private/ruler/*/qa_1/*.jsonl").samples == 6
+    with pytest.raises(EvalkitError, match="samples for 512, 1k only"):
+        evalkit.tasks(model, task="private/ruler", ctx="2k")
+
+
+def test_the_chat_template_is_put_in_only_where_the_samples_lack_it():
+    tokenizer, ending = tokenizer_of("qwen 2.5"), "<|im_end|>\n<|im_start|>assistant\n"
+    for start, end in ("", ""), ("<|im_start|>user\n", ending):
+        evalkit.tasks(model := Saying(str, tokenizer), task=write_ruler(start, end), samples=1)
+        assert model.prompts[0].count("Which?" + ending) == model.prompts[0].count("<|im_start|>user") == 1
+    with pytest.raises(EvalkitError, match=r"holds a chat template already: it has \[INST\]"):
+        evalkit.tasks(model, task=write_ruler("[INST] ", " [/INST]"))
+
+
+KVPRESS = [
+    {"context": f"Text {number % 3}. ", "question": f"Which, {number}? ", "answer_prefix": "It is"}
+    | {"answer": ["cat", "d'og"], "task": task, "max_new_tokens": 9}
+    for task in ("cwe", "qa_2")
+    for number in range(6)
+]
+
+
+@pytest.mark.parametrize("name", ["4096/test-00000-of-00001.parquet", "4096/rows.csv", "4096/rows.jsonl"])
+def test_kvpress_rows_are_grouped_by_task_and_share_their_contexts(name):
+    Path("4096").mkdir()
+    pd.DataFrame(KVPRESS).to_parquet("rows.parquet")
+    frame = pd.read_parquet("rows.parquet")  # Its lists are now arrays, which a CSV file has without commas.
+    {".parquet": frame.to_parquet, ".csv": frame.to_csv, ".jsonl": lambda name: write(name, KVPRESS)}[
+        Path(name).suffix
+    ](name)
+    record = evalkit.tasks(model := Saying(lambda prompt: " d'og" * ("Text" in prompt)), task=name)
+    found = [(c.task, c.ctx, c.score, c.control, [len(h.trials) for h in c.haystacks]) for c in record.cells]
+    assert found == [("cwe", 4096, 0.5, 0, [2, 2, 2]), ("qa_2", 4096, 1, 0, [2, 2, 2])]
+    assert model.prompts[0] == "Text 0. Which, 0? It is" and record.settings.tasks[0].max_new_tokens == 9
+
+
+def test_longbench_rows_are_graded_by_their_own_metrics():
+    rows = [{"input": "Who?", "context": "Some text.", "answers": ["the red fox", "a hen"], "dataset": "hotpotqa_e"}]
+    rows += [{"input": "Passage...\nAnswer:", "context": "More.", "answers": ["fox"], "dataset": "triviaqa"}]
+    rows += [{"input": "", "context": "Lots.", "answers": ["7"], "dataset": "passage_count"}]
+    record = evalkit.tasks(Saying(lambda _: " The fox!\n7 or 8"), task=write("longbench.jsonl", rows))
+    assert [cell.score for cell in record.cells] == pytest.approx([1 / 3, 1, 0.5]) and len(record.lengths) == 1
+    with pytest.raises(EvalkitError, match="row 1 is of LongBench's gov_report, whose metric evalkit lacks"):
+        evalkit.tasks(Saying(str), task=write("other.jsonl", [rows[0] | {"dataset": "gov_report"}]))
+
+
+def test_a_chat_is_asked_its_last_turn():
+    turns = [("human", "I am Ann."), ("gpt", "Hello."), ("human", "Who am I?"), ("gpt", "Ann")]
+    file = write("chats.jsonl", [{"conversations": [{"from": role, "value": text} for role, text in turns]}])
+    model = Saying(lambda prompt: "You are Ann." if "Ann" in prompt else "Annie?", tokenizer_of("qwen 2.5"))
+    (cell,) = evalkit.tasks(model, task=file).cells
+    assert (cell.score, cell.control) == (1, 0) and model.prompts[0].endswith("I?<|im_end|>\n<|im_start|>assistant\n")
+    with pytest.raises(EvalkitError, match="needs a chat template"):
+        evalkit.tasks(Saying(str), task=file)
+
+
+def test_a_sorted_file_is_shuffled_where_the_data_decides_when_to_stop():
+    rows = [{"question": f"Is {number} small?", "answer": "yes" if number < 200 else "no"} for number in range(400)]
+    record = evalkit.tasks(Saying(lambda _: " yes"), task=write("sorted.jsonl", rows), within=10)
+    assert record.samples < 150 and abs(record.lengths[0].score - 0.5) < record.lengths[0].margin
+    assert evalkit.tasks(Saying(lambda _: " yes"), task="sorted.jsonl", samples=100).lengths[0].score == 1
+
+
+def last_room(prompt):
+    return " In the " + prompt.rpartition("went to the ")[2].partition(".")[0] + ". Or the loft."
+
+
+def test_stories_follow_their_template_with_and_without_filler():
+    Path("stories.txt").write_text(STORIES, newline="\r\n")
+    Path("qa.toml").write_text(BABI)
+    (cell,) = evalkit.tasks(model := Saying(last_room), task="qa.toml").cells
+    assert (cell.task, cell.score, [len(haystack.trials) for haystack in cell.haystacks]) == ("qa", 1, [2, 1, 1])
+    assert (
+        model.prompts[1]
+        == "<context>\nAnn went to the shed. Ann went to the yard.\n</context>\n\nQuestion: Where is Ann?"
+    )
+    record = evalkit.tasks(model := Saying(last_room), task="qa.toml", ctx="300,600", data=[" ".join(TEXTS) * 5])
+    assert [(cell.ctx, cell.score, cell.samples) for cell in record.cells] == [(300, 1, 4), (600, 1, 4)]
+    assert 480 < max(len(request.tokens) for request in model.asked) <= 580
+
+
+def test_labels_become_numbers_whose_examples_come_in_rounds():
+    Path("train.csv").write_text(
+        "Text;Intent\n" + "".join(f"{w} {n};{w}s\n" for w in ("cat", "dog", "hen") for n in range(9))
+    )
+    keys = 'source = "labels"\npath = "train.csv"\nlabel = "Intent"\ngrader = "exact"\nmax_new_tokens = 4\n'
+    Path("shots.toml").write_text(keys + 'template = "{context}{question} ="\nexample = "{text} = {label}\\n"')
+
+    def label(prompt):
+        *examples, asked = (line.split() for line in prompt.splitlines())
+        return next((f" {words[-1]}\nmore" for words in examples if words[0] == asked[0]), "?")
+
+    (cell,) = evalkit.tasks(model := Saying(label), task="shots.toml", ctx=200, samples=27).cells
+    *examples, asked = model.prompts[0].splitlines()
+    assert (cell.score, cell.control, cell.samples) == (1, 0, 27) and not any(
+        each.startswith(asked) for each in examples
+    )
+    assert all({each[-1] for each in examples[at : at + 3]} == set("012") for at in range(0, len(examples) - 2, 3))
+
+
+def test_a_template_takes_any_column_and_leaves_the_rows_braces_alone():
+    write("rows.jsonl", [{"Code": "f({x})", "ask": "{code}?", "gold": "B"}])
+    keys = 'source = "rows"\npath = "rows.jsonl"\nanswer = "gold"\ngrader = "choice"\nopening = " ("\n'
+    Path("code.toml").write_text(keys + 'template = "{{{code}}} {ask}"')
+    assert evalkit.tasks(model := Saying(lambda _: "B)"), task=".").cells[0].score == 1
+    assert model.prompts == ["{f({x})} {code}? ("]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("babilong", "bleu", "there is none named 'bleu'"),
+        ("chat", "chats", "chats: Extra inputs"),
+        ("{question}", "{query}", "must hold {context} and {question}"),
+        ("stories.txt", "gone.txt", "names gone.txt"),
+        ("stories.txt", "qa.toml", "line 1 is not in bAbI's form"),
+        ("chat = false", 'label = "x"', 'does nothing unless the source is "labels"'),
+        ("chat = false", "chat = no", "is not TOML"),
+    ],
+)
+def test_a_wrong_description_is_refused(old, new, cause):
+    Path("stories.txt").write_text(STORIES)
+    Path("qa.toml").write_text(BABI.replace(old, new))
+    with pytest.raises(EvalkitError, match=cause):
+        evalkit.tasks(Saying(str), task="qa.toml")
+
+
+@pytest.mark.parametrize(
+    ("grader", "reply", "references", "grade"),
+    [
+        ("f1", "The quick, quick fox.", ["a quick fox", "dog"], 0.8),
+        ("words", "It is Rome.", ["rome"], 1),
+        ("words", "Romeo", ["Rome"], 0),
+        ("exact", ' "Rome."\nNext', ["rome"], 1),
+        ("exact", "It is Rome", ["Rome"], 0),
+        ("set-f1", "a1, b2 and c3", ["b2", "c3", "d4", "e5"], 4 / 7),
+        ("ratio", "abcd", ["abxd"], 0.75),
+        ("number", "Paragraph 12, not 1", ["Paragraph 12"], 0.5),
+        ("choice", "A good one is (C).", ["C"], 1),
+        ("choice", "I think A is right", ["A"], 1),
+        ("choice", "None.", ["A"], 0),
+    ],
+)
+def test_the_named_graders(grader, reply, references, grade):
+    assert RULES[grader].grade(reply, Asked(references)) == pytest.approx(grade)
+
+
+@pytest.mark.parametrize(("task", "published"), [(1, 52.8), (2, 32.1), (3, 13.7), (4, 51.2), (5, 63.7)])
+def test_babilongs_grader_gives_its_published_scores(task, published, wikitext):
+    if not (path := wikitext.parent / f"tasks/babilong-replies/qa{task}_0k.csv").is_file():
+        skip_outside_ci("needs BABILong's stored replies, in tasks/babilong-replies beside WikiText's folder")
+    with path.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    labels = {row["target"] for row in rows}
+    grades = [RULES["babilong"].grade(row["output"], Asked([row["target"]], row["question"], labels)) for row in rows]
+    assert round(100 * np.mean(grades), 1) == published
