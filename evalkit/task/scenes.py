@@ -132,11 +132,8 @@ class SceneTask(Task):
 
 def prose(cell: Cell, seed: str, pieces: int) -> list[str]:
     """The haystack's sentences from a random one on. The last is cut at a word's end, to give the wanted amount."""
-    start, left, taken = (
-        Random(f"prose {cell.seed} {seed}").randrange(len(cell.builder.sentences)),
-        pieces * _A_PIECE,
-        [],
-    )
+    start = Random(f"prose {cell.seed} {seed}").randrange(len(cell.builder.sentences))
+    left, taken = pieces * _A_PIECE, list[str]()
     for sentence in islice(cycle(cell.builder.sentences), start, None):
         if len(sentence) > left:
             part = sentence[:left].rpartition(" ")[0] or sentence[:left] * (" " not in sentence.strip())
