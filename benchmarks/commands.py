@@ -28,7 +28,7 @@ def _time(
 ) -> None:
     rows = []
     for size, options in jobs.items():
-        row = {"Command": command, "ScoreRequest": size}
+        row = {"Command": command, "Job": size}
         for way in ("CLI", "API"):
             out = given.scratch / "out"
             shutil.rmtree(out, ignore_errors=True)
@@ -68,6 +68,10 @@ def needle(given: Namespace) -> None:
     _time(given, "needle", {f"{trials} trials": _MODEL | {"ctx": "1k,2k", "trials": trials} for trials in (1, 100)})
 
 
+def tasks(given: Namespace) -> None:
+    _time(given, "tasks", {f"within {points}": _MODEL | {"ctx": "1k,2k", "within": points} for points in (10, 1)})
+
+
 def compare(given: Namespace) -> None:
     shared = _MODEL | {"against": "dtype=bf16-native"}
     _time(given, "compare", {f"{limit} articles": shared | {"limit": limit} for limit in (1, 60)})
@@ -104,4 +108,4 @@ def concepts(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_parts([score, curve, needle, compare, plan, leaderboard, train, concepts], __doc__)
+    run_parts([score, curve, needle, tasks, compare, plan, leaderboard, train, concepts], __doc__)

@@ -136,7 +136,7 @@ def coverage(given: Namespace) -> None:
     """The real sampler and intervals, on simulated grades. The last model has the first task alone."""
     rows, runs = [], 1000 * given.rounds
     for name, chances in (MODELS | {"one task": (0.85,)}).items():
-        for correlation in (0.02, 0.15, 0.4):
+        for correlation in (0.02, 0.15, 0.4, 0.8):
             found = {within: covered(chances, correlation, within, runs) for within in (10, 5, 3)}
             shown = {
                 f"--within {n}": f"{mean:.1%}, {cell:.1%}, {count:.0f}" for n, (mean, cell, count) in found.items()

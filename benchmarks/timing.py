@@ -20,6 +20,7 @@ COMMANDS = [
     "score --model gpt2 --limit 2",
     "score --model pythia-160m --limit 2 --ctx 1k --memory 800MiB",
     "needle --model pythia-160m --ctx 1k --trials 2 --task multi-key",
+    "tasks --model pythia-70m-deduped --ctx 1k --samples 10",
 ]
 
 

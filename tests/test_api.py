@@ -27,6 +27,7 @@ loss: float = evalkit.score("gpt2", ctx="1k", dtype="bf16", vram="4GiB", bos=Tru
 losses: list[float] = [record.metrics.loss for record in evalkit.score("gpt2", ctx=[256, "1k"], out=None)]
 gain: float = evalkit.curve("gpt2", ctx=[256, 512]).points[0].gain.value
 found: float = evalkit.needle(["gpt2", "distilgpt2"], ctx=512, depths=[0, 50.5])[0].metrics.accuracy
+mean: float = evalkit.tasks("gpt2", ctx="1k", task=["graph", "copying"], within=3, time="20m").lengths[0].margin
 worse: bool = evalkit.compare("gpt2", against={"dtype": "bf16"}).difference.is_significant
 peak: int = evalkit.plan("gpt2", memory="1GiB").predicted_peak_bytes
 read: int = evalkit.plan(["gpt2"], for_="needle", ctx="1k", trials=2, extend=["none", Mine()]).runs[0].tokens

@@ -26,6 +26,7 @@ MEASURES = {
     "score": {"ctx": 100, "stride": 10, "data": TEXTS},
     "curve": {"ctx": "32,64,128", "spans": 12, "targets": 8, "data": [" ".join(TEXTS)]},
     "needle": {"ctx": "150,170", "depths": 50, "trials": 1, "max_new_tokens": 3},
+    "tasks": {"ctx": 512, "task": "dense-keys,graph", "samples": 7, "max_new_tokens": 3},
     "compare": {"ctx": 100, "stride": 10, "data": TEXTS, "against": {"trained_ctx": 48, "dtype": "f32"}},
 }
 EXTENSIONS = ("none", "self-extend", "linear", "ntk", "dynamic", "yarn", f"{__file__}:halve_frequencies")
@@ -54,6 +55,9 @@ def losses(measure, model, dtype, extend, **options):
         return [found.first.loss, found.second.loss, found.divergence.kl.value]
     if measure == "needle":
         return [cell.answer_loss / options["max_new_tokens"] for cell in found.cells + found.controls]
+    if measure == "tasks":
+        trials = [trial for cell in found.cells for haystack in cell.haystacks for trial in haystack.trials]
+        return [trial.answer_loss / options["max_new_tokens"] for trial in trials]
     return [nats / options["targets"] for point in found.points for nats in point.span_nats]
 
 
@@ -78,9 +82,8 @@ def test_a_tight_budget_a_resume_and_two_ranks_agree_with_the_plain_run(checkpoi
             for (dtype, extend), result, expected in zip(set_ups, results, plain, strict=True):
                 case = measure, how, dtype, extend
                 assert result == pytest.approx(expected, abs=TOLERANCES[dtype]), case
-                assert abs(np.mean(result) - np.mean(expected)) < TOLERANCES[dtype] / (
-                    4 if measure == "needle" else 20
-                ), case
+                share = 1 / 4 if measure in ("needle", "tasks") else 1 / 20  # They have few tokens to average over.
+                assert abs(np.mean(result) - np.mean(expected)) < share * TOLERANCES[dtype], case
         for (dtype, extend), result in zip(set_ups, plain, strict=True):
             # The docs' 0.003 nats are for a mean over many tokens, and the plain cast is promised nothing.
             if dtype == "bf16":

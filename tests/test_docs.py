@@ -19,6 +19,7 @@ PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(RO
 SMALL = {
     "curve": {"--spans": "2"},
     "needle": {"--trials": "1", "--depths": "50", "--max-new-tokens": "2"},
+    "tasks": {"--task": "dense-keys", "--samples": "1", "--max-new-tokens": "2"},
     "train": {"--steps": "2", "--batch-size": "1", "--ctx": "8", "--limit": "2", "--validation": "held.txt"},
     "concepts": {"--data": "held.txt"},
 }
@@ -68,7 +69,8 @@ def at_a_small_size(command, *words):
             word = "8GiB"  # This process already holds more than some of the examples allow.
         elif flag == "--ctx":
             word = re.sub(r"(\d+)(k?)", lambda size: str(int(size[1]) * (1024 if size[2] else 1) // SHRINK), word)
-        if not {flag, word} & {*changes, "--split"}:
+            word = "512,600" if command == "tasks" else word
+        if not {flag, word} & {*changes, "--split", "--within"}:
             small.append(word)
     return small + [word for change in changes.items() for word in change]
 
@@ -94,6 +96,18 @@ def test_the_suites_entries_run(page, cli, readers_files):
             words = [word for argument in entry.arguments() for word in argument.split("=", 1)]
             status, out, err = cli(*at_a_small_size(*words))
             assert status == 0 and out, (words, err)
+
+
+def test_the_descriptions_of_tasks_run(cli, checkpoint):
+    for folder in ("babi", "intents"):
+        Path(folder).mkdir()
+    Path("babi/qa1_test.txt").write_text("1 Ann went to the shed.\n2 Where is Ann? \tshed\t1\n")
+    for name in ("train", "test"):
+        Path(f"intents/{name}.csv").write_text(f"text,category\nA lost card to {name},card\nNo money to {name},cash\n")
+    for content in blocks("task-files.md", "TOML"):
+        Path("task.toml").write_text(content)
+        status, out, err = cli("tasks", "--model", checkpoint, "--task", "task.toml", "--ctx", "256")
+        assert status == 0 and "mean" in out, err
 
 
 @pytest.mark.parametrize("page", pages_with("python"))

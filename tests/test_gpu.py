@@ -9,7 +9,7 @@ import evalkit
 from evalkit.kernels import attention, operators
 from evalkit.kernels.attention import CausalWindow
 from tests.test_kernels import dense_attention
-from tests.test_simulated_gpu import PLANS, check_needles_against_the_cpu
+from tests.test_simulated_gpu import PLANS, check_branches_against_the_cpu, check_needles_against_the_cpu
 from tests.tiny import ARCHITECTURES, TEXTS, assert_close_in_bf16, tiny_model, token_losses
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -44,6 +44,10 @@ def test_losses_equal_the_cpus(model_type):
 @pytest.mark.parametrize(("model_type", "extend", "plan"), PLANS)
 def test_needles_equal_the_cpus(model_type, extend, plan, tmp_path, monkeypatch):
     check_needles_against_the_cpu(nullcontext(), model_type, extend, plan, tmp_path, monkeypatch)
+
+
+def test_questions_on_one_haystack_equal_the_cpus(tmp_path):
+    check_branches_against_the_cpu(nullcontext(), tmp_path)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

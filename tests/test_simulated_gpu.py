@@ -138,6 +138,27 @@ def test_needles_are_the_cpus_under_every_kind_of_plan(model_type, extend, plan,
     assert bool(gpu.counts["pinned upload bytes"]) == (model_type != "mistral") and not gpu.freed_early
 
 
+def check_branches_against_the_cpu(gpu, tmp_path):
+    folder = save(tmp_path / "model", tiny_model("gemma2"))
+
+    def trials(**changes):
+        options = {"task": "dense-keys", "ctx": 512, "samples": 4, "max_new_tokens": 3, "out": None}
+        records = evalkit.tasks(folder, extend=["none", "self-extend"], **options | changes)
+        assert not any(record.run.dropped for record in records)
+        return [trial for record in records for trial in record.cells[0].haystacks[0].trials]
+
+    expected = trials(device="cpu")
+    with gpu:
+        exact, mixed = trials(dtype="f32"), trials(dtype="bf16")
+    assert [trial.answer for trial in exact] == [trial.answer for trial in expected]
+    for got, tolerance in (exact, 1e-4), (mixed, 0.01):
+        assert [t.answer_loss for t in got] == pytest.approx([t.answer_loss for t in expected], rel=tolerance)
+
+
+def test_questions_on_one_haystack_are_the_cpus(tmp_path):
+    check_branches_against_the_cpu(simulated(), tmp_path)
+
+
 def test_curves_comparisons_and_whole_documents_are_the_cpus(checkpoint, monkeypatch):
     def measured():
         text = {"data": [" ".join(TEXTS)], "out": None}
