@@ -5,52 +5,17 @@ import math
 import re
 import shutil
 from argparse import Namespace
-from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import show
 from benchmarks.processes import run_evalkit, run_measured
 from evalkit.corpus import wikitext
 from evalkit.models.names import hub_id
 from evalkit.units import MIB
-from tests.tiny import finish_gguf
+from tests.gguf_files import write_gguf
 
 _CHUNKS_AN_ARTICLE = 4
-
-
-def _write_gpt2_gguf(name: str, path: Path) -> None:
-    import gguf
-
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(hub_id(name)),
-        AutoTokenizer.from_pretrained(hub_id(name)),
-    )
-    config, writer = model.config, gguf.GGUFWriter(path, "gpt2")
-    settings = {
-        "block_count": config.n_layer,
-        "context_length": config.n_positions,
-        "embedding_length": config.n_embd,
-        "feed_forward_length": 4 * config.n_embd,
-        "head_count": config.n_head,
-        "layer_norm_eps": config.layer_norm_epsilon,
-        "tokenizer_model": "gpt2",
-        "tokenizer_pre": "gpt-2",
-        "token_list": tokenizer.convert_ids_to_tokens(range(config.vocab_size)),
-        "token_merges": [
-            " ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-        ],
-        "bos_token_id": config.bos_token_id,
-        "eos_token_id": config.eos_token_id,
-    }
-    for setting, value in settings.items():
-        getattr(writer, f"add_{setting}")(value)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
-    for its_name, weight in model.state_dict().items():
-        weight = weight.T if ".c_" in its_name and weight.ndim == 2 else weight
-        writer.add_tensor(names.get_name(its_name, [".weight", ".bias"]), weight.contiguous().numpy())
-    finish_gguf(writer)
 
 
 def _row(model: str, theirs: tuple[float, int, float], ours: tuple[float, int, float]) -> dict:
@@ -74,7 +39,7 @@ def llama_perplexity(given: Namespace) -> None:
     text.write_text("".join(wikitext.lines("validation")))
     chunks = _CHUNKS_AN_ARTICLE * given.articles
     for model in given.models or ["gpt2"]:
-        _write_gpt2_gguf(model, file)
+        write_gguf(model, file)
         command = [
             "llama-perplexity",
             "-m",

@@ -16,19 +16,19 @@ from evalkit.corpus import wikitext
 from evalkit.methods.self_extend import reach
 from evalkit.models.names import hub_id
 from evalkit.units import MIB
-from tests.dense_self_extend import dense_self_extend
+from tests.dense_rules import dense_self_extend
 from tests.tensor_meter import TensorMeter
 
 _TRAINED = 2048
 
 
-def _tikal(length: int) -> torch.Tensor:
+def tikal(length: int) -> torch.Tensor:
     text = next(islice(wikitext.articles("validation"), 25, None))
     return AutoTokenizer.from_pretrained(hub_id("pythia-14m"))(text, return_tensors="pt").input_ids[:, :length]
 
 
 @torch.no_grad()
-def _timed(model, ids: torch.Tensor, patch, repeats: int) -> tuple[float, float]:
+def timed(model, ids: torch.Tensor, patch, repeats: int) -> tuple[float, float]:
     """The best time of the model's own forward, and the loss of the last 512 tokens."""
     times, ids = [], ids.to(model.device)
     with patch:
@@ -49,10 +49,10 @@ def speed(given: Namespace) -> None:
     ]:
         model, ids = (
             AutoModelForCausalLM.from_pretrained(hub_id(name), dtype=torch.float32).to(given.device),
-            _tikal(length),
+            tikal(length),
         )
-        stock, unpatched = _timed(model, ids, nullcontext(), 1 + given.rounds)
-        ours, loss = _timed(model, ids, evalkit.self_extend(model, group, 512), 1 + given.rounds)
+        stock, unpatched = timed(model, ids, nullcontext(), 1 + given.rounds)
+        ours, loss = timed(model, ids, evalkit.self_extend(model, group, 512), 1 + given.rounds)
         row = {
             "Model": name,
             "Tokens": length,
@@ -61,10 +61,10 @@ def speed(given: Namespace) -> None:
             "Self-Extend, s": f"{ours:.2f}",
         }
         row |= {"Ratio": f"{ours / stock:.2f}", "Unpatched loss": f"{unpatched:.4f}", "Loss": f"{loss:.4f}"}
-        row["Last 2,048 only"] = f"{_timed(model, ids[:, -_TRAINED:], nullcontext(), 1)[1]:.4f}"
+        row["Last 2,048 only"] = f"{timed(model, ids[:, -_TRAINED:], nullcontext(), 1)[1]:.4f}"
         if length == 8192:
             model.set_attn_implementation("eager")
-            dense, dense_loss = _timed(model, ids, dense_self_extend(model, group, 512, _TRAINED), 1)
+            dense, dense_loss = timed(model, ids, dense_self_extend(model, group, 512, _TRAINED), 1)
             row |= {"Dense, s": f"{dense:.1f}", "Dense loss": f"{dense_loss:.4f}"}
         rows.append(row)
     show("The model's own forward on the article Tikal, window 512", rows)
@@ -83,7 +83,7 @@ def memory(given: Namespace) -> None:
 
 def budget(given: Namespace) -> None:
     rows, path = [], given.scratch / "ids.npy"
-    np.save(path, _tikal(8192)[0].numpy())
+    np.save(path, tikal(8192)[0].numpy())
     shared = {"model": "pythia-70m-deduped", "ctx": 8192, "extend": "self-extend:group=16,window=512", "data": path}
     for dtype, size in [("f32", None), ("f32", "1152MiB"), ("bf16", "1152MiB")]:
         (record,) = run_evalkit("score", given.scratch, dtype=dtype, memory=size, device=given.device, **shared).records

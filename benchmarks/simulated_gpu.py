@@ -17,8 +17,7 @@ from evalkit.backends.local.engine import Engine
 from evalkit.backends.local.generator import Generator
 from evalkit.backends.local.memory.estimate import lasting_bytes
 from evalkit.backends.local.worker import Worker
-from evalkit.kernels import interface
-from evalkit.measures.needle import Needle
+from evalkit.measures.asking import Asker
 from evalkit.methods import rotation
 from evalkit.models.saved import Saved
 from evalkit.units import GIB
@@ -46,16 +45,14 @@ def hollow_model(shape: str, scratch: Path, **changes: object) -> str:
     return str(folder)
 
 
-def _rotations(model, *_):
+def _rotation(call, *_):
     """Hollow keys do not show how they turn. These shapes all turn them as Llama does."""
-    turn = rotation.Rotation(tuple(np.geomspace(1, 1e-4, model.config.head_dim // 2).tolist()), False, 0)
-    interface.unconfigure(model)
-    return {name: turn for name, _ in model.named_modules() if name.endswith("self_attn")}
+    return rotation.Rotation(tuple(np.geomspace(1, 1e-4, call.key.shape[-1] // 2).tolist()), False, 0), True
 
 
 def observe(verb: str, model: str, card: dict, host_memory: int = 64 * GIB, **options: object) -> Observed:
     """The command's last run. `card` has the keywords of `simulated`."""
-    seen, run_batch, next_tokens = Observed(), Worker._attempt, Generator._next_tokens
+    seen, run_batch, read_together = Observed(), Worker._attempt, Generator._read_together
     load_on_devices = Worker._load_on_devices
 
     def batch(worker, requests):
@@ -73,17 +70,17 @@ def observe(verb: str, model: str, card: dict, host_memory: int = 64 * GIB, **op
     def step(generator, rows):
         with gpu.counting() as counts:
             seen.new_tokens.append((len(rows), counts))
-            return next_tokens(generator, rows)
+            return read_together(generator, rows)
 
     with ExitStack() as stack:
         gpu = stack.enter_context(simulated(**{"hollow": True} | card))
         stack.enter_context(patch.multiple(Worker, _attempt=batch, _load_on_devices=load))
-        stack.enter_context(patch.object(Generator, "_next_tokens", step))
+        stack.enter_context(patch.object(Generator, "_read_together", step))
         stack.enter_context(patch.object(devices, "host_room", lambda: host_memory))
         if gpu.hollow:
             stack.enter_context(patch.object(Saved, "fingerprint", lambda _: "hollow"))
-            stack.enter_context(patch.object(Needle, "is_settled", lambda *_: False))
-            stack.enter_context(patch.object(rotation, "find_rotations", _rotations))
+            stack.enter_context(patch.object(Asker, "is_settled", lambda *_: False))
+            stack.enter_context(patch.object(rotation, "_best_rotation", _rotation))
         getattr(evalkit, verb)(model, out=None, progress=False, **options)
         assert not gpu.freed_early
     seen.peak = max(gpu.peak.values()) + devices.CUDA_OVERHEAD + lasting_bytes(seen.engine.plan.device)
@@ -150,7 +147,8 @@ def counts(given: Namespace) -> None:
 def traffic_ratio(seen: Observed) -> float:
     """Of the last step of decoding, to the weights in 16 bits and to the keys and values that its tokens can see."""
     (rows, counts), footprint = seen.new_tokens[-1], seen.engine.footprint
-    layers = {track.layer: track for track in footprint.shape.tracks[::-1]}.values()  # The first of each is its values.
+    tracks = sorted(footprint.shape.tracks, key=lambda track: track.reach or footprint.longest)
+    layers = {track.layer: track for track in tracks}.values()  # Of each, the one that reaches furthest.
     cache = sum(2 * track.width * min(track.reach or footprint.longest, footprint.longest) for track in layers)
     return counts["traffic bytes"] / (2 * (sum(footprint.shape.layers) + footprint.shape.head + rows * cache))
 

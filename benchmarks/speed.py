@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.ceiling import needed_flops, product_rate
 from benchmarks.common import FIVE_MODELS, run_parts, show
+from benchmarks.methods import evictions, rounded_cache, rules
 from benchmarks.needles import needles
 from benchmarks.peers import llama_perplexity, lm_eval
 from benchmarks.processes import run_evalkit, run_measured
@@ -120,4 +121,7 @@ def short_documents(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_parts([guide, llama_perplexity, lm_eval, sweep, short_documents, needles, tasks], __doc__)
+    run_parts(
+        [guide, llama_perplexity, lm_eval, sweep, short_documents, needles, tasks, rules, rounded_cache, evictions],
+        __doc__,
+    )

@@ -7,8 +7,10 @@ from evalkit.errors import EvalkitError
 
 if TYPE_CHECKING:
     from evalkit.api import compare, curve, needle, needle_prompt, plan, score, task_prompt, tasks, token_losses
+    from evalkit.methods.evictions import Eviction
     from evalkit.methods.interface import Method, Target
-    from evalkit.methods.live import self_extend
+    from evalkit.methods.live import extend, self_extend
+    from evalkit.methods.position_rule import PositionRule, Region
     from evalkit.results import load, table
     from evalkit.suite.leaderboard import leaderboard
     from evalkit.task.draws import Draws
@@ -18,14 +20,17 @@ if TYPE_CHECKING:
 
 __version__ = "0.4.0"
 __all__ = ["EvalkitError", "compare", "concepts", "curve", "leaderboard", "needle", "needle_prompt", "plan", "score"]
-__all__ += ["load", "self_extend", "table", "task_prompt", "tasks", "token_losses", "train"]
+__all__ += ["extend", "load", "self_extend", "table", "task_prompt", "tasks", "token_losses", "train"]
 __all__ += ["Cell", "Draws", "Method", "NeedleTask", "Puzzle", "ReadyTask", "Sample", "Target", "Task"]
+__all__ += ["Eviction", "PositionRule", "Region"]
 
 # Imported on first use: torch and transformers take seconds, and a stored record needs neither.
 _HOMES = {
     "api": ("compare", "curve", "needle", "needle_prompt", "plan", "score", "task_prompt", "tasks", "token_losses"),
     "methods.interface": ("Method", "Target"),
-    "methods.live": ("self_extend",),
+    "methods.live": ("extend", "self_extend"),
+    "methods.position_rule": ("PositionRule", "Region"),
+    "methods.evictions": ("Eviction",),
     "results": ("load", "table"),
     "suite.leaderboard": ("leaderboard",),
     "task.draws": ("Draws",),

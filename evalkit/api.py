@@ -25,10 +25,12 @@ from evalkit.measures.needle import Needle
 from evalkit.measures.score import Score
 from evalkit.measures.task_cells import TaskCells
 from evalkit.measures.tasks import Tasks
-from evalkit.methods import Method
+from evalkit.methods import Cache, Method
+from evalkit.methods.treatments import is_sweep
 from evalkit.models.saved import expand_glob, step_of
 from evalkit.outdated import why_outdated
 from evalkit.records.comparison import compare_records
+from evalkit.records.paired import LengthComparison, LengthRecord, compare_lengths
 from evalkit.records.privacy import AnyRecord
 from evalkit.records.schema import Comparison, CurveRecord, NeedleRecord, ScoreRecord, TasksRecord
 from evalkit.records.store import Store, read_record
@@ -49,47 +51,90 @@ Model: TypeAlias = "str | Path | nn.Module | Backend"
 Models: TypeAlias = "Model | Sequence[Model]"
 Extend: TypeAlias = str | Method
 Extends: TypeAlias = Extend | Sequence[Extend]
+Caching: TypeAlias = str | Cache
+Cachings: TypeAlias = Caching | Sequence[Caching]
 Ctx: TypeAlias = int | str | None
 Ctxs: TypeAlias = Ctx | Sequence[int | str]
 
 
 @overload
 def score(
-    model: Model, tokenizer: Any = None, *, ctx: Ctx = ..., extend: Extend = ..., **options: Unpack[ScoreKeywords]
+    model: Model,
+    tokenizer: Any = None,
+    *,
+    ctx: Ctx = ...,
+    extend: Extend = ...,
+    cache: Caching = ...,
+    weights: str = ...,
+    **options: Unpack[ScoreKeywords],
 ) -> ScoreRecord: ...
 @overload
 def score(
-    model: Models, tokenizer: Any = None, *, ctx: Ctxs = ..., extend: Extends = ..., **options: Unpack[ScoreKeywords]
+    model: Models,
+    tokenizer: Any = None,
+    *,
+    ctx: Ctxs = ...,
+    extend: Extends = ...,
+    cache: Cachings = ...,
+    weights: Sequence[str] = ...,
+    **options: Unpack[ScoreKeywords],
 ) -> list[ScoreRecord]: ...
 def score(model: Models, tokenizer: Any = None, **options: Any) -> ScoreRecord | list[ScoreRecord]:
     """Score a text. Returns one record, or a list for several contexts, methods or models, or for a glob of them."""
-    return _one_or_list(list(score_records(model, tokenizer, opts.ScoreOptions.parse(options))))
+    asked = opts.ScoreOptions.parse(options)
+    return _one_or_list(list(score_records(model, tokenizer, asked)), asked)
 
 
 @overload
 def curve(
-    model: Model, tokenizer: Any = None, *, extend: Extend = ..., **options: Unpack[CurveKeywords]
+    model: Model,
+    tokenizer: Any = None,
+    *,
+    extend: Extend = ...,
+    cache: Caching = ...,
+    weights: str = ...,
+    **options: Unpack[CurveKeywords],
 ) -> CurveRecord: ...
 @overload
 def curve(
-    model: Models, tokenizer: Any = None, *, extend: Extends = ..., **options: Unpack[CurveKeywords]
+    model: Models,
+    tokenizer: Any = None,
+    *,
+    extend: Extends = ...,
+    cache: Cachings = ...,
+    weights: Sequence[str] = ...,
+    **options: Unpack[CurveKeywords],
 ) -> list[CurveRecord]: ...
 def curve(model: Models, tokenizer: Any = None, **options: Any) -> CurveRecord | list[CurveRecord]:
     """Score the same tokens with each context. Returns one record, or a list for several methods or models."""
-    return _one_or_list(list(plotted_records(Curve, model, tokenizer, opts.CurveOptions.parse(options))))
+    asked = opts.CurveOptions.parse(options)
+    return _one_or_list(list(plotted_records(Curve, model, tokenizer, asked)), asked)
 
 
 @overload
 def needle(
-    model: Model, tokenizer: Any = None, *, extend: Extend = ..., **options: Unpack[NeedleKeywords]
+    model: Model,
+    tokenizer: Any = None,
+    *,
+    extend: Extend = ...,
+    cache: Caching = ...,
+    weights: str = ...,
+    **options: Unpack[NeedleKeywords],
 ) -> NeedleRecord: ...
 @overload
 def needle(
-    model: Models, tokenizer: Any = None, *, extend: Extends = ..., **options: Unpack[NeedleKeywords]
+    model: Models,
+    tokenizer: Any = None,
+    *,
+    extend: Extends = ...,
+    cache: Cachings = ...,
+    weights: Sequence[str] = ...,
+    **options: Unpack[NeedleKeywords],
 ) -> list[NeedleRecord]: ...
 def needle(model: Models, tokenizer: Any = None, **options: Any) -> NeedleRecord | list[NeedleRecord]:
     """Probe retrieval. Returns one record, or a list for several methods or models."""
-    return _one_or_list(list(plotted_records(Needle, model, tokenizer, opts.NeedleOptions.parse(options))))
+    asked = opts.NeedleOptions.parse(options)
+    return _one_or_list(list(plotted_records(Needle, model, tokenizer, asked)), asked)
 
 
 def needle_prompt(
@@ -98,23 +143,40 @@ def needle_prompt(
     *,
     at: tuple[int, float | None, int],
     extend: Extends = "none",
+    cache: Cachings = "full",
+    weights: Sequence[str] = "saved",
     **options: Unpack[NeedleKeywords],
 ) -> str:
     """The prompt at (length, depth, trial) of the `needle` run with these options. Depth None is the control."""
-    return Grid(model, tokenizer, opts.NeedleOptions.parse({**options, "extend": extend})).prompt_text(*at)
+    return Grid(
+        model, tokenizer, opts.NeedleOptions.parse({**options, "extend": extend, "cache": cache, "weights": weights})
+    ).prompt_text(*at)
 
 
 @overload
 def tasks(
-    model: Model, tokenizer: Any = None, *, extend: Extend = ..., **options: Unpack[TasksKeywords]
+    model: Model,
+    tokenizer: Any = None,
+    *,
+    extend: Extend = ...,
+    cache: Caching = ...,
+    weights: str = ...,
+    **options: Unpack[TasksKeywords],
 ) -> TasksRecord: ...
 @overload
 def tasks(
-    model: Models, tokenizer: Any = None, *, extend: Extends = ..., **options: Unpack[TasksKeywords]
+    model: Models,
+    tokenizer: Any = None,
+    *,
+    extend: Extends = ...,
+    cache: Cachings = ...,
+    weights: Sequence[str] = ...,
+    **options: Unpack[TasksKeywords],
 ) -> list[TasksRecord]: ...
 def tasks(model: Models, tokenizer: Any = None, **options: Any) -> TasksRecord | list[TasksRecord]:
     """Run tasks at each length. Returns one record, or a list for several methods or models."""
-    return _one_or_list(list(task_records(model, tokenizer, opts.TasksOptions.parse(options))))
+    asked = opts.TasksOptions.parse(options)
+    return _one_or_list(list(task_records(model, tokenizer, asked)), asked)
 
 
 def task_prompt(
@@ -123,34 +185,56 @@ def task_prompt(
     *,
     at: tuple[str, int, int],
     extend: Extends = "none",
+    cache: Cachings = "full",
+    weights: Sequence[str] = "saved",
     **options: Unpack[TasksKeywords],
 ) -> str:
     """The prompt at (task, length, sample) of the `tasks` run with these options. Samples are counted from 1."""
-    return TaskCells(model, tokenizer, opts.TasksOptions.parse({**options, "extend": extend})).prompt_text(*at)
+    return TaskCells(
+        model, tokenizer, opts.TasksOptions.parse({**options, "extend": extend, "cache": cache, "weights": weights})
+    ).prompt_text(*at)
 
 
 @overload
-def compare(first: ScoreRecord | str | Path, second: ScoreRecord | str | Path) -> Comparison: ...
+def compare(first: ScoreRecord, second: ScoreRecord | str | Path) -> Comparison: ...
+@overload
+def compare(first: LengthRecord, second: LengthRecord | str | Path) -> LengthComparison: ...
+@overload
+def compare(first: str | Path, second: ScoreRecord | LengthRecord | str | Path) -> Any: ...
 @overload
 def compare(
-    first: Model, *, tokenizer: Any = None, ctx: Ctx = ..., extend: Extend = ..., **options: Unpack[CompareKeywords]
+    first: Model,
+    *,
+    tokenizer: Any = None,
+    ctx: Ctx = ...,
+    extend: Extend = ...,
+    cache: Caching = ...,
+    weights: str = ...,
+    **options: Unpack[CompareKeywords],
 ) -> Comparison: ...
-def compare(first: Any, second: Any = None, *, tokenizer: Any = None, **options: Any) -> Comparison:
-    """Compare two score records or their files; or a model with itself `against={"dtype": "bf16-native"}`."""
+def compare(first: Any, second: Any = None, *, tokenizer: Any = None, **options: Any) -> Any:
+    """Compare two records of one command, or their files; or a model with itself `against={"dtype": "bf16-native"}`."""
     if second is None:
         return compare_set_ups(first, tokenizer, opts.CompareOptions.parse(options))
     if given := [*options, *([] if tokenizer is None else ["tokenizer"])]:
         raise EvalkitError(f"Two records are compared as they are. Leave out {opts.flag_of(min(given))}.")
-    return compare_records(_score_record(first), _score_record(second))
+    return _compare_stored(first, second)
 
 
 def token_losses(
-    model: Model, tokenizer: Any = None, *, ctx: Ctx = None, extend: Extend = "none", **options: Unpack[ScoreKeywords]
+    model: Model,
+    tokenizer: Any = None,
+    *,
+    ctx: Ctx = None,
+    extend: Extend = "none",
+    cache: Caching = "full",
+    weights: str = "saved",
+    **options: Unpack[ScoreKeywords],
 ) -> "pd.DataFrame":
     """A row for each token that `score` scores with these options. If that score is stored, nothing is run."""
     from evalkit.measures.token_losses import token_table
 
-    asked = opts.ScoreOptions.parse({**options, "ctx": ctx, "extend": extend})
+    asked = opts.ScoreOptions.parse({**options, "ctx": ctx, "extend": extend, "cache": cache, "weights": weights})
     if len(models := _models(model, asked)) > 1:
         raise EvalkitError("Token losses are those of one model. Call `token_losses` for each.")
     return token_table(models[0][0], tokenizer, models[0][1])
@@ -164,6 +248,8 @@ def plan(
     for_: Literal["score"] = ...,
     ctx: Ctxs = ...,
     extend: Extends = ...,
+    cache: Cachings = ...,
+    weights: Sequence[str] = ...,
     **options: Unpack[ScoreKeywords],
 ) -> PlanReport: ...
 @overload
@@ -173,6 +259,8 @@ def plan(
     *,
     for_: Literal["curve"],
     extend: Extends = ...,
+    cache: Cachings = ...,
+    weights: Sequence[str] = ...,
     **options: Unpack[CurveKeywords],
 ) -> PlanReport: ...
 @overload
@@ -182,6 +270,8 @@ def plan(
     *,
     for_: Literal["needle"],
     extend: Extends = ...,
+    cache: Cachings = ...,
+    weights: Sequence[str] = ...,
     **options: Unpack[NeedleKeywords],
 ) -> PlanReport: ...
 @overload
@@ -191,6 +281,8 @@ def plan(
     *,
     for_: Literal["tasks"],
     extend: Extends = ...,
+    cache: Cachings = ...,
+    weights: Sequence[str] = ...,
     **options: Unpack[TasksKeywords],
 ) -> PlanReport: ...
 def plan(model: Models, tokenizer: Any = None, *, for_: str = "score", **options: Any) -> PlanReport:
@@ -263,17 +355,28 @@ def _save_plots(options: opts.MeasureOptions, wanted: list[pictures.Picture]) ->
                 log.warning("No plot: %s (%s).", error.strerror, error.filename)
 
 
-def _score_record(given: Any) -> ScoreRecord:
+def _compare_stored(*given: Any) -> Comparison | LengthComparison:
+    first, second = map(_record, given)
+    if isinstance(first, ScoreRecord) and isinstance(second, ScoreRecord):
+        return compare_records(first, second)
+    return compare_lengths(first, second)
+
+
+def _record(given: Any) -> Any:
     record = given
     if isinstance(given, str | Path):
         path = Path(given).expanduser()
         record = Store(path.parent).whole(read_record(path))
-    if not isinstance(record, ScoreRecord):
-        raise EvalkitError("Only records of `score` can be compared. For two models, use --model and --against.")
+    if not isinstance(record, ScoreRecord | LengthRecord):
+        raise EvalkitError(
+            "Only records of `score`, `curve`, `needle` and `tasks` can be compared. "
+            "For two models, use --model and --against."
+        )
     if reason := why_outdated(record):
         log.warning("The record of %s is outdated (%s). Run its command again.", record.model.name, reason)
     return record
 
 
-def _one_or_list(records: list[AnyRecord]) -> AnyRecord | list[AnyRecord]:
-    return records[0] if len(records) == 1 else records
+def _one_or_list(records: list[AnyRecord], options: opts.ModelOptions) -> AnyRecord | list[AnyRecord]:
+    """A sweep gives a list, however many of its values could run."""
+    return records[0] if len(records) == 1 and not is_sweep(options) else records

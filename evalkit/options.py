@@ -15,6 +15,7 @@ from evalkit.errors import EvalkitError
 from evalkit.units import parse_duration, parse_length, parse_size
 
 Dtype = Literal["f32", "bf16", "bf16-native"]
+Weights = Literal["q8_0", "q4_0"]
 WHOLE_DOCUMENTS: Final = "full"  # Given as --ctx, it chooses a protocol: see `measures/protocols.py`.
 DEFAULT_WITHIN = 5.0
 
@@ -87,8 +88,14 @@ def _text(value: str | Path) -> Any:
 
 def _listed(value: str | Sequence[str]) -> Any:
     if any(callable(item) for item in (value if isinstance(value, list | tuple) else [value])):
-        raise EvalkitError("Give a name, or an object of a subclass of evalkit.Method, not its class or a function.")
+        raise EvalkitError(
+            "Give a name, or an object of a subclass of evalkit.Method or Eviction, not a class or a function."
+        )
     return [value] if isinstance(value, str | BaseModel) else value
+
+
+def _weights(value: str | Sequence[str]) -> Any:
+    return [name.strip().lower() for item in _items(value) for name in str(item).split(",")]
 
 
 def _tasks(value: str | Path | BaseModel | Sequence[str | Path | BaseModel]) -> Any:
@@ -152,7 +159,7 @@ class Options(BaseModel):
     @classmethod
     def is_repeated(cls, name: str) -> bool:
         """Whether its flag is given once for each value, where other lists take commas."""
-        return name in ("extend", "model_arg", "against")
+        return name in ("extend", "cache", "weights", "model_arg", "against")
 
     def refuse(self, names: Iterable[str], circumstance: str) -> None:
         """Fail if any of these options was set, for it would be ignored."""
@@ -195,9 +202,19 @@ class ModelOptions(Options):
     memory: Size | None = option(None, "Bound the peak, as in 16GiB. Default: what is free.", "SIZE")
     extend: Methods = option(
         ("none",),
-        "none, self-extend, self-extend:group=8,window=1024, linear, ntk, dynamic, yarn, yarn:factor=4 "
-        "or your own, as file.py:name:setting=value. Repeat it to compare.",
+        "none; a position rule: self-extend, window, streaming, lm-infinite, rerope, leaky-rerope, dual-chunk or "
+        "string; a RoPE scaling: linear, ntk, dynamic, yarn or llama3; or your own, as file.py:name. Settings follow, "
+        "as in streaming:sinks=4,window=1k. Repeat it to compare, or list values, as in yarn:factor=2,4.",
         "METHOD",
+    )
+    cache: Methods = option(
+        ("full",),
+        "full (default); rounded: q8_0, q4_0 or kivi:bits=2; or with keys evicted: snapkv:keep=0.25, tova, knorm, "
+        "keydiff, recent, random or your own, as file.py:name. Repeat it to compare.",
+        "CACHE",
+    )
+    weights: Annotated[tuple[Literal["saved"] | Weights, ...], BeforeValidator(_weights), Field(min_length=1)] = option(
+        ("saved",), "saved (default), or rounded at loading: q8_0 or q4_0. Repeat it to compare.", "TYPE"
     )
     device: str | None = option(None, "cpu, cuda, cuda:1, cuda:0,cuda:1 or mps. Default: the best.", "DEVICE")
 

@@ -89,6 +89,13 @@ class Plugin(BaseModel):
 AnyPlugin = TypeVar("AnyPlugin", bound=Plugin)
 
 
+def split_settings(given: str) -> tuple[str, str]:
+    """A flag's value as its name, or `file.py:name`, and its settings."""
+    parts = re.fullmatch(r"(.*?\.py:[^:]*|[^:]*)(?::(.*))?", given, re.DOTALL)
+    assert parts
+    return parts[1], parts[2] or ""
+
+
 def choose(
     given: object, flag: str, base: type[AnyPlugin], built_in: Mapping[str, type[AnyPlugin]], for_functions: Any = None
 ) -> AnyPlugin:
@@ -100,15 +107,16 @@ def choose(
         return given
     if not isinstance(given, str):
         raise EvalkitError(f"{flag} takes a name or an evalkit.{base.__name__}, not a {type(given).__name__}.")
-    if parts := re.fullmatch(r"(.*?\.py:[^:]*)(?::(.*))?", given, re.DOTALL):
-        found: Any = usercode.load_function(parts[1])
+    name, listed = split_settings(given)
+    if ".py:" in name:
+        found: Any = usercode.load_function(name)
         if not isinstance(found, type) and for_functions:
             found = for_functions(found)
         if not (isinstance(found, type) and issubclass(found, base)):
-            raise EvalkitError(f"{parts[1]} is no subclass of evalkit.{base.__name__}, which {flag} needs.")
-        with usercode.explained(parts[1]):
-            return found.from_text(parts[2] or "", f"{flag} {parts[1]}", parts[1])
-    name, _, listed = given.strip().lower().partition(":")
+            raise EvalkitError(f"{name} is no subclass of evalkit.{base.__name__}, which {flag} needs.")
+        with usercode.explained(name):
+            return found.from_text(listed, f"{flag} {name}", name)
+    name, listed = name.strip().lower(), listed.strip().lower()
     if name not in built_in:
         close = get_close_matches(name, built_in, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"Choose {', '.join(built_in)} or a file of your own."

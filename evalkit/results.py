@@ -75,6 +75,7 @@ def table(records: Record | Iterable[Record] | str | Path = "results") -> "pd.Da
     rows = [
         {"kind": record.kind, "model": names[describe.identity(record.model)], "text": record.text.label}
         | row
+        | _cache_size(record, row)
         | {"outdated": why_outdated(record), "variant": record.variant, "key": record.key}
         for record in given
         for row in _rows(record)
@@ -119,8 +120,19 @@ def _rows(record: Record) -> Iterator[dict[str, Any]]:
 
 
 def _set_up(settings: Any) -> dict[str, Any]:
-    method = settings.extension.title + (f" ({settings.extension.code[:6]})" if settings.extension.code else "")
-    return {"method": method, "dtype": settings.dtype, "bos": settings.bos}
+    method, cache = (
+        each and each.title + (f" ({each.code[:6]})" if each.code else "")
+        for each in (settings.extension, settings.cache)
+    )
+    changes = {"method": method, "cache": cache or "full", "weights": settings.weights or "saved"}
+    return changes | {"dtype": settings.dtype, "bos": settings.bos}
+
+
+def _cache_size(record: Record, row: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(record, CompareRecord | ConceptRecord):
+        return {}
+    ctx = record.longest_context if isinstance(record, ScoreRecord) else row["ctx"]
+    return {"cache_bytes_per_token": record.run.cache_bytes_per_token(ctx) or math.nan}
 
 
 def _windows(settings: Any) -> dict[str, Any]:

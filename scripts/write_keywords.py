@@ -27,7 +27,11 @@ if TYPE_CHECKING:
     from evalkit.task.interface import Task
 '''
 # The calls spell these out in their own signatures: they are positional, or decide whether a list comes back.
-_IN_SIGNATURES = {"ModelOptions": ["extend"], "MeasureOptions": ["tokenizer"], "ScoreOptions": ["ctx"]}
+_IN_SIGNATURES = {
+    "ModelOptions": ["extend", "cache", "weights"],
+    "MeasureOptions": ["tokenizer"],
+    "ScoreOptions": ["ctx"],
+}
 _ALIASES = {"memory": ["memory", "vram"]}
 
 

@@ -17,7 +17,7 @@ from evalkit import EvalkitError
 from evalkit.backends.local.body import CacheSupport
 from evalkit.backends.local.head import LogitTransform
 from evalkit.backends.local.verify import Verifier
-from evalkit.kernels import bands
+from evalkit.kernels import banded
 from evalkit.methods import NoMethod
 from evalkit.models.live import LiveModel
 from tests.conftest import ROOT
@@ -68,7 +68,7 @@ def test_common_architectures_get_every_fast_path(model_type):
 def test_only_the_last_layer_skips_the_positions_that_are_not_scored():
     """Their number reaches attention as a keyword. If transformers stopped passing it on, only speed would show it."""
     model, texts = tiny_model(), [" ".join(TEXTS) * 2]  # Enough windows for a batch without the first.
-    with patch.object(bands, "attend_for_output", side_effect=bands.attend_for_output) as attend:
+    with patch.object(banded, "attend_for_output", side_effect=banded.attend_for_output) as attend:
         assert token_losses(model, data=texts, stride=8) == each_token_of(model, texts=texts, stride=8)
     queries = [call.args[0].shape[2] for call in attend.call_args_list if call.args[1].shape[2] > 40]
     assert min(queries[::2]) > 40 and min(queries[1::2]) <= 9

@@ -18,26 +18,29 @@ from evalkit.backends.local.memory.shape import Shape
 from evalkit.backends.local.prefix_cache import PrefixCache, read_together
 from evalkit.backends.local.prompt_order import reading_order, shared_length
 from evalkit.backends.local.verify import Verifier
-from evalkit.methods import NoMethod
+from evalkit.methods import FullCache, NoMethod, parse_method
 from evalkit.methods.interface import Target
 from evalkit.methods.rope_scaling import DynamicNtk
-from evalkit.methods.self_extend import SelfExtend
 from evalkit.models.live import LiveModel
 from tests.tiny import TRAINED, VOCABULARY, each_token_of, save, tiny_model, token_losses
 
 CPU, CAPACITY = torch.device("cpu"), 300
-# Two windows that slide and one that does not; chunks; sinks; and near keys that slide beside far ones that do not.
-KINDS = [("gemma3_text", False), ("llama4_text", False), ("gpt_oss", False), ("llama", True)]
+# Two windows that slide and one that does not; chunks; learnt sinks; near keys that slide beside far ones that do
+# not; the first keys beside a window; and regions that go by chunks.
+KINDS = [("gemma3_text", "none"), ("llama4_text", "none"), ("gpt_oss", "none"), ("llama", "self-extend:window=9")]
+KINDS += [("gemma3_text", "streaming:sinks=3,window=9"), ("llama", "dual-chunk:chunk=14,window=3")]
 
 
 @cache
 @torch.no_grad()
-def body_of(model_type, extended=False):
-    method = SelfExtend(window=9).resolve(Target(CAPACITY, TRAINED, "default")) if extended else NoMethod()
+def body_of(model_type, extend="none", kind=None):
+    method = parse_method(extend).resolved_for(Target(CAPACITY, TRAINED, "default"))
     verifier = Verifier(LiveModel(tiny_model(model_type)).load(False, CPU), CPU, VOCABULARY, TRAINED)
     fast_paths = verifier.verify(method, wants_cache=True, generates=True, shares_haystacks=True)
     assert fast_paths.stores_keys and fast_paths.chunks
-    return Body(verifier.loaded, Plan(), fast_paths, verifier.method, TRAINED)
+    body = Body(verifier.loaded, Plan(), fast_paths, verifier.method, TRAINED)
+    verifier.layout.install(kind or FullCache(), body.module)
+    return body
 
 
 def plainly(body, tokens):
@@ -48,7 +51,7 @@ def went_on(tokens, kept, added, seed):
     return np.append(tokens[:kept], np.random.default_rng(seed).integers(2, VOCABULARY, added)).astype(np.int32)
 
 
-@pytest.mark.parametrize(("model_type", "extended"), KINDS)
+@pytest.mark.parametrize(("model_type", "extend"), KINDS)
 @settings(max_examples=6)
 @given(
     chunk=st.sampled_from([16, 50]),
@@ -59,8 +62,8 @@ def went_on(tokens, kept, added, seed):
     chunk=16, steps=[(0, 90, False), (70, 90, False), (75, 90, True), (140, 60, False), (30, 90, False), (70, 9, False)]
 )
 @torch.no_grad()
-def test_any_order_of_reads_gives_the_plain_hidden_states(model_type, extended, chunk, steps):
-    body, tokens = body_of(model_type, extended), np.empty(0, np.int32)
+def test_any_order_of_reads_gives_the_plain_hidden_states(model_type, extend, chunk, steps):
+    body, tokens = body_of(model_type, extend), np.empty(0, np.int32)
     cache = PrefixCache(body, body.fast_paths, CAPACITY, chunk)
     for seed, (kept, added, forks) in enumerate(steps):
         tokens = went_on(tokens, kept, added, seed)
@@ -71,10 +74,10 @@ def test_any_order_of_reads_gives_the_plain_hidden_states(model_type, extended, 
         )
 
 
-@pytest.mark.parametrize(("model_type", "extended"), [KINDS[0], *KINDS[2:]])
+@pytest.mark.parametrize(("model_type", "extend"), [KINDS[0], *KINDS[2:]])
 @torch.no_grad()
-def test_rows_of_different_lengths_are_decoded_together(model_type, extended):
-    body, start = body_of(model_type, extended), went_on(np.empty(0), 0, 70, seed=0)
+def test_rows_of_different_lengths_are_decoded_together(model_type, extend):
+    body, start = body_of(model_type, extend), went_on(np.empty(0), 0, 70, seed=0)
     caches = [PrefixCache(body, body.fast_paths, CAPACITY, chunk=8)]
     caches[0].read(start, 69)
     sequences = [start, start[:5], went_on(start, 68, 30, seed=1)]
@@ -88,11 +91,11 @@ def test_rows_of_different_lengths_are_decoded_together(model_type, extended):
 
 
 @pytest.mark.parametrize("trunk", [1, 9, 70])
-@pytest.mark.parametrize(("model_type", "extended"), [KINDS[0], *KINDS[2:]])
+@pytest.mark.parametrize(("model_type", "extend"), [KINDS[0], *KINDS[2:]])
 @torch.no_grad()
-def test_branches_of_a_trunk_give_the_plain_hidden_states(model_type, extended, trunk):
+def test_branches_of_a_trunk_give_the_plain_hidden_states(model_type, extend, trunk):
     """Beside a row with a cache of its own. They grow, go back and end, so that slots are also dropped."""
-    body, start = body_of(model_type, extended), went_on(np.empty(0), 0, trunk, seed=0)
+    body, start = body_of(model_type, extend), went_on(np.empty(0), 0, trunk, seed=0)
     cache, random = PrefixCache(body, body.fast_paths, CAPACITY, chunk=8), np.random.default_rng(trunk)
     cache.read(start, trunk - 1)
     alone, own = cache.fork(start), start
@@ -183,7 +186,7 @@ def test_gemma_4_with_layers_of_two_widths_that_share_keys():
     kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4, "sliding_window": 12}
     sizes = {"global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16}
     model = tiny_model("gemma4_text", num_kv_shared_layers=2, **kinds, **sizes)
-    assert [track[1:] for track in Shape.of(model).tracks[1:3]] == [(64, 12), (128, None)]
+    assert [track[1:3] for track in Shape.of(model).tracks[1:3]] == [(64, 12), (128, None)]
     assert token_losses(model, ctx="full", stride=20, out="results") == each_token_of(model, ctx=1000)
     assert not evalkit.load()[0].run.dropped
 

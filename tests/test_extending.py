@@ -30,7 +30,8 @@ GRID = {"ctx": "200,260", "depths": "50,100", "trials": 2, "max_new_tokens": 4, 
 
 def test_the_page_shows_the_examples_and_each_has_about_20_lines():
     shown = re.findall(r"```Python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
-    assert shown == [Path(reference.partition(":")[0]).read_text() for reference in (METHOD, TASK)]
+    others = (f"{ROOT}/docs/examples/own_{name}.py" for name in ("rule", "eviction"))
+    assert shown == [Path(reference.partition(":")[0]).read_text() for reference in (METHOD, *others, TASK)]
     assert all(len(code.splitlines()) <= 22 for code in shown)
 
 
@@ -174,7 +175,7 @@ def test_settings_that_may_be_secret_are_not_published_and_still_tell_rows_apart
         ({"extend": f"{METHOD}:turns=many"}, "turns: Input should be a valid number"),
         ({"extend": TASK}, "no subclass of evalkit.Method"),
         ({"task": METHOD}, "no subclass of evalkit.Task"),
-        ({"extend": Empty}, "not its class"),
+        ({"extend": Empty}, "not a class"),
         ({"extend": f"{__file__}:nothing:alpha=2"}, "unexpected keyword argument 'alpha'"),
         ({"extend": "yarn:label=mine"}, "which takes factor"),
         ({"task": f"{TASK}:count=0"}, "Parcels"),
@@ -314,7 +315,7 @@ def test_mistakes_in_python_get_a_message():
         (lambda: Hooked(past="many"), "past: Input should be"),
         (lambda: type("Named", (Empty,), {"__annotations__": {"name": str}, "name": "x"}), "without a type"),
         (lambda: token_losses(tiny_model(), extend=Hooked(), ctx="full"), "supports_cache"),
-        (lambda: token_losses(tiny_model(), extend=nothing), "not its class or a function"),
+        (lambda: token_losses(tiny_model(), extend=nothing), "not a class or a function"),
     ]:
         with pytest.raises(EvalkitError, match=cause):
             mistake()

@@ -9,7 +9,13 @@ import evalkit
 from evalkit.kernels import attention, operators
 from evalkit.kernels.attention import CausalWindow
 from tests.test_kernels import dense_attention
-from tests.test_simulated_gpu import PLANS, check_branches_against_the_cpu, check_needles_against_the_cpu
+from tests.test_simulated_gpu import (
+    PLANS,
+    TREATMENTS,
+    check_branches_against_the_cpu,
+    check_needles_against_the_cpu,
+    check_treatments_against_the_cpu,
+)
 from tests.tiny import ARCHITECTURES, TEXTS, assert_close_in_bf16, tiny_model, token_losses
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -48,6 +54,11 @@ def test_needles_equal_the_cpus(model_type, extend, plan, tmp_path, monkeypatch)
 
 def test_questions_on_one_haystack_equal_the_cpus(tmp_path):
     check_branches_against_the_cpu(nullcontext(), tmp_path)
+
+
+@pytest.mark.parametrize("options", TREATMENTS)
+def test_rules_caches_and_rounded_weights_equal_the_cpus(options, checkpoint):
+    check_treatments_against_the_cpu(nullcontext(), options, checkpoint)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

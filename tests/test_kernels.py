@@ -11,7 +11,8 @@ from evalkit.backends.local.head import LogitTransform, TiledHead
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.kernels import attention, operators
 from evalkit.kernels.attention import CausalWindow
-from evalkit.kernels.bands import AttentionCall, Band, attend_in_bands
+from evalkit.kernels.banded import attend_in_bands
+from evalkit.kernels.bands import AttentionCall, Band
 from evalkit.kernels.cache import KeyValueCache
 from evalkit.kernels.masks import Mask
 

@@ -21,7 +21,7 @@ from evalkit.task import TASKS, haystack
 from evalkit.task.grading import NUMBER, Grader, whole_words
 from evalkit.task.interface import Cell
 from evalkit.task.prompts import Framer, PromptBuilder
-from tests.dense_self_extend import dense_self_extend
+from tests.dense_rules import dense_self_extend
 from tests.stand_ins import Copier
 from tests.tiny import TEXTS, TRAINED, plain_losses, tiny_model, tiny_tokenizer
 
@@ -54,6 +54,7 @@ def test_a_model_that_copies_is_shown_to_reach_the_longest_length():
     assert needle(Copier(), ctx="150,170", trials=5).metrics.effective_ctx == 170
 
 
+NEEDLE_TASKS = [name for name, kind in TASKS.items() if issubclass(kind, evalkit.NeedleTask)]
 load_tokenizer = cache(AutoTokenizer.from_pretrained)
 
 
@@ -75,7 +76,9 @@ def builder(name, chat, task, source):
 @given(
     ctx=st.integers(220, 1500),
     depth=st.sampled_from([0, 100]) | st.floats(0, 100),
-    setting=st.sampled_from([*((task, "generated") for task in TASKS), ("passkey", "docs"), ("multi-key", "unspaced")]),
+    setting=st.sampled_from(
+        [*((task, "generated") for task in NEEDLE_TASKS), ("passkey", "docs"), ("multi-key", "unspaced")]
+    ),
     seed=st.integers(0, 9),
 )
 def test_length_and_depth_are_exact_in_the_tokenizers_own_ids(name, chat, from_hub, ctx, depth, setting, seed):

@@ -13,7 +13,7 @@ import evalkit
 from evalkit import EvalkitError, options
 from evalkit.cli import show
 from evalkit.cli.flags import parse_trial
-from evalkit.methods import parse_methods
+from evalkit.methods.treatments import Treatments
 from evalkit.records.comparison import compare_records
 from evalkit.records.store import Store, read_record
 from evalkit.report.site import Site
@@ -35,10 +35,15 @@ def test_lengths_and_sizes():
 
 
 def resolved(text):
-    return parse_methods([text])[0].resolve(evalkit.Target(2**24, 2048, "default")).describe()
+    treatments = Treatments(options.ModelOptions(extend=text))
+    return treatments.each(lambda each, _: each.method.resolved_for(evalkit.Target(2**24, 2048, "default")).describe())
 
 
-@pytest.mark.parametrize("parse", [parse_length, parse_size, resolved, parse_trial])
+def caches(text):
+    return [treatment.cache.describe() for treatment in Treatments(options.ModelOptions(cache=text))]
+
+
+@pytest.mark.parametrize("parse", [parse_length, parse_size, resolved, caches, parse_trial])
 @given(WORDS)
 def test_text(parse, text):
     try:

@@ -30,11 +30,13 @@ SMALL = {
     "score": {"data": BOOK[:1], "ctx": "32,64"},
     "curve": {"data": BOOK, "ctx": "16,48,128", "spans": 3},
     "needle": {"ctx": "200,300", **GRID},
+    "tasks": {"ctx": "512,600", "task": "dense-keys", "samples": 2},
 }
 LONG = {
     "score": {"data": BOOK[:1], "ctx": "4k", "stride": 256, "limit": 1, "protocol": "hf-guide"},
     "curve": {"data": BOOK, "ctx": "64,4k", "spans": 1},
     "needle": {"ctx": "4k", **GRID, "trials": 1, "depths": 100},
+    "tasks": {"ctx": "4k", "task": "dense-keys", "samples": 2, "max_new_tokens": 1},
 }
 RATES = timing.Rates(products=5e10, attention=3e10, head=4e10, bandwidth=1e10, fetches=5e9, calls=1e6)
 
@@ -174,7 +176,7 @@ def test_a_config_alone_will_do_and_what_was_assumed_is_said(verb, config_only, 
     report = evalkit.plan(config_only, for_=verb, ctx="2k,32k", memory="40GiB", device="cuda:63")
     assert report.ctx == 32768 and report.tokens > 32768 and report.seconds is None and not report.tokens_are_counted
     notes = " ".join(report.notes)
-    assert "no tokenizer" in notes and "no cuda:63" in notes and ("WikiText" in notes) == (verb != "needle")
+    assert "no tokenizer" in notes and "no cuda:63" in notes and ("WikiText" in notes) == (verb in ("score", "curve"))
     for wrong, complaint in (({"data": "absent.txt"}, "no file"), ({"device": "cuda:63"}, "no cuda:63")):
         with pytest.raises(EvalkitError, match=complaint):
             evalkit.plan(config_only, for_=verb, ctx="2k,32k", **wrong)
@@ -182,7 +184,7 @@ def test_a_config_alone_will_do_and_what_was_assumed_is_said(verb, config_only, 
 
 @pytest.mark.parametrize("verb", PLANNED)
 def test_the_rough_count_is_near_the_real_one(verb, from_hub, wikitext, monkeypatch):
-    options = {"for_": verb, "ctx": "512,2k"} | ({"trials": 3} if verb == "needle" else {"limit": 9})
+    options = {"for_": verb, "ctx": "512,2k"} | {"needle": {"trials": 3}, "tasks": {}}.get(verb, {"limit": 9})
     counted = evalkit.plan(from_hub("pythia-14m"), **options)
     monkeypatch.setattr(preview, "_count", lambda job: (job.rough_work, False))
     assert evalkit.plan(from_hub("pythia-14m"), **options).tokens == pytest.approx(counted.tokens, rel=0.2)

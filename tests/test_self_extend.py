@@ -13,7 +13,7 @@ from transformers import DynamicCache
 import evalkit
 from evalkit import EvalkitError
 from evalkit.methods.self_extend import SelfExtend, reach
-from tests.dense_self_extend import dense_self_extend
+from tests.dense_rules import dense_self_extend
 from tests.tensor_meter import TensorMeter
 from tests.tiny import (
     TEXTS,
@@ -218,6 +218,12 @@ def test_the_chosen_group_reaches_the_wanted_length(trained, stretch, window):
         ("ntk", {"rope_theta": 500 * 2.5 ** (16 / 14)}, TRAINED),
         ("dynamic", {"rope_type": "dynamic", "factor": 1.0}, TRAINED),
         ("yarn", {"rope_type": "yarn", "factor": 2.5, "original_max_position_embeddings": TRAINED}, 160),
+        (
+            "llama3",
+            ROPE_MODELS["llama 3"][1]["rope_parameters"]
+            | {"rope_theta": 500.0, "factor": 2.5, "original_max_position_embeddings": TRAINED},
+            160,
+        ),
     ],
 )
 def test_rope_scaling_equals_transformers_and_keeps_the_other_settings(method, rope, positions):

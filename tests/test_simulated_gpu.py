@@ -159,6 +159,34 @@ def test_questions_on_one_haystack_are_the_cpus(tmp_path):
     check_branches_against_the_cpu(simulated(), tmp_path)
 
 
+TREATMENTS = [
+    {"extend": ["streaming:window=20", "leaky-rerope", "dual-chunk:chunk=30,window=7"]},
+    {"cache": ["q8_0", "kivi:bits=8"], "weights": "q4_0"},
+    {"cache": ["snapkv:keep=0.9", "recent"], "extend": "string"},
+]
+
+
+def check_treatments_against_the_cpu(gpu, options, checkpoint):
+    """In one pass, and through the cache. A value that lies between two steps may be rounded either way."""
+
+    def losses(**changes):
+        given = options | changes | {"out": None}
+        curves = evalkit.curve(checkpoint, data=[" ".join(TEXTS)], ctx="40,200", spans=1, targets=30, **given)
+        grids = evalkit.needle(checkpoint, **GRID | {"trials": 1} | given)
+        assert not any(record.run.dropped for record in curves + grids)
+        return [each.points[1].span_nats[0] for each in curves] + [trials_of(each)[1][0] for each in grids]
+
+    expected = losses(device="cpu")
+    with gpu:
+        assert losses(dtype="f32") == pytest.approx(expected, rel=1e-3 if "weights" in options else 1e-5)
+        assert losses(dtype="bf16") == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("options", TREATMENTS)
+def test_rules_caches_and_rounded_weights_are_the_cpus(options, checkpoint):
+    check_treatments_against_the_cpu(simulated(), options, checkpoint)
+
+
 def test_curves_comparisons_and_whole_documents_are_the_cpus(checkpoint, monkeypatch):
     def measured():
         text = {"data": [" ".join(TEXTS)], "out": None}

@@ -21,7 +21,7 @@ from evalkit.records.task_scores import Marks, mean_of
 from evalkit.report import describe
 from evalkit.suite.entries import read_suite
 from tests.copying_backend import Copying
-from tests.dense_self_extend import dense_self_extend
+from tests.dense_rules import dense_self_extend
 from tests.readers import Reader
 from tests.tiny import TRAINED, plain_losses, tiny_model, tiny_tokenizer
 
@@ -180,7 +180,7 @@ def test_the_command_prints_and_publishes_what_it_found(checkpoint, cli):
     ]
     status, out, _ = cli(*words, "--extend", "none", "--extend", "yarn")
     assert status == 0 and all(
-        part in out for part in ("no context", "learning", "Effective length", "Against tiny, paired")
+        part in out for part in ("no context", "learning", "Effective length", "tiny against unchanged")
     )
     plain = next(record for record in evalkit.load(kind="tasks") if record.settings.extension.is_unpatched)
     assert [(cell.task, cell.ctx, cell.samples) for cell in plain.cells[:2]] == [

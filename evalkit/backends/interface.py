@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Generic, Self, TypeVar
 
@@ -11,7 +11,9 @@ from evalkit import host
 from evalkit.backends.requests import Batch, Divergences, GenerateRequest, Reply, ScoreRequest, Scores
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
+from evalkit.methods.caches import FullCache
 from evalkit.methods.interface import Method, Target
+from evalkit.methods.treatments import Treatment
 from evalkit.models.tokens import Tokenizer
 from evalkit.options import Dtype, MeasureOptions
 from evalkit.outdated import why_outdated
@@ -28,16 +30,20 @@ class Capability(Enum):
     PREDICT = "give the likeliest token at each place of a given answer, which the task `copying` needs"
     THINK = "let a model think first, which --think needs"
     PIECES = "read a document in pieces, which --ctx full needs"
-    METHODS = "change its model, which --extend needs"
+    METHODS = "change its model, which --extend, --cache and --weights need"
     COMPARE = "give two models' whole distributions side by side"
 
 
 @dataclass(frozen=True)
 class SetUp(Generic[AnySettings]):
-    """One way to run a model: the settings that its record keeps, and the method that those settings name."""
+    """One way to run a model: the settings that its record keeps, and the objects that those settings name."""
 
     settings: AnySettings
-    method: Method = field(hash=False)
+    treatment: Treatment = field(default_factory=Treatment, hash=False)
+
+    @property
+    def method(self) -> Method:
+        return self.treatment.method
 
 
 @dataclass(frozen=True)
@@ -108,9 +114,9 @@ class Backend:
         """Which requests go into one call, and in what order. Neighbouring batches should cost about the same."""
         return [Batch([index], len(request.tokens)) for index, request in enumerate(requests)]
 
-    def set_up(self, options: MeasureOptions, method: Method, ctx: int) -> SetUp[Settings]:
-        """Resolve what the options left open, for inputs of up to `ctx` tokens."""
-        return resolve(self.info, self.target(options, ctx), method, self.dtype, options.bos)
+    def set_up(self, options: MeasureOptions, treatment: Treatment, ctx: int, reply: int = 0) -> SetUp[Settings]:
+        """Resolve what the options left open, for inputs of up to `ctx` tokens and a reply after them."""
+        return resolve(self.info, self.target(options, ctx)._replace(reply=reply), treatment, self.dtype, options.bos)
 
     def target(self, options: MeasureOptions, ctx: int) -> Target:
         return Target(ctx, options.trained_ctx or self.info.trained_ctx, self.info.rope, self.info.sliding_window)
@@ -121,7 +127,7 @@ class Backend:
 
     def check(self, workload: Workload) -> None:
         """Refuse what cannot work. It is called for all of a command's runs before the first one starts."""
-        changes_model = not workload.set_up.settings.extension.is_unpatched
+        changes_model = not workload.set_up.settings.is_unchanged
         needs = workload.needs | {Capability.METHODS} if changes_model else workload.needs
         if lacking := sorted(need.value for need in needs - self.capabilities):
             raise EvalkitError(f"The back end of {self.info.name} cannot {lacking[0]}.")
@@ -138,6 +144,10 @@ class Backend:
         """Gives what takes the requests: itself, or an object with the same calls, `batches` and `describe_run`."""
         return nullcontext(self)
 
+    def staying_loaded(self) -> AbstractContextManager[None]:
+        """Round all of a measure's runs. What one `load` has prepared may be kept for the next."""
+        return nullcontext()
+
     def describe_run(self, seconds: float) -> Run:
         return Run.ending_now(seconds, device=type(self).__name__, peak_memory_bytes=host.resident_bytes())
 
@@ -149,15 +159,21 @@ class Backend:
         return why_outdated(record)
 
 
-def resolve(facts: ModelFacts, target: Target, method: Method, dtype: Dtype, bos: str) -> SetUp[Settings]:
-    with method.explaining_failures():
-        if not isinstance(method := method.resolve(target), Method):
-            raise EvalkitError("A method's `resolve` must return the method, as `self.with_settings(...)` does.")
-    if facts.max_ctx is not None and target.ctx > facts.max_ctx:
+def resolve(facts: ModelFacts, target: Target, treatment: Treatment, dtype: Dtype, bos: str) -> SetUp[Settings]:
+    method, cache, longest = treatment.method.resolved_for(target), treatment.cache, target.ctx + target.reply
+    if facts.max_ctx is not None and longest > facts.max_ctx:
         raise EvalkitError(
-            f"This model has positions for {facts.max_ctx} tokens only, so it cannot read {target.ctx}. "
+            f"This model has positions for {facts.max_ctx} tokens only, so it cannot read {longest}. "
             f"Use --ctx {facts.max_ctx} or less."
         )
-    uses_bos = facts.uses_bos if bos == "auto" else bos == "yes"
-    settings = Settings(dtype=dtype, bos=uses_bos, trained_ctx=target.trained_ctx, extension=method.describe())
-    return SetUp(settings, method)
+    if treatment.weights and facts.quantization:
+        raise EvalkitError(f"The model is quantised already ({facts.quantization}). Give --weights a 16-bit copy.")
+    settings = Settings(
+        dtype=dtype,
+        bos=facts.uses_bos if bos == "auto" else bos == "yes",
+        trained_ctx=target.trained_ctx,
+        extension=method.describe(),
+        cache=None if isinstance(cache, FullCache) else cache.describe(),
+        weights=treatment.weights,
+    )
+    return SetUp(settings, replace(treatment, method=method))

@@ -21,6 +21,9 @@ class ScoreRequest:
     tokens: Ids
     first: int
     targets: Ids
+    # So many of the tokens come before the question or the targets: a cache that evicts does so after them.
+    # None where that is not known.
+    context: int | None = field(default=None, kw_only=True)
 
     @cached_property
     def id(self) -> bytes:

@@ -24,7 +24,7 @@ For = Annotated[list[str] | None, typer.Option("--for", metavar="COMMAND", help=
 Json = Annotated[bool, typer.Option("--json", help="Print records as JSON, one a line.")]
 _DEBUG_HELP = "Show tracebacks, also of fast paths that fail, and all warnings."
 _Debug = Annotated[bool, typer.Option("--debug", envvar=DEBUG, help=_DEBUG_HELP)]
-Records = Annotated[list[str] | None, typer.Argument(metavar="[RECORD RECORD]", help="Two records of `score`.")]
+Records = Annotated[list[str] | None, typer.Argument(metavar="[RECORD RECORD]", help="Two records of one command.")]
 SuiteFile = Annotated[str | None, typer.Argument(metavar="[SUITE.toml]", help="Without one, nothing is run.")]
 _SHOW_PROMPT_HELP = "Print that trial's prompt instead of running. Depth none is the control."
 ShowPrompt = Annotated[str | None, typer.Option(metavar="CTX,DEPTH,TRIAL", help=_SHOW_PROMPT_HELP)]

@@ -8,7 +8,7 @@ from evalkit.report.describe import extension
 
 def set_up(settings: Settings) -> str:
     parts = [f"BOS {'yes' if settings.bos else 'no'}", PRECISION_LABELS[settings.dtype]]
-    return ", ".join(parts if settings.extension.is_unpatched else [*parts, extension(settings)])
+    return ", ".join(parts if settings.is_unchanged else [*parts, extension(settings)])
 
 
 def grid(rows: list[list[Any]], headers: list[str], side: str = "right") -> list[str]:

@@ -57,8 +57,16 @@ def _print(records: Iterable[Any], as_json: bool, form: str) -> list[Any]:
     printed = []
     for record in records:
         printed.append(record)
-        if not is_follower():
-            print(record.model_dump_json() if as_json else getattr(show, form)(record), flush=True)
+        if not is_follower() and (text := record.model_dump_json() if as_json else getattr(show, form)(record)):
+            print(text, flush=True)
+    return printed
+
+
+def _print_paired(records: Iterable[Any], as_json: bool, form: str) -> list[Any]:
+    """And after them, how each set-up differs from the unchanged model."""
+    printed = _print(records, as_json, form)
+    if len(printed) > 1 and not as_json:
+        _print([printed], False, "paired")
     return printed
 
 
@@ -68,7 +76,7 @@ def score(model: flags.Models, json: flags.Json = False, **given: Any) -> None:
     """Measure a model's loss, perplexity and bits per byte on a text."""
     from evalkit import api
 
-    records = _print(api.score_records(model, None, options.ScoreOptions.parse(given)), json, "score")
+    records = _print_paired(api.score_records(model, None, options.ScoreOptions.parse(given)), json, "score")
     if len(model) > 1 and not json:
         _print([records], False, "ranked")
 
@@ -79,7 +87,7 @@ def curve(model: flags.Models, json: flags.Json = False, **given: Any) -> None:
     """Score the same tokens with more and more context, to see how much of it helps."""
     from evalkit import api
 
-    _print(api.plotted_records(api.Curve, model, None, options.CurveOptions.parse(given)), json, "curve")
+    _print_paired(api.plotted_records(api.Curve, model, None, options.CurveOptions.parse(given)), json, "curve")
 
 
 @app.command()
@@ -91,7 +99,7 @@ def needle(model: flags.Models, json: flags.Json = False, show_prompt: flags.Sho
     if show_prompt is not None:
         print(api.needle_prompt(str(only("model", model)), at=flags.parse_trial(show_prompt), **given), end="")
     else:
-        _print(api.plotted_records(api.Needle, model, None, options.NeedleOptions.parse(given)), json, "needle")
+        _print_paired(api.plotted_records(api.Needle, model, None, options.NeedleOptions.parse(given)), json, "needle")
 
 
 @app.command()
@@ -103,9 +111,7 @@ def tasks(model: flags.Models, json: flags.Json = False, show_prompt: flags.Show
     if show_prompt is not None:
         print(api.task_prompt(str(only("model", model)), at=flags.parse_sample(show_prompt), **given), end="")
         return
-    records = _print(api.task_records(model, None, options.TasksOptions.parse(given)), json, "tasks")
-    if len(records) > 1 and not json:
-        _print([records], False, "paired_tasks")
+    _print_paired(api.task_records(model, None, options.TasksOptions.parse(given)), json, "tasks")
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """Results as text for a terminal."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from evalkit.cli.layout import block, grid, past_trained, set_up
 from evalkit.records import schema
@@ -14,6 +14,7 @@ from evalkit.units import counted, format_duration, format_size
 
 if TYPE_CHECKING:
     from evalkit.backends.local.memory.preview import PlanReport, RunPlan
+    from evalkit.records.paired import LengthComparison
     from evalkit.report.site import Site
     from evalkit.report.table import Table
 
@@ -178,10 +179,10 @@ def tasks(record: schema.TasksRecord) -> str:
     return show_tasks.tasks(record)
 
 
-def paired_tasks(records: list[schema.TasksRecord]) -> str:
-    from evalkit.cli import show_tasks
+def paired(records: list[Any]) -> str:
+    from evalkit.cli import show_paired
 
-    return show_tasks.paired(records)
+    return show_paired.against_unchanged(records)
 
 
 def _side(label: str, side: schema.Side) -> str:
@@ -192,7 +193,11 @@ def _side(label: str, side: schema.Side) -> str:
     )
 
 
-def comparison(found: schema.Comparison) -> str:
+def comparison(found: "schema.Comparison | LengthComparison") -> str:
+    if not isinstance(found, schema.Comparison):
+        from evalkit.cli import show_paired
+
+        return show_paired.comparison(found)
     better = "B is worse" if found.difference.value > 0 else "B is better"
     verdict = better if found.difference.is_significant else "no significant difference"
     scope = interval_scope(found.resampled_units, found.text.documents)
@@ -213,6 +218,12 @@ def comparison(found: schema.Comparison) -> str:
         lines += [f"Documents that differ most, in {found.unit}:", *grid(rows, ["document", "bytes", "A", "B"])]
     if apart := found.divergence:
         lines.append(f"KL(A || B) {apart.kl:.5f} nats a token; top-1 agreement {apart.top1_agreement:.2%}")
+        rows = [
+            [f"{part.start}-{part.stop - 1}", f"{part.tokens:,}", f"{part.kl:.5f}", f"{part.difference:+.5f}"]
+            for part in apart.by_position
+        ]
+        lines += grid(rows, ["tokens before", "scored", "KL", "B - A"]) if len(rows) > 1 else []
+        lines.append("Tokens that differ most:" * bool(apart.worst_tokens))
         lines += [
             f"  KL {gap.kl:.3f}, loss {gap.first:.2f} to {gap.second:.2f}, "
             f"in {gap.document_name or gap.document!r}: {gap.context!r} then {gap.token!r}"

@@ -6,9 +6,8 @@ from evalkit.cli.layout import block, grid, past_trained, set_up
 from evalkit.records import abilities
 from evalkit.records.retrieval import KEPT_SHARE
 from evalkit.records.schema import Mean, TaskCell, TasksRecord
-from evalkit.report import describe
 from evalkit.report.table import one_line
-from evalkit.report.task_tables import differences, effective_length, tasks_title
+from evalkit.report.task_tables import effective_length, tasks_title
 from evalkit.units import counted, format_duration, format_length
 
 _RULER_TASKS = 13
@@ -62,7 +61,7 @@ def _effective_length(record: TasksRecord) -> str:
         line = f"Effective length by RULER's rule, the longest over 85.6: {effective_length(record)}."
         line += f" At {verdict.unclear_at} the margin reaches across 85.6." if verdict.unclear_at else ""
         return line + (f" RULER's own mean has {_RULER_TASKS} tasks, not {tasks}." if tasks != _RULER_TASKS else "")
-    if len(record.lengths) == 1 and record.settings.extension.is_unpatched:
+    if len(record.lengths) == 1 and record.settings.is_unchanged:
         return "For an effective length, give several lengths, of which the model handles the shortest well."
     line = f"Effective length: {verdict.summary}"
     if not verdict.unclear_at:
@@ -74,7 +73,7 @@ def _effective_length(record: TasksRecord) -> str:
 
 
 def _abilities(record: TasksRecord) -> list[str]:
-    families, is_extended = record.lengths[0].families, not record.settings.extension.is_unpatched
+    families, is_extended = record.lengths[0].families, not record.settings.is_unchanged
     if len(families) < 2 or not (record.metrics.baseline and abilities.has_same_tasks(record)):
         return []
     (first, failing), shortest = abilities.first_to_fail(record), format_length(record.lengths[0].ctx)
@@ -132,22 +131,3 @@ def tasks(record: TasksRecord) -> str:
         past_trained(settings, record.lengths[-1].ctx),
     ]
     return block(one_line(f"{record.model.name}: {tasks_title(record)} ({format_duration(record.run.seconds)})"), lines)
-
-
-def paired(records: list[TasksRecord]) -> str:
-    """Each set-up against the first."""
-    names, lengths = describe.display_names(records), [length.ctx for length in records[0].lengths]
-
-    def name(record: TasksRecord) -> str:
-        method = "" if record.settings.extension.is_unpatched else f", {describe.extension(record.settings)}"
-        return one_line(names[describe.identity(record.model)] + method)
-
-    rows = []
-    for record in records[1:]:
-        gaps = differences(records[0], record)
-        cells = (
-            f"{100 * gaps[n].value:+.1f} ± {100 * (gaps[n].margin or 0):.1f}" if n in gaps else "" for n in lengths
-        )
-        rows.append([name(record), *cells])
-    title = f"Against {name(records[0])}, paired on the samples that both were asked (95%):"
-    return block(title, grid(rows, ["", *map(format_length, lengths)], "left"))

@@ -121,6 +121,29 @@ def attend_to_all(query: Tensor, key: Tensor, value: Tensor, scale: float, cap: 
     return _attend_explicitly(query, key, value, scale, after_keys, cap, by_head=False)
 
 
+def attend_where(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None, masks: list[Tensor]
+) -> Attended:
+    """Each query sees the keys that all the masks show. They broadcast to [batch, key heads, queries, keys]."""
+    result, key, value = _empty_result(query, value), key.float(), value.float()
+    size = max(1, SCORES_AT_ONCE[_kind(query)] // (query.shape[:2].numel() * key.shape[2]))
+    for rows in (slice(start, start + size) for start in range(0, query.shape[2], size)):
+        scores = scores_of(query[:, :, rows], key, scale, cap)
+        for mask in masks:
+            scores.masked_fill_(~(mask if mask.shape[-2] == 1 else mask[..., rows, :]).unsqueeze(-3), _HIDDEN)
+        top = scores.amax(-1, keepdim=True)
+        total = scores.sub_(top).mul_(LOG2_E).exp2_().sum(-1, keepdim=True).flatten(1, 2)
+        result.output[:, :, rows] = _times_transposed(scores.flatten(1, 2), value.mT).div_(total)
+        result.log_sum[:, :, rows] = total.log_().add_(top.flatten(1, 2))[..., 0]
+    return result
+
+
+def scores_of(query: Tensor, key: Tensor, scale: float, cap: float | None) -> Tensor:
+    """[batch, key heads, query heads that share one, queries, keys], in F32."""
+    scores = _times_transposed(query.float() * scale, key.float()).unflatten(1, (key.shape[1], -1))
+    return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+
+
 def _in_sight(query: Tensor, key: Tensor, value: Tensor, visible: CausalWindow) -> tuple[Tensor, Tensor, CausalWindow]:
     """Without the keys that no query sees. One new token then sees all that are left, and needs no mask."""
     _, keys = next(visible.blocks(query.shape[2], query.shape[2]))

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from evalkit.errors import EvalkitError
-from evalkit.kernels.attention import Attended, CausalWindow, attend, attend_to_all, merge
-from evalkit.kernels.bands import AttentionCall, Band, Bands, kernel_dtype, prepare_keys, with_centre
+from evalkit.kernels.attention import Attended, CausalWindow, attend, attend_to_all, attend_where, merge
+from evalkit.kernels.bands import AttentionCall, Band, Bands
 from evalkit.kernels.cache import KeyValueCache, LayerCache
+from evalkit.kernels.eviction import kept_mask
+from evalkit.kernels.forms import Form, Held, forms_of, kernel_dtype, prepared, reach_of, with_centre
 from evalkit.kernels.operators import upload
 
 _FORGOTTEN = -1
@@ -27,7 +29,7 @@ class _Sight(NamedTuple):
 
     by_all: range
     by_some: tuple[range, ...]  # Where a window begins or ends, which differs from token to token.
-    visible: CausalWindow | None  # Over the keys of `by_some`, and after them the branches'. None if it shows none.
+    mask: Tensor | None  # [tokens, the keys of `by_some` and then the branches']. None if it shows none.
 
 
 class Branches:
@@ -37,7 +39,7 @@ class Branches:
         self.trunk = trunk
         self._owners, self._positions = np.empty(0, int), np.empty(0, int)  # For each slot.
         self._stored: dict[tuple[int, str], Tensor] = {}  # By the attention call, and what the tensor holds.
-        self._sights: dict[tuple[int, int | None, torch.device], _Sight] = {}
+        self._sights: dict[tuple[Band, torch.device], _Sight] = {}
         self.rows = 0  # How many of the last slots belong to the next pass, which has a row for each.
 
     def add(self, branch: int, positions: range) -> None:
@@ -73,26 +75,22 @@ class Branches:
         return self._stored[key]
 
     def sight(self, band: Band, device: torch.device) -> _Sight:
-        if (key := (band.start, band.stop, device)) not in self._sights:
+        if (key := (band, device)) not in self._sights:
             self._sights[key] = self._find_sight(*key)
         return self._sights[key]
 
-    def _find_sight(self, start: int, stop: int | None, device: torch.device) -> _Sight:
-        owners, positions = self._owners[-self.rows :, None], self._positions[-self.rows :, None]
-        earliest, latest, reach = int(positions.min()), int(positions.max()), stop or 2**62
-        first, last = max(0, earliest - reach + 1), min(self.trunk.length, latest - start + 1)
-        by_all = range(max(0, latest - reach + 1), min(self.trunk.length, earliest - start + 1))
-        edges = (range(first, by_all.start), range(by_all.stop, last)) if by_all else (range(first, last),)
+    def _find_sight(self, band: Band, device: torch.device) -> _Sight:
+        spans, length = list(map(band.keys_of, self.new_positions)), self.trunk.length
+        starts, stops = np.array([(span.start, span.stop) for span in spans]).T[..., None]
+        by_any = range(starts.min(), min(length, stops.max()))
+        by_all = range(starts.max(), min(length, stops.min()))
+        edges = (range(by_any.start, by_all.start), range(by_all.stop, by_any.stop)) if by_all else (by_any,)
         by_some = tuple(filter(None, edges))
 
-        distances = positions - np.concatenate([*by_some, self._positions])
-        sees = (start <= distances) & (distances < reach)
-        sees[:, -len(self._owners) :] &= owners == self._owners
-        if not sees.any():
-            return _Sight(by_all, (), None)
-        allowed = upload(torch.from_numpy(sees), device)[None, None]
-        visible = CausalWindow(sees.shape[1] - self.rows, None, lambda rows, keys: allowed[:, :, rows, keys])
-        return _Sight(by_all, by_some, visible)
+        keys = np.concatenate([*by_some, self._positions])
+        sees = (starts <= keys) & (keys < stops)
+        sees[:, -len(self._owners) :] &= self._owners[-self.rows :, None] == self._owners
+        return _Sight(by_all, by_some, upload(torch.from_numpy(sees), device) if sees.any() else None)
 
 
 @dataclass(frozen=True)
@@ -102,39 +100,55 @@ class BranchLayer:
     branches: Branches
     trunk: LayerCache
 
-    def extend(self, name: str, new: Tensor, reach: int | None) -> tuple[Tensor, Tensor]:
-        """Stores the new tokens. Gives the trunk's last tokens as far as `reach`, and all those of the branches."""
-        return self.trunk.extend(name, new[:, :, :0], reach), self.branches.extend((self.trunk.call, name), new)
+    def extend(self, name: str, new: Tensor, reach: int | None, sinks: int | None) -> tuple[Held, Tensor]:
+        """Stores the new tokens. Gives what they may see of the trunk, and all the tokens of the branches."""
+        stop = min(self.trunk.length, sinks or self.trunk.length)
+        trunk = self.trunk.extend(name, new[:, :, :0], reach, stop, sinks)
+        return Held(trunk, stop - trunk.shape[2]), self.branches.extend((self.trunk.call, name), new)
 
 
 def attend_from_branches(
-    call: AttentionCall, bands_of: Bands, dtype: torch.dtype | None, cache: BranchLayer
+    call: AttentionCall, bands_of: Bands, dtype: torch.dtype | None, cache: BranchLayer, is_evicted: bool
 ) -> Attended:
     """The call has one row, with the pass's tokens of all the branches. Its mask is that of the latest of them."""
     if call.mask.visible.allowed:
         raise EvalkitError("Branches need attention that goes by distance alone.")
-    positions, length, dtype = cache.branches.new_positions, cache.trunk.length, kernel_dtype(call, dtype)
-    bands = bands_of(call.mask, max(positions) + 1)
-    values = cache.extend("values", call.value.to(dtype), bands[-1].stop)
-
-    def of_trunk(held: Tensor, span: range) -> Tensor:
-        first = length - held.shape[2]
-        return held[:, :, span.start - first : span.stop - first]
-
-    def with_edges(edges: tuple[range, ...], trunk: Tensor, own: Tensor) -> Tensor:
-        return torch.cat([*(of_trunk(trunk, edge) for edge in edges), own], 2) if edges else own
+    positions, dtype = cache.branches.new_positions, kernel_dtype(call, dtype)
+    bands, held = bands_of(call.mask, max(positions) + 1), dict[Form, tuple[Held, Tensor]]()
+    for number, (form, readers) in enumerate(forms_of(bands).items()):
+        name = f"form {number}"
+        new, centre = prepared(call.key if form.is_keys else call.value, positions, form, dtype, cache.trunk, name)
+        trunk, own = cache.extend(name, new, reach_of(form, readers), form.sinks)
+        held[form] = trunk._replace(centre=centre), own
+    kept = cache.trunk.whole.kept[cache.trunk.call] if is_evicted else None
 
     results = []
-    for number, band in enumerate(bands):
-        new_keys, centre = prepare_keys(call.key, positions, band, dtype, cache.trunk, name := f"keys {number}")
-        keys, sight = cache.extend(name, new_keys, band.stop), cache.branches.sight(band, call.query.device)
+    for band in bands:
+        (keys, own_keys), (values, own_values) = (held[form] for form in Form.pair_of(band))
+        by_all, by_some, mask = cache.branches.sight(band, call.query.device)
         query = band.move_queries(call.query, positions) if band.move_queries else call.query
-        parts, rounded = [], query.to(dtype)
-        if sight.by_all:
-            key, value = of_trunk(keys[0], sight.by_all), of_trunk(values[0], sight.by_all)
-            parts.append(attend_to_all(rounded, key, value, call.scale, call.cap))
-        if sight.visible:
-            key, value = with_edges(sight.by_some, *keys), with_edges(sight.by_some, *values)
-            parts.append(attend(rounded, key, value, call.scale, sight.visible, call.cap))
-        results += [with_centre(part, query, centre, call.scale) for part in parts]
+        parts, narrowed = [], query.to(dtype)
+        if by_all:
+            arguments = narrowed, keys.at(by_all), values.at(by_all), call.scale, call.cap
+            parts.append(
+                attend_to_all(*arguments) if kept is None else attend_where(*arguments, [kept_mask(kept, by_all)])
+            )
+        if mask is not None:
+            key, value = _after(keys, by_some, own_keys), _after(values, by_some, own_values)
+            if kept is None or not by_some:
+                parts.append(attend(narrowed, key, value, call.scale, _as_window(mask), call.cap))
+            else:
+                slots = range(cache.trunk.length, cache.trunk.length + own_keys.shape[2])
+                masks = [mask, torch.cat([kept_mask(kept, span) for span in (*by_some, slots)], 3)]
+                parts.append(attend_where(narrowed, key, value, call.scale, call.cap, masks))
+        results += [with_centre(part, query, keys.centre, call.scale) for part in parts]
     return reduce(merge, results)
+
+
+def _after(trunk: Held, spans: tuple[range, ...], own: Tensor) -> Tensor:
+    return torch.cat([*map(trunk.at, spans), own], 2) if spans else own
+
+
+def _as_window(mask: Tensor) -> CausalWindow:
+    """No token sees a later slot than its own, so the kernels can leave those out."""
+    return CausalWindow(mask.shape[1] - len(mask), None, lambda rows, keys: mask[None, None, rows, keys])

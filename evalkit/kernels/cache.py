@@ -24,20 +24,22 @@ class _Track:
     If no query looks back further than `reach`, it has room only for that many and for one chunk of new tokens.
     """
 
-    def __init__(self, like: Tensor, capacity: int, chunk: int) -> None:
+    def __init__(self, like: Tensor, capacity: int, chunk: int, sinks: int | None) -> None:
+        """With `sinks`, it only ever holds so many first tokens."""
         self.empty = like.new_empty(*like.shape[:2], 0, like.shape[3])  # Has its device, dtype and other sizes.
         self.width = like.shape[1] * like.shape[3]
         self.reach: int | None = None
         self.start = 0  # The earliest position that it still holds.
-        self._capacity, self._chunk, self._room = capacity, chunk, self.empty
+        self.sinks, self._capacity = sinks, min(capacity, sinks or capacity)
+        self._chunk, self._room = chunk, self.empty
 
     def first_needed(self, position: int) -> int:
         """The earliest position that a query at this one sees."""
         return max(0, position - self.reach + 1) if self.reach else 0
 
-    def extend(self, new: Tensor, position: int) -> Tensor:
-        """Stores the tokens from `position` on. Gives them, after all the earlier ones that they see."""
-        first, stop = self.first_needed(position), position + new.shape[2]
+    def extend(self, new: Tensor, position: int, first: int) -> Tensor:
+        """Stores the tokens from `position` on. Gives them, after the earlier ones from `first` on."""
+        stop = position + new.shape[2]
         if stop - self.start > self._room.shape[2]:
             self.replace(self.between(first, position).clone(), first, stop)
         self._room[:, :, position - self.start : stop - self.start] = new
@@ -54,7 +56,7 @@ class _Track:
         self._room[:, :, : tokens.shape[2]], self.start = tokens, first
 
     def fork(self, length: int) -> Self:
-        forked = copy(self)
+        forked, length = copy(self), min(length, self.sinks or length)
         forked._room = self.empty
         forked.replace(self.between(self.start, length), self.start, length)
         return forked
@@ -74,12 +76,11 @@ class _OffloadedTrack(_Track):
     All copies are queued on the stream that computes, and only that stream ever reads the pages, so none needs a wait.
     """
 
-    _pages: tuple[
-        Tensor, ...
-    ] = ()  # Each [tokens, batch, heads, width], so that a run of tokens is one block of bytes.
+    # Each is [tokens, batch, heads, width], so that a run of tokens is one block of bytes.
+    _pages: tuple[Tensor, ...] = ()
 
-    def extend(self, new: Tensor, position: int) -> Tensor:
-        first, new = self.first_needed(position), new.permute(2, 0, 1, 3)
+    def extend(self, new: Tensor, position: int, first: int) -> Tensor:
+        new = new.permute(2, 0, 1, 3)
         whole = new.new_empty(position - first + len(new), *new.shape[1:])
         whole[position - first :] = new
         for stored, part in self._pairs(whole[: position - first], first):
@@ -112,6 +113,8 @@ class KeyValueCache:
         # do as a key, since some models run one several times.
         self.tracks: dict[tuple[int, int | None, str], _Track] = {}
         self.centres: dict[tuple[int, str], Tensor] = {}
+        self.context = 0  # The tokens after so many see only the keys that an eviction has kept of these.
+        self.kept: dict[int, Tensor] = {}  # Those keys, by the attention call: see `eviction.py`.
         self._calls = 0
         self._bookmark: tuple[int, dict[tuple[int, int | None, str], Tensor]] = 0, {}
 
@@ -158,7 +161,7 @@ class KeyValueCache:
         assert not self.offloaded
         forked = copy(self)
         forked.tracks = {key: track.fork(max(length, track.start)) for key, track in self.tracks.items()}
-        forked.centres = dict(self.centres)
+        forked.centres, forked.kept = dict(self.centres), dict(self.kept)
         return forked
 
 
@@ -166,30 +169,35 @@ class KeyValueCache:
 class LayerCache:
     """One attention call's part of a cache."""
 
-    _whole: KeyValueCache
+    whole: KeyValueCache
     call: int
     _layer: int | None
     length: int  # Before the new tokens.
 
-    def extend(self, name: str, new: Tensor, reach: int | None = None) -> Tensor:
-        """Stores the new tokens. Gives them, after the earlier ones that lie within `reach` of any of them."""
-        whole, key = self._whole, (self.call, self._layer, name)
+    def extend(
+        self, name: str, new: Tensor, reach: int | None = None, start: int | None = None, sinks: int | None = None
+    ) -> Tensor:
+        """Stores the new tokens. Gives them, after the earlier ones that lie within `reach` of any of them.
+
+        With `start` they replace what it has from there on. With `sinks`, it never gets tokens past so many.
+        """
+        whole, key = self.whole, (self.call, self._layer, name)
         if key not in whole.tracks and not self.length:
-            kind = _OffloadedTrack if self._layer in whole.offloaded else _Track
-            whole.tracks[key] = kind(new, whole.capacity, whole.chunk)
+            kind = _OffloadedTrack if self._layer in whole.offloaded and not sinks else _Track
+            whole.tracks[key] = kind(new, whole.capacity, whole.chunk, sinks)
         if track := whole.tracks.get(key):
             track.reach = reach
         if not track or track.start > track.first_needed(self.length):
             raise EvalkitError(
                 "The model's attention asks for keys that it did not need before, and that are not kept."
             )
-        return track.extend(new, self.length)
+        return track.extend(new, self.length if start is None else start, track.first_needed(self.length))
 
     def centre(self, name: str, new: Tensor) -> Tensor:
         """The mean of the sequence's first keys. It then stays the same, for the keys that are stored without it."""
         if not self.length:
-            self._whole.centres[self.call, name] = new.mean(2, keepdim=True)
-        return self._whole.centres[self.call, name]
+            self.whole.centres[self.call, name] = new.mean(2, keepdim=True)
+        return self.whole.centres[self.call, name]
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """evalkit's attention as transformers calls it: one function and one mask for every architecture."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,9 +16,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from evalkit.errors import EvalkitError
 from evalkit.kernels.attention import Attended
-from evalkit.kernels.bands import AttentionCall, Bands, attend_in_bands, plain_band
+from evalkit.kernels.banded import Evicted, attend_in_bands
+from evalkit.kernels.bands import AttentionCall, Band, Bands, Rounding, plain_band, with_rounding
 from evalkit.kernels.branches import BranchLayer, attend_from_branches
 from evalkit.kernels.cache import LayerCache, caches_in_use
+from evalkit.kernels.eviction import OBSERVED, Evictor, context_in_use
 from evalkit.kernels.masks import Mask, describe_mask
 from evalkit.models.internals import attention_name, configs_of, set_attention_name
 from evalkit.usercode import is_from_library
@@ -39,6 +43,34 @@ class LayerOptions:
     is_last: bool = False  # No layer reads this one's output, so it need not compute positions that are not scored.
     dtype: torch.dtype | None = None  # Compute in this, whatever comes in.
     layer: int | None = None  # The decoder layer that it is in.
+    rounding: Rounding | None = None  # These two are what `--cache` sets.
+    evictor: Evictor | None = None
+
+    def rounded_bands(self, mask: Mask, length: int) -> list[Band]:
+        bands = with_rounding(self.bands(mask, length), self.rounding)
+        if mask.irregular and (len(bands) > 1 or (self.evictor and self.evictor.acts_on(mask))):
+            raise EvalkitError("This --cache needs attention that goes by distance alone, and the model's does not.")
+        return bands
+
+    def evicted(self, call: AttentionCall, cache: LayerCache | None) -> Evicted | None:
+        context = cache.whole.context if cache else context_in_use.get()
+        is_evicted = context and self.evictor and self.evictor.acts_on(call.mask)
+        return Evicted(self.evictor, context, self.layer or 0) if self.evictor and is_evicted else None
+
+
+Observed = list[tuple[nn.Module, AttentionCall]]
+_observed: ContextVar[Observed | None] = ContextVar("observed", default=None)
+
+
+@contextmanager
+def observing() -> Iterator[Observed]:
+    """Gives a list, which gets what each attention layer is called with meanwhile."""
+    calls: Observed = []
+    before = _observed.set(calls)
+    try:
+        yield calls
+    finally:
+        _observed.reset(before)
 
 
 def options_of(module: nn.Module) -> LayerOptions:
@@ -100,6 +132,8 @@ def _attention(
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         with torch.autocast(query.device.type, enabled=False):  # Under it, RoPE widens queries but not values.
             call = AttentionCall(query, key.to(query.dtype), value.to(query.dtype), scale, attention_mask, softcap)
+            if (observed := _observed.get()) is not None:
+                observed.append((module, call))
             options, in_use = options_of(module), caches_in_use.get()
             caches = [cache.next_layer(options.layer) for cache in in_use]
             if len(caches) <= 1 and not any(isinstance(cache, BranchLayer) for cache in caches):
@@ -123,7 +157,8 @@ def _attend_rows(
         return _attend_layer(options, sinks, None, call, cache)
     if options.attender:
         raise EvalkitError("A method's own attention cannot read branches.")
-    output = _with_sinks(*attend_from_branches(call, options.bands, options.dtype, cache), sinks)
+    is_evicted = options.evicted(call, cache.trunk) is not None
+    output = _with_sinks(*attend_from_branches(call, options.rounded_bands, options.dtype, cache, is_evicted), sinks)
     return output.permute(2, 0, 1, 3).to(query.dtype)
 
 
@@ -140,9 +175,11 @@ def _attend_layer(
     cache: LayerCache | None = None,
 ) -> Tensor:
     """With `cache`, the call has only the new tokens' keys and values."""
-    query, mask, skipped = call.query, call.mask, 0
+    query, mask, skipped, evicted = call.query, call.mask, 0, options.evicted(call, cache)
     if options.is_last and scored and mask.visible.allowed is None:
         skipped = max(0, query.shape[2] - scored)
+        if evicted and evicted.context - 1 in call.queries:  # The eviction's score may need the last queries.
+            skipped = min(skipped, max(0, evicted.context - OBSERVED - call.queries.start))
         mask = replace(mask, visible=replace(mask.visible, offset=mask.visible.offset + skipped))
         call = call._replace(query=query[:, :, skipped:], mask=mask)
     log_sum: Tensor | None
@@ -151,7 +188,7 @@ def _attend_layer(
             call = call._replace(key=cache.extend("keys", call.key), value=cache.extend("values", call.value))
         output, log_sum = options.attender(call)
     else:
-        output, log_sum = attend_in_bands(call, options.bands, options.dtype, cache, wants_log_sum=sinks is not None)
+        output, log_sum = attend_in_bands(call, options.rounded_bands, options.dtype, cache, sinks is not None, evicted)
     output = _with_sinks(output, log_sum, sinks).transpose(1, 2).to(query.dtype)
     return nn.functional.pad(output, (0, 0, 0, 0, skipped, 0)) if skipped else output.contiguous()
 
@@ -165,4 +202,4 @@ class _WithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise EvalkitError("evalkit's attention is for inference only. Train outside `self_extend`.")
+        raise EvalkitError("evalkit's attention is for inference only. Train outside `evalkit.extend`.")

@@ -23,6 +23,7 @@ class Question:
     sample: Sample
     ids: Ids
     answer_ids: list[Ids]  # The right answer, under each of its aliases.
+    context: int | None  # The tokens before the question itself, if the sample shows where that starts.
 
 
 def reply_tokens(max_new_tokens: int, think: int | None) -> int:
@@ -52,12 +53,13 @@ class Asker:
         if not (sample.references and all(sample.references)):
             raise EvalkitError("A sample needs a reference, and none may be empty: their loss is measured.")
         prompt, marks = self.framer.frame(sample.prompt, sample.opening), self.framer.thought_marks
+        context = self.framer.tokens_before(prompt, sample.opening, sample.question_length())
         before = marks.end + marks.then + sample.opening.lstrip() if marks else prompt.text
         aliases = [(text,) for text in sample.references] if sample.are_aliases else [sample.references]
         answers = [self.framer.answer_ids(before, alias, sample.evidence) for alias in aliases]
         # The prompts' texts would take more memory than their ids, and built-in grading never reads them.
         kept = sample if self._task.is_users else replace(sample, prompt="", context="", control=None)
-        return Question(kept, prompt.ids, answers)
+        return Question(kept, prompt.ids, answers, context)
 
     def requests(self, question: Question) -> list[GenerateRequest]:
         """The first gets the reply. The others only score another alias of the answer."""
@@ -69,7 +71,7 @@ class Asker:
         answers = (answer if is_forced else answer[: self._most] for answer in question.answer_ids)
         first, *others = {answer.tobytes(): answer for answer in answers}.values()
         rule = partial(self.is_settled, question), 0 if is_forced else self._most, thinking, self._name
-        request = GenerateRequest(question.ids, len(question.ids) - 1, first, *rule)
+        request = GenerateRequest(question.ids, len(question.ids) - 1, first, *rule, context=question.context)
         return [request, *(replace(request, targets=alias, max_new_tokens=0) for alias in others)]
 
     def is_settled(self, question: Question, ids: list[int]) -> bool:

@@ -2,6 +2,8 @@
 
 import heapq
 import logging
+from array import array
+from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +20,16 @@ from evalkit.measures.windows import Window
 from evalkit.models.tokens import Encoded, Tokenizer
 from evalkit.options import OF_ONE_MODEL, CompareOptions, ScoreOptions, TextOptions, flag_of
 from evalkit.records.comparison import compare_records
-from evalkit.records.schema import CompareRecord, Comparison, Divergence, ScoreRecord, ScoreSettings, TokenGap, digest
+from evalkit.records.schema import (
+    CompareRecord,
+    Comparison,
+    Divergence,
+    PositionGap,
+    ScoreRecord,
+    ScoreSettings,
+    TokenGap,
+    digest,
+)
 from evalkit.records.statistics import ENOUGH_DOCUMENTS, Resampled
 from evalkit.run import budget
 from evalkit.run.lifecycle import Measure, require_budget
@@ -28,6 +39,7 @@ from evalkit.run.session import Session
 log = logging.getLogger(__name__)
 
 _WORST_TOKENS, _CONTEXT_BYTES, _SAMPLE = 10, 60, 2**14
+_FIRST_BIN = 128
 _WINDOW_SETTINGS = {"protocol", "ctx", "stride", "bos", "max_windows", "chat", "score_on"}
 _OF_THE_COMMAND = {"memory", "vram", "out", "force", "progress", "publish_text"}
 
@@ -90,8 +102,8 @@ def _sides(model: Any, tokenizer: Any, options: CompareOptions) -> tuple[Score, 
             raise
         log.info("The second model has no tokenizer, so it takes the first's.")
         second = Score(other_model, tokenizer, other_options, corpus)
-    if len(first.wanted) > 1 or len(second.wanted) > 1:
-        raise EvalkitError("A comparison is between two set-ups. Give each one --ctx and one --extend.")
+    if any(len(side.wanted) > 1 or side.left_out for side in (first, second)):
+        raise EvalkitError("A comparison is between two set-ups. Give each one --ctx, --extend, --cache and --weights.")
     return first, second
 
 
@@ -102,7 +114,7 @@ class Compare(Measure[ScoreSettings, CompareRecord]):
 
     def __init__(self, first: Score, second: Score) -> None:
         self._sides, self.session, self.wanted = (first, second), first.session, first.wanted
-        self.session.companions, self.session.runs_users_code = [second.session], second.wanted[0].method.is_users
+        self.session.companions, self.session.runs_users_code = [second.session], second.wanted[0].treatment.is_users
 
     def key(self, set_up: SetUp[Any]) -> str:
         return digest(self.kind, *(side.key(side.wanted[0]) for side in self._sides))
@@ -173,6 +185,7 @@ class _Gaps:
         self._kl = SumsBuilder()
         self._agreeing = self._documents = 0
         self._worst: list[TokenGap] = []
+        self._by_position = _ByPosition()
 
     def begin(self, document: Encoded) -> None:
         self._documents += 1
@@ -182,6 +195,7 @@ class _Gaps:
         kl = found.kl
         self._kl.extend(self._by_window)
         self._kl.add(-1, kl, 0)
+        self._by_position.add(len(self._kl.nats), window, found)
         self._agreeing += int(found.agrees.sum())
         to_beat = self._worst[-1].kl if len(self._worst) == _WORST_TOKENS else 0
         for place in np.argsort(-kl, kind="stable")[: min(_WORST_TOKENS, np.count_nonzero(kl > to_beat))]:
@@ -201,4 +215,34 @@ class _Gaps:
 
     def summary(self) -> Divergence:
         kl = Resampled(self._kl.nats, self._kl.tokens).estimate()
-        return Divergence(kl=kl, top1_agreement=self._agreeing / sum(self._kl.tokens), worst_tokens=self._worst)
+        agreement, by_position = self._agreeing / sum(self._kl.tokens), self._by_position.summary()
+        return Divergence(kl=kl, top1_agreement=agreement, worst_tokens=self._worst, by_position=by_position)
+
+
+class _ByPosition:
+    """The divergence by how many tokens came before a target in its window, in bins that double."""
+
+    def __init__(self) -> None:
+        # For each bin, and each document or window that reaches it: its number, tokens, KL and difference in loss.
+        self._sums: dict[int, array[float]] = defaultdict(lambda: array("d"))
+        self._longest = 0
+
+    def add(self, unit: int, window: Window, found: Divergences) -> None:
+        before = np.arange(len(found.kl)) + window.first_context
+        bins, self._longest = np.frexp(before // _FIRST_BIN)[1], max(self._longest, int(before[-1]))
+        for number in np.unique(bins).tolist():
+            sums, inside = self._sums[number], bins == number
+            if not sums or sums[-4] != unit:
+                sums.extend([unit, 0, 0, 0])
+            sums[-3] += inside.sum()
+            sums[-2] += found.kl[inside].sum(dtype=float)
+            sums[-1] += (found.second_losses[inside] - found.losses[inside]).sum(dtype=float)
+
+    def summary(self) -> list[PositionGap]:
+        gaps = []
+        for number, sums in sorted(self._sums.items()):
+            _, tokens, *nats = np.reshape(sums, (-1, 4)).T
+            resampled, stop = Resampled(nats, tokens), _FIRST_BIN << number
+            found = {"tokens": int(tokens.sum()), "kl": resampled.estimate(0), "difference": resampled.estimate(1)}
+            gaps.append(PositionGap(start=stop // 2 if number else 1, stop=min(stop, self._longest + 1), **found))
+        return gaps

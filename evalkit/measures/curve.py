@@ -16,12 +16,12 @@ from evalkit.errors import EvalkitError
 from evalkit.measures.key_tokens import key_requests, key_tokens, key_workload
 from evalkit.measures.spans import Span, choose_spans
 from evalkit.measures.tally import exp_or_none
-from evalkit.methods import Method, NoMethod, parse_methods
+from evalkit.methods.treatments import Treatment, Treatments
 from evalkit.models.names import as_folder
 from evalkit.options import CurveOptions
 from evalkit.records import schema
 from evalkit.records.curves import resample_spans
-from evalkit.records.schema import CurveRecord, CurveSettings, Extension, Run, SpanLosses
+from evalkit.records.schema import CurveRecord, CurveSettings, Run, SpanLosses
 from evalkit.run import budget
 from evalkit.run.lifecycle import Job, Measure, Round
 from evalkit.run.session import Session
@@ -37,7 +37,7 @@ class Curve(Measure[CurveSettings, CurveRecord]):
     def __init__(self, model: Any, tokenizer: Any, options: CurveOptions, corpus: Corpus | None = None) -> None:
         if len(options.ctx) < 2:
             raise EvalkitError("A curve needs at least two contexts, as in --ctx 256,1k,4k.")
-        methods, self._options = parse_methods(options.extend), options
+        treatments, self._options = Treatments(options), options
         (corpus := corpus or open_corpus(options)).require("text", "token ids", purpose="a curve")
         self.session = session = Session(model, tokenizer, options, corpus)
         self._reference = session.for_other_model(options.key_model) if options.key_model else None
@@ -48,15 +48,17 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         self._targets = options.targets or min(shortest // 2, _MOST_TARGETS)
         if not 0 < self._targets < shortest:
             raise EvalkitError(f"{self._targets} targets leave no context in {shortest} tokens. Use fewer --targets.")
-        self.wanted = list(dict.fromkeys(map(self._set_up, methods)))
-        self._unpatched = SetUp(self.wanted[0].settings.model_copy(update={"extension": Extension()}), NoMethod())
+        self.wanted, self.left_out = treatments.each(lambda each, _: self._set_up(each)), treatments.left_out
+        self._unpatched = SetUp(self.wanted[0].settings.unchanged())
 
-    def _set_up(self, method: Method) -> SetUp[CurveSettings]:
+    def _set_up(self, treatment: Treatment) -> SetUp[CurveSettings]:
         """The method is resolved once, for the longest context."""
-        options, shared = self._options, self.session.set_up(method, self._options.ctx[-1])
+        if getattr(treatment.cache, "question", False):
+            raise EvalkitError("A curve has no question for an eviction to see. Leave out the cache's question=yes.")
+        options, shared = self._options, self.session.set_up(treatment, self._options.ctx[-1])
         key_model = self._reference.backend.info.fingerprint if self._reference else None
         own = {"ctx": options.ctx, "spans": options.spans, "targets": self._targets, "seed": options.seed or None}
-        return SetUp(CurveSettings(**dict(shared.settings) | own, key_model=key_model), shared.method)
+        return SetUp(CurveSettings(**dict(shared.settings) | own, key_model=key_model), shared.treatment)
 
     def shared_scopes(self) -> list[list[str]]:
         return [self._scope("baseline"), self._scope("key tokens")]

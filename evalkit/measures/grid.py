@@ -9,7 +9,7 @@ from evalkit.backends.interface import SetUp
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
 from evalkit.measures.asking import Asker, Question, reply_tokens, require_length
-from evalkit.methods import Method, NoMethod
+from evalkit.methods.treatments import Treatment
 from evalkit.options import NeedleOptions
 from evalkit.records.schema import NeedleSettings
 from evalkit.run import budget
@@ -42,8 +42,8 @@ class Grid:
         with self.task.explaining_failures():
             self.layout = self.task.layout(options, corpus, lambda: Cell(0, None, options.seed, self._builder))
 
-    def set_up(self, method: Method) -> SetUp[NeedleSettings]:
-        """The method is resolved once: for the longest prompt with its reply."""
+    def set_up(self, treatment: Treatment) -> SetUp[NeedleSettings]:
+        """The method is resolved once, for the longest prompt."""
         options, layout = self.options, self.layout
         longest, reply = layout.ctx[-1], reply_tokens(layout.max_new_tokens, options.think)
         if (limit := self.session.backend.info.max_ctx) and longest + reply > limit:
@@ -54,9 +54,9 @@ class Grid:
                 f"This model has positions for {limit} tokens only, but the prompt has {longest} and the reply may "
                 f"have {reply}. Use {', or '.join(advice) or 'a shorter prompt and a shorter reply'}."
             )
-        shared = self.session.set_up(method, longest + reply)
+        shared = self.session.set_up(treatment, longest, reply)
         own = self.task.identity() | layout._asdict() | {"seed": options.seed, "think": options.think}
-        return SetUp(NeedleSettings(**dict(shared.settings), **own, chat=self._chat), shared.method)
+        return SetUp(NeedleSettings(**dict(shared.settings), **own, chat=self._chat), shared.treatment)
 
     def host_bytes(self) -> int:
         corpus, tokenizer, layout = self.session.corpus, self.session.backend.tokenizer, self.layout
@@ -67,7 +67,7 @@ class Grid:
 
     @cached_property
     def framer(self) -> Framer:
-        bos = self.session.set_up(NoMethod(), 2).settings.bos
+        bos = self.session.set_up(Treatment(), 2).settings.bos
         return Framer(self.session.backend.tokenizer, self._chat, bos, bool(self.options.think))
 
     @cached_property
@@ -98,7 +98,7 @@ class Grid:
 
     def prompt_text(self, ctx: int, depth: float | None, trial: int) -> str:
         """Trials are counted from 1, and a depth of None is the control."""
-        if not 1 <= trial <= (trials := self.set_up(NoMethod()).settings.trials):
+        if not 1 <= trial <= (trials := self.set_up(Treatment()).settings.trials):
             raise EvalkitError(f"There is no trial {trial}: they run from 1 to {trials}.")
         if self.options.ctx and (ctx not in self.layout.ctx or depth not in (*self.layout.depths, None)):
             raise EvalkitError("That length and depth are not in the grid. Give the run's own --ctx and --depths too.")

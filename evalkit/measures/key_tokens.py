@@ -7,7 +7,7 @@ from evalkit.backends.interface import Workload
 from evalkit.backends.requests import ScoreRequest
 from evalkit.errors import EvalkitError
 from evalkit.measures.spans import Span, encode_some
-from evalkit.methods import NoMethod
+from evalkit.methods.treatments import Treatment
 from evalkit.models.tokens import Encoded, Offsets
 from evalkit.run.session import Session
 
@@ -21,7 +21,7 @@ def key_workload(reference: Session, contexts: tuple[int, ...], host_bytes: int)
         raise EvalkitError(
             f"The key model was trained on {long} tokens, no more than the shortest context. Give a longer one."
         )
-    return reference.workload(reference.set_up(NoMethod(), long), long, host_bytes)
+    return reference.workload(reference.set_up(Treatment(), long), long, host_bytes)
 
 
 def key_requests(

@@ -10,10 +10,10 @@ from evalkit.backends.requests import GenerateRequest, Reply
 from evalkit.corpus.documents import Corpus
 from evalkit.measures.asking import needs_of, reply_tokens
 from evalkit.measures.grid import Asked, Grid
-from evalkit.methods import NoMethod, parse_methods
+from evalkit.methods.treatments import Treatments
 from evalkit.options import NeedleOptions
 from evalkit.records.retrieval import found_at, with_effective_length
-from evalkit.records.schema import Cell, Extension, NeedleMetrics, NeedleRecord, NeedleSettings, Trial
+from evalkit.records.schema import Cell, NeedleMetrics, NeedleRecord, NeedleSettings, Trial
 from evalkit.records.statistics import wilson_interval
 from evalkit.run.lifecycle import Job, Measure, Round
 from evalkit.run.session import Session
@@ -27,17 +27,17 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
     kind = "needle"
 
     def __init__(self, model: Any, tokenizer: Any, options: NeedleOptions, corpus: Corpus | None = None) -> None:
-        methods = parse_methods(options.extend)
+        treatments = Treatments(options)
         self.grid = Grid(model, tokenizer, options, corpus)
         self.session = self.grid.session
-        self.wanted = list(dict.fromkeys(map(self.grid.set_up, methods)))
+        self.wanted, self.left_out = treatments.each(lambda each, _: self.grid.set_up(each)), treatments.left_out
 
     def prerequisites(self) -> list[SetUp[NeedleSettings]]:
         """The effective length is measured against the unpatched model at the shortest length."""
         first = self.wanted[0].settings
-        if not first.depths or any(set_up.settings.extension.is_unpatched for set_up in self.wanted):
+        if not first.depths or any(set_up.settings.is_unchanged for set_up in self.wanted):
             return []
-        return [SetUp(first.model_copy(update={"extension": Extension(), "ctx": first.ctx[:1]}), NoMethod())]
+        return [SetUp(first.unchanged(ctx=first.ctx[:1]))]
 
     def workloads(self, run: list[SetUp[NeedleSettings]]) -> list[tuple[Session, Workload]]:
         settings = run[0].settings
@@ -74,7 +74,7 @@ class Needle(Measure[NeedleSettings, NeedleRecord]):
         for (ctx, depth), asked in groupby(questions, lambda question: (question.ctx, question.depth)):
             cell = _cell(ctx, depth, [self._trial(question, next(replies), settings) for question in asked])
             (controls if settings.depths and depth is None else cells).append(cell)
-        unpatched = next((record for record in self.records.values() if record.settings.extension.is_unpatched), None)
+        unpatched = next((record for record in self.records.values() if record.settings.is_unchanged), None)
         metrics, header = _metrics(settings, cells, controls, unpatched), self.header(run[0], how_it_ran)
         record = NeedleRecord(**header, settings=settings, metrics=metrics, cells=cells, controls=controls)
         return [with_effective_length(record, found_at(unpatched or record, settings.ctx[0])) if controls else record]

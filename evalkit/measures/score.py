@@ -12,7 +12,8 @@ from evalkit.errors import EvalkitError
 from evalkit.measures.protocols import protocol_of
 from evalkit.measures.tally import Tally
 from evalkit.measures.walk import reading_of, rounds_of, walk
-from evalkit.methods import Method, NoMethod, parse_methods
+from evalkit.methods import NoMethod
+from evalkit.methods.treatments import Treatment, Treatments
 from evalkit.models.spec import DEFAULT_CTX, default_ctx
 from evalkit.models.tokens import Reading, Tokenizer
 from evalkit.options import WHOLE_DOCUMENTS, ScoreOptions
@@ -39,7 +40,12 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
 
     def __init__(self, model: Any, tokenizer: Any, options: ScoreOptions, corpus: Corpus | None = None) -> None:
         """`corpus` stands in for the options' text. The text is opened first, because it fails faster than a model."""
-        methods, self._options = parse_methods(options.extend), options
+        treatments, self._options = Treatments(options), options
+        if evicting := next((each.cache for each in treatments if each.cache.evicts), None):
+            raise EvalkitError(
+                f"--cache {evicting.describe().method} evicts once, where a context ends and a question begins, and a "
+                "window of text has no such place. Use it with `curve`, `needle` or `tasks`."
+            )
         self._protocol = protocol = protocol_of(options)
         if options.stride and not protocol.has_stride:
             raise EvalkitError(f"The {options.protocol} protocol has disjoint chunks. Leave out --stride.")
@@ -56,14 +62,14 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
         self._tallies: dict[SetUp[ScoreSettings], Tally] = {}
         contexts = options.ctx or [default_ctx(info, options, protocol.largest_ctx)]
         windows: Any = [None] if protocol.in_pieces else contexts
-        self.wanted = list(dict.fromkeys(self._set_up(method, window) for method in methods for window in windows))
+        self.wanted, self.left_out = treatments.each(self._set_up, windows), treatments.left_out
 
     def rehearsed(self, changes: dict[str, Any]) -> "Score":
         """The same model and text under other options, to ask whether those would fit."""
         model = Rehearsed(None, lambda _, __, options, ___: self.session.backend.with_options(options))
         return Score(model, None, self._options.model_copy(update=changes), self.session.corpus)
 
-    def _set_up(self, method: Method, window: int | None) -> SetUp[ScoreSettings]:
+    def _set_up(self, treatment: Treatment, window: int | None) -> SetUp[ScoreSettings]:
         options, protocol, info, corpus = self._options, self._protocol, self.session.backend.info, self.session.corpus
         chat = (options.chat != "no" and info.has_chat_template) if "chats" in corpus.kinds else None
         stride = options.stride or protocol.default_stride(window or 0)
@@ -72,9 +78,9 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
                 f"A stride of {stride} would skip text at a context of {window}. Use --stride {window} or less."
             )
         # Without a window, the longest input is the longest document. Counting it is slow, and does not always matter.
-        length_matters = info.max_ctx is not None or method != NoMethod()
+        length_matters = info.max_ctx is not None or treatment.method != NoMethod()
         longest = window or (self._longest_document(Reading(template=chat is not False)) + 1 if length_matters else 2)
-        set_up = self.session.set_up(method, longest)
+        set_up = self.session.set_up(treatment, longest)
 
         own: dict[str, Any] = {"protocol": options.protocol, "ctx": window or WHOLE_DOCUMENTS, "stride": stride}
         own |= {"chat": chat, "score_on": options.score_on if corpus.has_unscored_parts else None}
@@ -83,7 +89,7 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
             own["bos"] = protocol.bos == "always" or info.adds_bos
         if options.bos == "auto" and chat:  # The template decides.
             own["bos"] = info.template_has_bos
-        return SetUp(ScoreSettings(**dict(set_up.settings) | own), set_up.method)
+        return SetUp(ScoreSettings(**dict(set_up.settings) | own), set_up.treatment)
 
     def _longest_document(self, reading: Reading) -> int:
         corpus, tokenizer = self.session.corpus, self.session.backend.tokenizer
@@ -107,7 +113,7 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
 
     def runs(self, set_ups: list[SetUp[ScoreSettings]]) -> list[list[SetUp[ScoreSettings]]]:
         """Contexts under the same method share the model's loading, and windows that begin alike."""
-        runs = (tuple(other for other in set_ups if other.method == set_up.method) for set_up in set_ups)
+        runs = (tuple(other for other in set_ups if other.treatment == set_up.treatment) for set_up in set_ups)
         return list(map(list, dict.fromkeys(runs)))
 
     def workloads(self, run: list[SetUp[ScoreSettings]], records: int = 0) -> list[tuple[Session, Workload]]:

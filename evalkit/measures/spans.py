@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -35,7 +35,9 @@ class Span:
         bos, stop = bos_id is not None, len(self.ids)
         start = max(0, stop - ctx + bos)
         scored = range(start + (not bos) if score_all else stop - self.targets, stop)
-        return Window(start, stop, scored, bos).request(self.ids, bos_id)
+        request = Window(start, stop, scored, bos).request(self.ids, bos_id)
+        # The token that predicts the first target is no context, so that an eviction touches every target.
+        return replace(request, context=len(request.tokens) - self.targets - 1)
 
 
 def choose_spans(

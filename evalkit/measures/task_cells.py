@@ -14,7 +14,7 @@ from evalkit.corpus.sources import BUILT_IN
 from evalkit.errors import EvalkitError
 from evalkit.measures.asking import Asker, Question, reply_tokens, require_length
 from evalkit.measures.sampling import SAMPLES_A_HAYSTACK
-from evalkit.methods import Method, NoMethod
+from evalkit.methods.treatments import Treatment
 from evalkit.options import DEFAULT_WITHIN, TasksOptions
 from evalkit.records.schema import TaskFacts, TasksSettings
 from evalkit.run import budget
@@ -85,7 +85,8 @@ class TaskAtLength:
             forced = (len(each.answer_ids[0]) * each.sample.is_teacher_forced for each in questions)
             require_length(max(len(each.ids) + more for each, more in zip(questions, forced, strict=True)), cell.ctx)
         controls = (sample.without_context() for sample in samples[: _CONTROLS_A_HAYSTACK * (place < self.controlled)])
-        return questions, [self.asker.question(each) for each in controls if each and (each.prompt or each.opening)]
+        asked = (self.asker.question(each) for each in controls if each and (each.prompt or each.opening))
+        return questions, [replace(question, context=0) for question in asked]
 
 
 class TaskCells:
@@ -181,8 +182,8 @@ class TaskCells:
     def longest(self, lengths: tuple[int, ...]) -> int:
         return max(tokens for each, tokens in self._longest.items() if each.ctx in lengths)
 
-    def set_up(self, method: Method, seconds: float | None) -> SetUp[TasksSettings]:
-        """The method is resolved once: for the longest prompt with its reply."""
+    def set_up(self, treatment: Treatment) -> SetUp[TasksSettings]:
+        """The method is resolved once, for the longest length."""
         options, lengths = self.options, tuple(dict.fromkeys(each.ctx for each in self.all))
         worst, limit = max(self._longest, key=self._longest.__getitem__), self.session.backend.info.max_ctx
         if limit and self._longest[worst] > limit and isinstance(worst.task, ReadyTask):
@@ -190,7 +191,7 @@ class TaskCells:
                 f"This model has positions for {limit} tokens only, but a sample of {worst.facts.name} needs "
                 f"{self._longest[worst]} with its reply. evalkit never shortens a prompt, so give shorter samples."
             )
-        shared = self.session.set_up(method, self.longest(lengths))
+        shared = self.session.set_up(treatment, lengths[-1], max(0, self.longest(lengths) - lengths[-1]))
         settings = TasksSettings(
             **dict(shared.settings),
             tasks=tuple(dict.fromkeys(each.facts for each in self.all)),
@@ -203,9 +204,8 @@ class TaskCells:
             max_new_tokens=options.max_new_tokens,
             samples=options.samples,
             within=self.within,
-            seconds=seconds,
         )
-        return SetUp(settings, shared.method)
+        return SetUp(settings, shared.treatment)
 
     def host_bytes(self, samples: float) -> int:
         """For a run that takes about so many samples."""
@@ -219,7 +219,7 @@ class TaskCells:
     def framer(self, chat: bool, is_teacher_forced: bool = False) -> Framer:
         key = chat, chat and bool(self.options.think) and not is_teacher_forced
         if key not in self._framers:
-            bos = self.session.set_up(NoMethod(), 2).settings.bos
+            bos = self.session.set_up(Treatment(), 2).settings.bos
             self._framers[key] = Framer(self.session.backend.tokenizer, chat, bos, key[1])
         return self._framers[key]
 

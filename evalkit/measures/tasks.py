@@ -14,11 +14,11 @@ from evalkit.corpus.documents import Corpus
 from evalkit.measures.asking import needs_of
 from evalkit.measures.task_cells import TaskCells
 from evalkit.measures.task_run import Pool, Sampled, TaskRun
-from evalkit.methods import NoMethod, parse_methods
+from evalkit.methods.treatments import Treatments
 from evalkit.options import TasksOptions
 from evalkit.records import abilities, task_scores
 from evalkit.records.privacy import is_withheld
-from evalkit.records.schema import Extension, Mean, TaskCell, TaskLength, TasksMetrics, TasksRecord, TasksSettings
+from evalkit.records.schema import Mean, TaskCell, TaskLength, TasksMetrics, TasksRecord, TasksSettings
 from evalkit.run.lifecycle import Job, Measure
 from evalkit.run.runner import Runner
 from evalkit.run.session import Session
@@ -37,25 +37,24 @@ class Tasks(Measure[TasksSettings, TasksRecord]):
     kind = "tasks"
 
     def __init__(self, model: Any, tokenizer: Any, options: TasksOptions, corpus: Corpus | None = None) -> None:
-        self._start, methods = time.monotonic(), parse_methods(options.extend)
+        self._start, treatments = time.monotonic(), Treatments(options)
         self.cells = TaskCells(model, tokenizer, options, corpus)
         self.session, self._spent = self.cells.session, 0.0
         # Ready samples without nominal lengths have one length, and so no effective length.
         self._has_baseline = has_lengths = any(
             each.facts.ctx or not isinstance(each.task, ReadyTask) for each in self.cells.all
         )
-        self._adds_baseline = has_lengths and not any(method.describe().is_unpatched for method in methods)
-        seconds = options.time and round(options.time / (len(methods) + self._adds_baseline), 3)
-        self.wanted = list(dict.fromkeys(self.cells.set_up(method, seconds) for method in methods))
+        wanted, self.left_out = treatments.each(lambda each, _: self.cells.set_up(each)), treatments.left_out
+        self._adds_baseline = has_lengths and not any(set_up.settings.is_unchanged for set_up in wanted)
+        share = {"seconds": options.time and round(options.time / (len(wanted) + self._adds_baseline), 3)}
+        self.wanted = [replace(set_up, settings=set_up.settings.model_copy(update=share)) for set_up in wanted]
 
     def prerequisites(self) -> list[SetUp[TasksSettings]]:
         """The effective length is measured against the unpatched model at the shortest length."""
         first = self.wanted[0].settings
         tasks = tuple(task for task in first.tasks if task.ctx in (None, first.ctx[0]))
-        settings = first.model_copy(
-            update={"extension": Extension(), "tasks": tasks} | dict.fromkeys(("ctx", "given_ctx"), first.ctx[:1])
-        )
-        return [SetUp(settings, NoMethod())] if self._adds_baseline else []
+        settings = first.unchanged(tasks=tasks, ctx=first.ctx[:1], given_ctx=first.ctx[:1])
+        return [SetUp(settings)] if self._adds_baseline else []
 
     def answers(self, stored: TasksRecord) -> bool:
         """If its time ran out before its margin was reached, the same command goes on from it."""
@@ -95,9 +94,9 @@ class Tasks(Measure[TasksSettings, TasksRecord]):
         for cell in run.cells:
             ctx, reply = cell.tally.ctx, cell.source.facts.max_new_tokens + (settings.think or 0)
             each = min(_USUAL_QUESTIONS, cell.source.most_samples(0)) if isinstance(cell.source.task, SceneTask) else 1
-            haystacks = run.sampler.expected_haystacks(cell.tally) / (each if settings.samples else 1)
+            haystacks = math.ceil(round(run.sampler.expected_haystacks(cell.tally)) / (each if settings.samples else 1))
             question = Work.of(ctx, _ANSWER_TOKENS, known=max(0, ctx - _QUESTION_TOKENS - _ANSWER_TOKENS), reply=reply)
-            work += (replace(Work.of(ctx, 0), sequences=0) + question * each) * math.ceil(haystacks)
+            work += (replace(Work.of(ctx, 0), sequences=0) + question * each) * haystacks
         return work
 
     def measure(self, run: list[SetUp[TasksSettings]], scope: list[str]) -> list[TasksRecord]:
@@ -122,7 +121,7 @@ class Tasks(Measure[TasksSettings, TasksRecord]):
         lengths = [
             _length([c for c in cells if c.ctx == ctx], correlation) for ctx, correlation in correlations.items()
         ]
-        unpatched = next((each for each in self.records.values() if each.settings.extension.is_unpatched), None)
+        unpatched = next((each for each in self.records.values() if each.settings.is_unchanged), None)
         baseline = (unpatched.lengths if unpatched else lengths)[0] if self._has_baseline else None
         metrics = TasksMetrics(baseline=baseline, ran_out_of_time=sampling.ran_out_of_time)
         header = self.header(run[0], how_it_ran)
@@ -136,7 +135,7 @@ class Tasks(Measure[TasksSettings, TasksRecord]):
             self.session,
             {"tasks", "ctx", "given_ctx", "chat", "max_new_tokens", "samples", "within", "seconds"},
         )
-        if not (session.store and session.can_reuse(set_up.method)) or session.options.force:
+        if not (session.store and session.can_reuse(set_up.treatment)) or session.options.force:
             return []
         return [
             record

@@ -19,8 +19,8 @@ def token_table(model: Any, tokenizer: Any, options: ScoreOptions) -> pd.DataFra
     """A score keeps its losses, but not its text. So the text is tokenised again, and joined to them."""
     with tempfile.TemporaryDirectory() as scratch:
         score = Score(model, tokenizer, options.model_copy(update={"out": options.out or Path(scratch)}))
-        if len(score.wanted) > 1:
-            raise EvalkitError("Token losses are those of one set-up. Give one `ctx` and one `extend`.")
+        if len(score.wanted) > 1 or score.left_out:
+            raise EvalkitError("Token losses are those of one set-up. Give one `ctx`, `extend`, `cache` and `weights`.")
         if (losses := _stored_losses(score)) is None:  # The record came without them, as it does from git.
             score.session.options = score.session.options.model_copy(update={"force": True})
             losses = _stored_losses(score)

@@ -10,7 +10,9 @@ from evalkit.plugins import Plugin
 if TYPE_CHECKING:
     from torch import nn
 
-# The attribute under which a live model keeps its method and target, while it is inside `evalkit.self_extend`.
+    from evalkit.kernels.bands import Band
+
+# The attribute under which a live model keeps its method and target, while it is inside `evalkit.extend`.
 ACTIVE = "_evalkit_method"
 
 
@@ -21,6 +23,7 @@ class Target(NamedTuple):
     trained_ctx: int | None  # None if the config does not say.
     rope: str | None  # transformers' name for its type of RoPE, such as "default". None if it has no RoPE.
     sliding_window: int | None = None  # Set if every layer has one, so that it has never seen a longer distance.
+    reply: int = 0  # So many tokens may follow the `ctx` of a prompt.
 
     def require_rope(self, method: str) -> int:
         """Refuse a model that a method on RoPE cannot serve. Returns the trained length."""
@@ -28,6 +31,13 @@ class Target(NamedTuple):
             raise EvalkitError(
                 f"{method} needs rotary position embeddings (RoPE) in a rotary module, and this model has none."
             )
+        return self._require_trained(method)
+
+    def longest_distance(self, method: str) -> int:
+        """The trained length, or the window that every layer has if that is shorter."""
+        return min(trained := self._require_trained(method), self.sliding_window or trained)
+
+    def _require_trained(self, method: str) -> int:
         if self.trained_ctx is None:
             raise EvalkitError(f"{method} needs the trained length, which the config lacks. Give --trained-ctx.")
         return self.trained_ctx
@@ -50,6 +60,16 @@ class Method(Plugin):
         """Fill in the settings that were left open, or raise `EvalkitError` for a model that it cannot serve."""
         return self
 
+    def checked(self, target: Target) -> Self:
+        """Called on what `resolve` returned, for the checks that a whole kind of method shares."""
+        return self
+
+    def resolved_for(self, target: Target) -> "Method":
+        with self.explaining_failures():
+            if not isinstance(method := self.resolve(target), Method):
+                raise EvalkitError("A method's `resolve` must return the method, as `self.with_settings(...)` does.")
+            return method.checked(target)
+
     def calibrate(self, model: "nn.Module", forward: Callable[..., Any], trained_ctx: int | None) -> Self:
         """With `replaces_attention`, a chance to watch the unchanged model in F32 before `install`."""
         return self
@@ -63,10 +83,20 @@ class Method(Plugin):
         """False where its settings leave the model as it is, as a scaling factor of 1 does."""
         return True
 
+    def remark(self, ctx: int, trained_ctx: int) -> str | None:
+        """What a reader of its result at this length must know. The length is 0 if it is not known."""
+        return None if self.has_effect else "no effect at this length"
+
     @property
-    def near_keys(self) -> int:
-        """How many of the latest keys the cache holds in a second form. The plan allows for them."""
-        return 0
+    def adds_users_code(self) -> bool:
+        """Whether a user's code changes the model, so that only trying it can tell which fast paths still hold."""
+        return self.is_users
+
+    def expected_bands(self, own_window: int | None, trained_ctx: int | None) -> list["Band"]:
+        """What a layer will attend to, as far as that is known before the model is loaded. It sizes the cache."""
+        from evalkit.kernels.bands import Band
+
+        return [Band(stop=own_window)]
 
 
 class NoMethod(Method):

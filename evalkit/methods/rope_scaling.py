@@ -23,7 +23,7 @@ class RopeScaling(Method):
         if target.sliding_window and target.sliding_window <= trained:
             raise EvalkitError(
                 f"{self.name} has no layer to extend: each sees only a sliding window of {target.sliding_window} "
-                "tokens, at any length. Use --extend none, or self-extend, which lifts the window."
+                "tokens, at any length. Use --extend none, or a rule such as self-extend, which lifts the window."
             )
         if target.rope != "default":
             raise EvalkitError(
@@ -82,3 +82,12 @@ class Yarn(RopeScaling):
 
     def max_positions(self, trained: int) -> int:
         return round(trained * (self.factor or 1))
+
+
+class Llama3(Yarn):
+    """With the two bounds that Llama 3.1 has: only frequencies that made under four turns are slowed."""
+
+    name = "llama3"
+
+    def changes(self, theta: float, width: int, trained: int) -> dict[str, Any]:
+        return super().changes(theta, width, trained) | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -1,9 +1,9 @@
 """A model's structure, and a way to get each of its weights as it is stored."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -34,6 +34,8 @@ class Loaded:
     structure: nn.Module
     weights: dict[str, Fetch]
     is_users: bool = False  # A user built or changed it, so it can run, and it is the authority on what it does.
+    # By a weight's name: what rounds it as `--weights` asks, to a tensor of the given dtype.
+    quantisers: Mapping[str, Callable[[Tensor, torch.dtype], Tensor]] = field(default_factory=dict)
 
 
 def from_file(path: Path, key: str) -> Fetch:

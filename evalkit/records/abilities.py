@@ -50,7 +50,7 @@ def reach(record: TasksRecord, family: str | None = None) -> Reach | None:
         leads = {
             ctx: (mean.score - bar, math.hypot(mean.margin, KEPT_SHARE * best.margin)) for ctx, mean in means.items()
         }
-        if record.settings.extension.is_unpatched:  # Its shortest length is the baseline itself.
+        if record.settings.is_unchanged:  # Its shortest length is the baseline itself.
             leads[baseline.ctx] = best.score - bar, 0
     verdict = Verdict.of({ctx: None if abs(lead) <= margin else lead > 0 for ctx, (lead, margin) in leads.items()})
     is_over = {ctx: lead > 0 for ctx, (lead, _) in leads.items()}.get

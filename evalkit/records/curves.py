@@ -41,7 +41,7 @@ def excesses(record: CurveRecord) -> dict[int, Excess]:
     """
     rows = [*record.points, *record.baseline]
     resampled = resample_spans([row.span_nats for row in rows], record.span_documents, record.settings.targets)
-    is_unpatched = record.settings.extension.is_unpatched
+    is_unpatched = record.settings.is_unchanged
     found = {}
     for row, point in enumerate(record.points):
         longest = point.ctx - 1 if is_unpatched else point.ctx

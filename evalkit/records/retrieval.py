@@ -50,7 +50,7 @@ def retrieval_verdict(record: NeedleRecord, times: int = 1) -> Verdict | None:
         found = found_at(record, ctx).times(times)
         if min(found.prompts, baseline.prompts) < _FEWEST_TRIALS * len(settings.depths):
             shown[ctx] = None
-        elif ctx == settings.ctx[0] and settings.extension.is_unpatched:  # This is the baseline itself.
+        elif ctx == settings.ctx[0] and settings.is_unchanged:  # This is the baseline itself.
             shown[ctx] = True if wilson_interval(*found)[0] >= LOWEST_BASELINE else None
         else:
             shown[ctx] = _keeps_share(found, baseline)
@@ -92,6 +92,6 @@ def migrated(record: Record) -> Record:
         return record
     settings = record.settings
     prompts = settings.trials * len(settings.depths)
-    if settings.extension.is_unpatched:
+    if settings.is_unchanged:
         return with_effective_length(record, found_at(record, settings.ctx[0]))
     return with_effective_length(record, Found(round((record.metrics.baseline_accuracy or 0) * prompts), prompts))

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import platform
+from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from evalkit import __version__
 from evalkit.corpus.documents import Corpus, Origin
-from evalkit.options import WHOLE_DOCUMENTS, Dtype
+from evalkit.options import WHOLE_DOCUMENTS, Dtype, Weights
 
 FORMAT = 1
 # Raise this when a fix changes results, and say in `outdated.py` which records it outdates.
@@ -94,12 +96,19 @@ class TextInfo(Part):
 
 
 class Extension(Part):
-    """A method with every setting resolved. The default is the unpatched model."""
+    """A method or a cache, with every setting resolved. The default is the unpatched model."""
 
     method: str = "none"
     group: Count | None = None
+    sinks: Count | None = None
+    chunk: Count | None = None
     window: Count | None = None
+    shift: Count | None = None
     factor: float | None = None
+    bits: Count | None = None
+    rotate: bool | None = None
+    keep: float | None = None
+    question: bool | None = None
     # These three are set only for a user's own method.
     code: str | None = None  # A hash of its file.
     settings: dict[str, bool | Count | float | str] | None = None
@@ -126,7 +135,9 @@ class Extension(Part):
         return self._with_settings(self.method, label=self.label)
 
     def _with_settings(self, name: str, **more: str | None) -> str:
-        settings = self.model_dump(exclude={"method", "code", "settings", "label"}) | (self.settings or {}) | more
+        settings = self.model_dump(exclude={"method", "code", "settings", "label"})
+        settings |= {key: "yes" if value else "no" for key, value in settings.items() if isinstance(value, bool)}
+        settings |= (self.settings or {}) | more
         given = {key: value for key, value in settings.items() if value is not None}
         items = [f"{key}={value:{'.12g' * isinstance(value, float)}}" for key, value in given.items()]
         return f"{name}:{','.join(items)}" if items else name
@@ -139,9 +150,31 @@ class Settings(Part):
     bos: bool
     trained_ctx: int | None
     extension: Extension
+    cache: Extension | None = None  # None for the full cache.
+    weights: Weights | None = None  # None for the weights as they were saved.
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.extension.is_unpatched and not (self.cache or self.weights)
+
+    def unchanged(self, **others: Any) -> Self:
+        return self.model_copy(update={"extension": Extension(), "cache": None, "weights": None} | others)
+
+    def changes(self, title: Callable[[Extension], str] = attrgetter("title")) -> str:
+        """In words: all that was done to the model."""
+        parts = [title(self.extension)] * (self.is_unchanged or not self.extension.is_unpatched)
+        parts += [f"cache {title(self.cache)}"] if self.cache else []
+        return ", ".join(parts + [f"weights {self.weights}"] * bool(self.weights))
 
     def is_unpatched_past_trained(self, ctx: int) -> bool:
         return self.extension.is_unpatched and self.trained_ctx is not None and ctx > self.trained_ctx
+
+
+class CachePart(Part):
+    """What some layers' real cache would take, if unrounded numbers have 16 bits."""
+
+    bytes_a_token: Annotated[float, Field(ge=0, lt=1e15)]
+    most_tokens: Count | None  # None if they keep all.
 
 
 class Run(Part):
@@ -155,6 +188,12 @@ class Run(Part):
     ranks: int = 1
     finished: str
     versions: dict[str, str]
+    cache: list[CachePart] = []  # Empty where it is not known.
+
+    def cache_bytes_per_token(self, ctx: int) -> float | None:
+        """Of a cache that has read so many tokens."""
+        total = sum(part.bytes_a_token * min(ctx, part.most_tokens or ctx) for part in self.cache)
+        return total / max(1, ctx) if self.cache else None
 
     @classmethod
     def ending_now(cls, seconds: float, packages: tuple[str, ...] = (), **details: Any) -> Self:
@@ -505,10 +544,21 @@ class TokenGap(Part):
     second: float
 
 
+class PositionGap(Part):
+    """Of the scored tokens with from `start` up to `stop` tokens before them."""
+
+    start: int
+    stop: int
+    tokens: int
+    kl: Estimate
+    difference: Estimate  # The second's loss less the first's.
+
+
 class Divergence(Part):
     kl: Estimate  # Of the second from the first, in nats a token.
     top1_agreement: float
     worst_tokens: list[TokenGap]
+    by_position: list[PositionGap] = []  # Empty in records before version 0.4.
 
 
 class Comparison(Part):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from evalkit.records.schema import Estimate, Haystack, TaskCell
+from evalkit.records.schema import Estimate, Haystack
 from evalkit.records.statistics import t_quantile
 
 # Two or three haystacks say little of how much a task's haystacks differ. So to what they show, as much is added as a
@@ -84,18 +84,3 @@ def mean_of(cells: Sequence[Sequence[Marks]], correlation: float | None = None) 
     dof = min(sum(variances) ** 2 / sum(shares), sum(len(cell) - 1 for cell in cells) + _SUPPOSED_HAYSTACKS)
     margin = t_quantile(dof) * math.sqrt(sum(variances)) / len(cells)
     return Estimate(value=fmean(map(score_of, cells)), margin=min(1.0, margin))
-
-
-def paired_difference(first: Sequence[TaskCell], second: Sequence[TaskCell]) -> Estimate | None:
-    """The second's mean less the first's, on the samples that both were asked. None if a task has no such sample."""
-    cells = []
-    for one, other in zip(first, second, strict=True):
-        theirs, cell = {haystack.number: haystack for haystack in other.haystacks}, []
-        for haystack in one.haystacks:
-            pairs = (
-                zip(haystack.trials, theirs[haystack.number].trials, strict=False) if haystack.number in theirs else ()
-            )
-            if gaps := [(b.score or 0) - (a.score or 0) for a, b in pairs if a.expected == b.expected]:
-                cell.append(Marks.of(gaps, haystack.parts))
-        cells.append(cell)
-    return mean_of(cells) if cells and all(cells) else None

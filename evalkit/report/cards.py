@@ -7,13 +7,13 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 
 from evalkit.outdated import why_outdated
-from evalkit.records.schema import BaseRecord, CurveRecord, NeedleRecord, ScoreRecord, TasksRecord, TextInfo
+from evalkit.records.schema import BaseRecord, CurveRecord, Extension, NeedleRecord, ScoreRecord, TasksRecord, TextInfo
 from evalkit.records.store import slug
 from evalkit.report import describe
 from evalkit.report.table import Table
 from evalkit.report.task_tables import tasks_title
 
-_SETTINGS_IN_NAME = ("protocol", "task", "ctx", "dtype", "extension")
+_SETTINGS_IN_NAME = ("protocol", "task", "ctx", "dtype", "extension", "cache", "weights")
 
 
 def _results(record: BaseRecord) -> Iterator[EvalResult]:
@@ -31,11 +31,12 @@ def _results(record: BaseRecord) -> Iterator[EvalResult]:
     measured = {metric: value for metric, value in measured.items() if value is not None}
     text = record.text
     settings = record.settings.model_dump(mode="json", exclude_none=True)  # type: ignore[attr-defined]
-    settings["extension"] = str(record.settings.extension)  # type: ignore[attr-defined]
+    settings |= {name: str(value) for name, value in record.settings if isinstance(value, Extension)}  # type: ignore[attr-defined]
     settings |= (
         {"tasks": list(dict.fromkeys(task["name"] for task in settings["tasks"]))} if "tasks" in settings else {}
     )
-    set_up = ", ".join(str(settings[name]) for name in _SETTINGS_IN_NAME if name in settings)
+    words = {name: f"{name} {settings[name]}" for name in ("cache", "weights") if name in settings}
+    set_up = ", ".join(words.get(name, str(settings[name])) for name in _SETTINGS_IN_NAME if name in settings)
     # The Hub groups results by data set and configuration, so a part of a text needs a configuration of its own.
     is_part = text.limit or text.field or ":" in text.name or settings.keys() & {"max_windows", "score_on", "tasks"}
     for metric, value in measured.items():

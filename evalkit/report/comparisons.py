@@ -15,7 +15,7 @@ _FORMATS = {"Context": "d", "Difference": "+.4f", "± 95%": ".4f", "KL": ".4f", 
 
 
 def _set_up(side: Side) -> str:
-    extension = "" if side.settings.extension.is_unpatched else f", {describe.extension(side.settings)}"
+    extension = "" if side.settings.is_unchanged else f", {describe.extension(side.settings)}"
     return f"{side.name}, {PRECISION_LABELS[side.settings.dtype]}{extension}"
 
 

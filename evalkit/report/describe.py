@@ -11,9 +11,19 @@ from evalkit.models.names import hub_id, short_name
 from evalkit.options import flag_of
 from evalkit.outdated import why_outdated
 from evalkit.records.privacy import WITHHELD, public_argument
-from evalkit.records.schema import PRECISION_LABELS, BaseRecord, ModelInfo, NeedleRecord, Settings, TasksRecord
+from evalkit.records.schema import (
+    PRECISION_LABELS,
+    BaseRecord,
+    Extension,
+    ModelInfo,
+    NeedleRecord,
+    NeedleSettings,
+    Settings,
+    TasksRecord,
+)
 from evalkit.task import SUITE
 
+CACHE_COLUMN = "Cache bytes a token"
 _FLAGS = ["protocol", "ctx", "stride", "score_on", "spans", "targets"]
 _FLAGS += ["task", "depths", "trials", "seed", "max_new_tokens", "think", "ruler_match", "samples", "within"]
 
@@ -39,10 +49,34 @@ def precision(model: ModelInfo, settings: Settings) -> str:
 
 
 def extension(settings: Settings) -> str:
-    """A user's method has its file's hash beside it, which tells one edit from another."""
-    method = recorded_method(settings.extension)
-    idle = " (no effect at this length)" if method and not method.has_effect else ""
-    return settings.extension.title + (f" ({code[:6]})" if (code := settings.extension.code) else idle)
+    """All that was done to the model. A user's code has its file's hash beside it, which tells edits apart."""
+
+    def title(each: Extension) -> str:
+        method, ctx = recorded_method(each) if each is settings.extension else None, _longest(settings)
+        note = each.code[:6] if each.code else method and method.remark(ctx, settings.trained_ctx or ctx)
+        return each.title + (f" ({note})" if note else "")
+
+    return settings.changes(title)
+
+
+def _longest(settings: Any) -> int:
+    """The longest sequence that it read, as far as its settings tell."""
+    ctx = getattr(settings, "ctx", None)
+    reply = settings.max_new_tokens if isinstance(settings, NeedleSettings) else 0
+    return ctx[-1] + reply if isinstance(ctx, tuple) else ctx if isinstance(ctx, int) else 0
+
+
+def set_up_order(settings: Settings) -> tuple[Any, ...]:
+    """The unchanged model comes first, and then each method with its numbers in their order."""
+    parts = re.split(r"(?<==)([0-9]+(?:\.[0-9]+)?)", settings.changes(str))
+    return not settings.is_unchanged, [float(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def cache_bytes(record: Any) -> int | None:
+    """For each token, at its longest length."""
+    ctx = record.longest_context if record.kind == "score" else record.settings.ctx[-1]
+    size = record.run.cache_bytes_per_token(record.lengths[-1].ctx if record.kind == "tasks" else ctx)
+    return size and round(size)
 
 
 def marks(*records: BaseRecord) -> list[str]:
@@ -103,6 +137,7 @@ def command(record: Any) -> str:
     flags["bos"] = "yes" if settings.bos else "no"
     flags["trained_ctx"] = settings.trained_ctx if settings.trained_ctx != model.trained_ctx else None
     flags["extend"] = None if settings.extension.is_unpatched else str(settings.extension)
+    flags |= {"cache": settings.cache, "weights": settings.weights}
     pairs = [*flags.items(), *(("task", source) for source in _task_sources(record))]
     pairs += [*(("model_arg", public_argument(argument)) for argument in model.arguments)]
     words = [word for name, value in pairs if value is not None for word in (flag_of(name), _listed(value))]
@@ -117,7 +152,7 @@ def caveat(record: Any) -> str:
     is_unnamed = text.name in ("texts", "standard input") or "*" in text.name or text.name.endswith("(held out)")
     origin = text.origin or ("built in" if is_built_in else "unnamed" if is_unnamed else "path")
     # A user's method or task, as its flag takes it.
-    own = [str(settings.extension)] * settings.extension.is_custom
+    own = [str(each) for each in (settings.extension, settings.cache) if each and each.is_custom]
     own += [settings.task] if getattr(settings, "task_sha256", None) else []
     own += dict.fromkeys(task.source for task in getattr(settings, "tasks", ()) if task.sha256)
     data = {task.source for task in getattr(settings, "tasks", ()) if task.grader}  # A folder's name has no suffix.

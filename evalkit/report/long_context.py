@@ -21,6 +21,7 @@ _NOTE = (
 )
 _FORMATS = {
     **dict.fromkeys(("Trained length", "Trials", "Effective length", "Loss holds to"), "d"),
+    describe.CACHE_COLUMN: ",d",
     "Needle accuracy": ".0%",
     "RULER score": ".1f",
     "Context gain": "+.3f",
@@ -31,7 +32,8 @@ _FORMATS = {
 def _method(record: CurveRecord | NeedleRecord) -> tuple[Any, ...]:
     extension, alone = record.settings.extension, record.variant > 1 and record.key
     method = extension.method, extension.code, extension.label
-    return describe.identity(record.model), record.settings.dtype, method, alone
+    rounded = record.settings.cache, record.settings.weights
+    return describe.identity(record.model), record.settings.dtype, method, rounded, alone
 
 
 def effective_length(record: NeedleRecord) -> int | str:
@@ -41,9 +43,11 @@ def effective_length(record: NeedleRecord) -> int | str:
 
 def long_context(needles: list[NeedleRecord], curves: list[CurveRecord], names: Names) -> Table | None:
     widest_last = sorted(curves, key=lambda curve: (not why_outdated(curve), curve.settings.ctx[-1]))
+    # A curve with the very same settings goes before one with others of that method, as in a sweep.
     widest = {_method(curve): curve for curve in widest_last}
+    same = {(_method(curve), curve.settings.extension): curve for curve in widest_last}
     pairs: list[tuple[NeedleRecord | None, CurveRecord | None]]
-    pairs = [(needle, widest.get(_method(needle))) for needle in needles]
+    pairs = [(each, same.get((_method(each), each.settings.extension), widest.get(_method(each)))) for each in needles]
     used = {id(curve) for _, curve in pairs}
     pairs += [(None, curve) for curve in curves if id(curve) not in used]
     entries = [(_row(needle, curve, names), list(filter(None, (needle, curve)))) for needle, curve in pairs]
@@ -63,6 +67,7 @@ def _row(needle: NeedleRecord | None, curve: CurveRecord | None, names: Names) -
         "Trained length": record.settings.trained_ctx,
         "Extension": describe.extension(record.settings),
         "Precision": describe.precision(record.model, record.settings),
+        describe.CACHE_COLUMN: describe.cache_bytes(record),
         "Task": needle.settings.task_title if needle else None,
         "Lengths": ", ".join(map(format_length, needle.settings.ctx)) if needle else None,
         "Trials": needle.settings.trials if needle else None,

@@ -9,6 +9,7 @@ from typing import Any
 from evalkit.outdated import why_outdated
 from evalkit.records.schema import SCORING_VERSION, CurveRecord, NeedleRecord, ScoreRecord, digest
 from evalkit.records.store import slug, write_atomically
+from evalkit.report.describe import set_up_order
 
 FOLDER = "plots"
 _STAMP = "evalkit plot "  # Goes into a PNG's metadata, with a hash of the records that it shows.
@@ -42,13 +43,13 @@ def orphans(out: Path, wanted: Sequence[Picture]) -> list[Path]:
 
 
 def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Picture]:
-    """One picture for each set of records that differ only in their extension."""
+    """One picture for each set of records that differ only in what was done to the model."""
     groups = defaultdict(list)
-    for record in sorted(records, key=lambda r: (not r.settings.extension.is_unpatched, str(r.settings.extension))):
+    for record in sorted(records, key=lambda r: set_up_order(r.settings)):
         if isinstance(record, CurveRecord) or record.settings.depths:
             # A picture keeps its name when an option is added, so that links to it stay good.
             unset = {name for name in ("seed", "think", "task_label") if getattr(record.settings, name, None) is None}
-            settings = record.settings.model_dump(exclude={"extension", *unset})
+            settings = record.settings.model_dump(exclude={"extension", "cache", "weights", *unset})
             shared = digest(record.model.fingerprint, record.text.sha256, settings)
             groups[f"{slug(record.model.name)}-{record.kind}-{shared[:8]}.png"].append(record)
     return [
@@ -62,7 +63,7 @@ def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Pictu
 
 def of_sizes(records: Sequence[ScoreRecord], title: str) -> Picture:
     """One point for each model: its F32 run, if it has one."""
-    preferred = sorted(records, key=lambda r: (r.settings.dtype == "f32", r.settings.extension.is_unpatched))
+    preferred = sorted(records, key=lambda r: (r.settings.dtype == "f32", r.settings.is_unchanged))
     by_model = {(record.model.name, record.model.fingerprint): record for record in preferred}
     return Picture("loss-by-size.png", "Bits per byte against size", list(by_model.values()), "loss_by_size", (title,))
 

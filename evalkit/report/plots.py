@@ -81,7 +81,7 @@ def loss_by_step(records: Sequence[ScoreRecord], steps: Sequence[Any]) -> Figure
     lines: dict[str, list[tuple[int, float]]] = {}
     for record, step in zip(records, steps, strict=True):
         run = record.model.name.rpartition("/")[0]
-        label = f"{run} context {record.settings.ctx}, {record.settings.extension.title}".removesuffix(", none")
+        label = f"{run} context {record.settings.ctx}, {record.settings.changes()}".removesuffix(", none")
         lines.setdefault(label.strip(), []).append((step, record.metrics.loss))
     for (label, points), colour in zip(lines.items(), cycle(COLOURS)):
         axes.plot(*zip(*sorted(points), strict=True), marker="o", color=colour, label=plain(label))

@@ -45,7 +45,7 @@ def _matches(record: ScoreRecord, row: Published) -> bool:
         and (record.model.asked_revision, why_outdated(record)) == (None, None)
         and (text.name, text.split, text.limit) == ("wikitext-103", "validation", None)
         and (settings.protocol, settings.ctx, settings.stride) == ("sliding", row.ctx, row.ctx // 2)
-        and (settings.dtype, settings.bos, settings.extension.is_unpatched) == (row.dtype, record.model.uses_bos, True)
+        and (settings.dtype, settings.bos, settings.is_unchanged) == (row.dtype, record.model.uses_bos, True)
     )
 
 

@@ -23,6 +23,7 @@ _FORMATS: dict[str, Any] = {
     "Perplexity": lambda value: f"{value:,.2f}" if value < 1e7 else f"{value:.3g}",
     "Context": "d",
     "Parameters": describe.count,
+    describe.CACHE_COLUMN: ",d",
     "Tokens/s": ",.0f",
     "Peak MiB": ",.0f",
 }
@@ -57,7 +58,8 @@ def _length(record: ScoreRecord) -> float:
 def _set_up(record: Any) -> tuple[Any, ...]:
     settings = record.settings
     alone = record.variant > 1 and record.key  # A repeated result of users' own code cannot be matched across contexts.
-    return describe.identity(record.model), settings.dtype, settings.bos, settings.chat, settings.extension, alone
+    changes = settings.extension, settings.cache, settings.weights
+    return describe.identity(record.model), settings.dtype, settings.bos, settings.chat, changes, alone
 
 
 def rankings(records: list[ScoreRecord], names: Names) -> list[Table]:
@@ -120,7 +122,7 @@ def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | No
     metrics, settings, run = record.metrics, record.settings, record.run
     why_unranked = "it scored other bytes" if metrics.lossless else "its tokenizer changes the text"
     notes = [
-        describe.extension(settings) if not settings.extension.is_unpatched else "",
+        describe.extension(settings) if not settings.is_unchanged else "",
         "past its trained length" if settings.is_unpatched_past_trained(record.longest_context) else "",
         "no chat template" if settings.chat is False else "",
         "BOS" if settings.bos else "",
@@ -140,6 +142,7 @@ def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | No
         "Context": settings.ctx,
         "Precision": describe.precision(record.model, settings),
         "Parameters": record.model.parameters,
+        describe.CACHE_COLUMN: describe.cache_bytes(record),
         "Tokens/s": speed,
         "Peak MiB": round(run.peak_memory_bytes / MIB),
         "Notes": "; ".join(filter(None, notes)),

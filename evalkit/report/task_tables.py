@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalkit.records import abilities
-from evalkit.records.schema import Estimate, TasksRecord
-from evalkit.records.task_scores import paired_difference
+from evalkit.records.paired import asks_the_same
+from evalkit.records.schema import TasksRecord
 from evalkit.report import describe
 from evalkit.report.rankings import Names
 from evalkit.report.table import Table
@@ -36,26 +36,6 @@ def effective_length(record: TasksRecord) -> int | str | None:
     return found.verdict.summary
 
 
-def asks_the_same(record: TasksRecord) -> tuple[Any, ...]:
-    """Equal for records whose scores can stand in one table."""
-    tasks = frozenset(
-        (task.name, task.sha256 if not task.ctx else task.source, task.grader) for task in record.settings.tasks
-    )
-    return tasks, record.settings.suite_version, record.text.sha256
-
-
-def differences(first: TasksRecord, second: TasksRecord) -> dict[int, Estimate]:
-    """The second's mean less the first's, paired, at each length where both were asked the same."""
-    if (asks_the_same(first), first.settings.seed) != (asks_the_same(second), second.settings.seed):
-        return {}
-    found = {}
-    for ctx in (length.ctx for length in first.lengths):
-        sides = [sorted((c for c in each.cells if c.ctx == ctx), key=lambda c: c.task) for each in (first, second)]
-        if [cell.task for cell in sides[0]] == [cell.task for cell in sides[1]]:
-            found[ctx] = paired_difference(*sides)
-    return {ctx: gap for ctx, gap in found.items() if gap}
-
-
 def task_tables(records: Sequence[TasksRecord], names: Names) -> list[Table]:
     """One for each set of tasks. Of a set-up's records that differ only in their goal, the fullest is shown."""
     groups: dict[Any, dict[Any, TasksRecord]] = defaultdict(dict)
@@ -67,14 +47,14 @@ def task_tables(records: Sequence[TasksRecord], names: Names) -> list[Table]:
 
 
 def _table(name: str, records: list[TasksRecord], names: Names) -> Table:
-    records.sort(key=lambda r: (r.model.name, not r.settings.extension.is_unpatched, str(r.settings.extension), r.key))
+    records.sort(key=lambda r: (r.model.name, describe.set_up_order(r.settings), r.key))
     columns = list(
         dict.fromkeys(
             _column(r, ctx)
             for ctx, r in sorted(((n.ctx, r) for r in records for n in r.lengths), key=lambda pair: pair[0])
         )
     )
-    formats: dict[str, Any] = {"Effective length": "d", "Samples": ",d"}
+    formats: dict[str, Any] = {"Effective length": "d", describe.CACHE_COLUMN: ",d", "Samples": ",d"}
     formats |= dict.fromkeys((name for column in columns for name in (column, f"± {column}")), ".1f")
     rows = [_row(record, columns, names) for record in records]
     return Table(name, f"Tasks: {tasks_title(records[0])}", _NOTE, rows, formats, [[record] for record in records])
@@ -104,6 +84,7 @@ def _row(record: TasksRecord, columns: list[str], names: Names) -> dict[str, Any
     return row | {
         "Effective length": effective_length(record),
         "Fails first": f"{', '.join(families)}, at {format_length(first)}" if first else None,
+        describe.CACHE_COLUMN: describe.cache_bytes(record),
         "Samples": record.samples,
         "Notes": "; ".join([*notes, *describe.marks(record)]),
     }

@@ -1,7 +1,8 @@
 """The one lifecycle of every measure: key, look up, run what is missing, save."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -11,6 +12,8 @@ from evalkit.errors import BudgetError
 from evalkit.records.privacy import AnyRecord
 from evalkit.records.schema import FIRST_VERSION, Run, Settings, digest
 from evalkit.run.session import Session
+
+log = logging.getLogger(__name__)
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -45,19 +48,23 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
     kind: ClassVar[str]
     session: Session
     wanted: list[SetUp[AnySettings]]
+    left_out: Sequence[str] = ()  # The values of a sweep that cannot work, each with the reason.
 
     def run(self, later_costs: Callable[[], list[float]] = list) -> list[AnyRecord]:
         """`later_costs` gives the cost of each job that the command has after this measure's, for the time left."""
         self.look_up()
         self.require_budget()
         session, runs = self.session, self._runs
+        for reason in self.left_out:
+            log.warning("%s", reason)
         if session.options.progress and session.ranks.leads and (jobs := self.jobs()):
             _tell_what_follows(jobs, later_costs())
-        for missing, scope in runs:
-            for set_up, record in zip(missing, self.measure(missing, scope) if missing else [], strict=True):
-                self.records[set_up] = session.save(record, set_up.method)
-                self.saved(set_up)
-            session.forget_work(scope)
+        with session.backend.staying_loaded():
+            for missing, scope in runs:
+                for set_up, record in zip(missing, self.measure(missing, scope) if missing else [], strict=True):
+                    self.records[set_up] = session.save(record, set_up.treatment)
+                    self.saved(set_up)
+                session.forget_work(scope)
         for scope in self.shared_scopes() if any(missing for missing, _ in runs) else []:
             session.forget_work(scope)
         return [self.records[set_up] for set_up in self.wanted]
@@ -83,7 +90,7 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
 
     def _look_up(self, set_ups: list[SetUp[AnySettings]]) -> None:
         for set_up in set_ups:
-            if record := self.session.stored(self.key(set_up), set_up.method, self.renamed, self.answers):
+            if record := self.session.stored(self.key(set_up), set_up.treatment, self.renamed, self.answers):
                 self.records[set_up] = record
 
     def key(self, set_up: SetUp[Any]) -> str:
@@ -109,7 +116,7 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
 
     def runs(self, set_ups: list[SetUp[AnySettings]]) -> list[list[SetUp[AnySettings]]]:
         """By default each has its own run. The unpatched model goes first, because the others are measured by it."""
-        return [[set_up] for set_up in sorted(set_ups, key=lambda set_up: not set_up.settings.extension.is_unpatched)]
+        return [[set_up] for set_up in sorted(set_ups, key=lambda set_up: not set_up.settings.is_unchanged)]
 
     def prerequisites(self) -> list[SetUp[AnySettings]]:
         """Set-ups that were not asked for, but whose records the wanted ones need."""

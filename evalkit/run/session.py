@@ -10,7 +10,7 @@ from evalkit.backends.choose import open_backend
 from evalkit.backends.interface import Backend, Capability, SetUp, Workload
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
-from evalkit.methods import Method
+from evalkit.methods.treatments import Treatment
 from evalkit.options import OF_ONE_MODEL, MeasureOptions
 from evalkit.records.privacy import AnyRecord, is_withheld
 from evalkit.records.schema import SCORING_VERSION, Settings, TextInfo, digest
@@ -66,23 +66,23 @@ class Session:
         self.companions.append(other := Session(given, None, options, self.corpus))
         return other
 
-    def set_up(self, method: Method, ctx: int) -> SetUp[Settings]:
-        return self.backend.set_up(self.options, method, ctx)
+    def set_up(self, treatment: Treatment, ctx: int, reply: int = 0) -> SetUp[Settings]:
+        return self.backend.set_up(self.options, treatment, ctx, reply)
 
     def workload(self, set_up: SetUp[Any], longest: int, host_bytes: int, *needs: Capability) -> Workload:
         return Workload(set_up, frozenset(needs or [Capability.SCORE]), longest, self.options.memory, host_bytes)
 
-    def can_reuse(self, method: Method) -> bool:
+    def can_reuse(self, treatment: Treatment) -> bool:
         is_reproducible = all(session.backend.is_reproducible for session in (self, *self.companions))
-        return is_reproducible and not (method.is_users or self.runs_users_code)
+        return is_reproducible and not (treatment.is_users or self.runs_users_code)
 
     def stored(
-        self, key: str, method: Method, renamed: Callable[[Any], dict[str, Any]], answers: Callable[[Any], bool]
+        self, key: str, treatment: Treatment, renamed: Callable[[Any], dict[str, Any]], answers: Callable[[Any], bool]
     ) -> Any:
         """The record with this key, if it is there and can be trusted."""
         if len(set(self.ranks.gather(key))) > 1:
             raise EvalkitError("The ranks do not have the same model, text and options. Give each the same.")
-        may_reuse, info = self.can_reuse(method) and not self.options.force, self.backend.info
+        may_reuse, info = self.can_reuse(treatment) and not self.options.force, self.backend.info
         if not (record := self.ranks.from_leader(self.store.find(key) if self.store and may_reuse else None)):
             return None
         if not answers(record):
@@ -104,17 +104,17 @@ class Session:
         current = record.model_copy(update=names | renamed(record))
         if self.store and not (current == record and self.store.has(current, self._quotes_text)):
             with suppress(OSError):  # A read-only folder still answers.
-                self.save(current, method)
+                self.save(current, treatment)
         return current
 
     @property
     def _quotes_text(self) -> bool:
         return self.has_public_text or self.options.publish_text
 
-    def save(self, record: AnyRecord, method: Method) -> AnyRecord:
+    def save(self, record: AnyRecord, treatment: Treatment) -> AnyRecord:
         """Returns it as it was stored."""
         if self.store:
-            record = record if self.can_reuse(method) else self.store.beside_earlier(record)
+            record = record if self.can_reuse(treatment) else self.store.beside_earlier(record)
             self.store.save(record, self._quotes_text)
         return record
 
@@ -123,8 +123,8 @@ class Session:
         """Load the model, and yield a runner. The journal keeps its work under `scope` until `forget_work`."""
         if self.store:
             self.store.local(_JOURNAL)  # Makes its folder.
-        journal, extension = self.journal(workload, scope), workload.set_up.settings.extension
-        label = self.backend.info.name + ("" if extension.is_unpatched else f", {extension.title}")
+        journal, settings = self.journal(workload, scope), workload.set_up.settings
+        label = self.backend.info.name + ("" if settings.is_unchanged else f", {settings.changes()}")
         later = self.later_runs.get(tuple(scope), [])
         progress = Progress(label, self.options.progress and self.ranks.leads, later=later)
         try:
@@ -135,7 +135,9 @@ class Session:
             raise
 
     def journal(self, workload: Workload, scope: list[str]) -> Journal:
-        path = self.store.folder / LOCAL / _JOURNAL if self.store and self.can_reuse(workload.set_up.method) else None
+        path = (
+            self.store.folder / LOCAL / _JOURNAL if self.store and self.can_reuse(workload.set_up.treatment) else None
+        )
         return Journal(path, digest(SCORING_VERSION, scope))
 
     def forget_work(self, scope: list[str]) -> None:

@@ -42,7 +42,9 @@ class Entry:
 
     @property
     def runs_users_code(self) -> bool:
-        return any(names_function(str(self.options.get(name))) for name in ("model", "key_model", "extend", "task"))
+        return any(
+            names_function(str(self.options.get(name))) for name in ("model", "key_model", "extend", "cache", "task")
+        )
 
     def arguments(self) -> list[str]:
         words = [self.command]

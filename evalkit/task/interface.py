@@ -21,6 +21,7 @@ from evalkit.task.shelf import Shelf
 
 _DEFAULT_TRIALS = 10
 _MOST_QUESTIONS = 256
+_LONGEST_QUESTION = 1000  # In characters, for a sample that does not name its context.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,18 @@ class Sample:
     control: "Sample | None" = None  # Its control, where that is not just the prompt without its context.
     # Nothing is generated. The grade is the share of the reference's tokens that are the likeliest in their place.
     is_teacher_forced: bool = False
+
+    def question_length(self) -> int | None:
+        """In characters at its last message's end: what follows the context, or else its last line of some words."""
+        message = self.prompt if isinstance(self.prompt, str) else str(self.prompt[-1]["content"])
+        if self.context and (place := message.find(self.context)) >= 0:
+            return len(message) - place - len(self.context)
+        ending, length = message[-_LONGEST_QUESTION - 1 :], 0
+        for line in reversed(ending.splitlines(keepends=True)):
+            length += len(line)
+            if len(line.split()) > 2 or "\uff1f" in line:  # Chinese and Japanese have no spaces to count by.
+                break
+        return length if length <= _LONGEST_QUESTION else None
 
     def without_context(self) -> "Sample | None":
         if self.control or not (self.context and isinstance(self.prompt, str)):

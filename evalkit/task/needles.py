@@ -69,12 +69,13 @@ class NeedleTask(Task):
         draws.trial, depth = number, draws.random.uniform(0, 100)
         sample = self._sample(puzzle := self.puzzle(draws), cell, depth)
         alone = f"{self.instruction}\n\n{puzzle.question}" + ("" if cell.builder.framer.template else "\n")
-        return [replace(sample, control=replace(sample, prompt=alone))]
+        return [replace(sample, control=replace(sample, prompt=alone, context=""))]
 
     def _sample(self, puzzle: Puzzle, cell: Cell, depth: float | None, is_wanted: bool = True) -> Sample:
         parts = self.instruction, puzzle.placed(depth), puzzle.question, puzzle.opening, puzzle.answers
         prompt = cell.builder.build(cell.ctx, *parts) if is_wanted else ""
-        return Sample(prompt, puzzle.answers, puzzle.opening, evidence=puzzle.needles[0], details=puzzle.grader())
+        evidence, context = puzzle.needles[0], prompt.rpartition(f"\n\n{puzzle.question}")[0]
+        return Sample(prompt, puzzle.answers, puzzle.opening, False, evidence, puzzle.grader(), context)
 
     def grade(self, sample: Sample, reply: str) -> float:
         return float(sample.details.verdict(reply, finished=True))

@@ -61,6 +61,13 @@ class Framer:
         text = before + prompt + self.ending(opening)
         return Prompt(text, self.encode(text)[0])
 
+    def tokens_before(self, prompt: Prompt, opening: str, characters: int | None) -> int | None:
+        """How many of its tokens come before the last so many characters of its message."""
+        if characters is None:
+            return None
+        place = len(prompt.text) - len(self.ending(opening)) - characters
+        return min(len(prompt.ids) - 1, int(np.searchsorted(self.encode(prompt.text)[1], place, "right")))
+
     def encode(self, text: str) -> tuple[Ids, Offsets]:
         """Token ids, and where in the text each one ends."""
         if not self._last or self._last[0] != text:

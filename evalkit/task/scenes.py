@@ -126,8 +126,8 @@ class SceneTask(Task):
     def _sample(self, context: list[str], question: Question, cell: Cell) -> Sample:
         prompt, opening = self.write(context, question, cell)
         grader = Grader(tuple(question.answers), question.candidates, given=question.text)
-        is_forced = self.is_teacher_forced
-        return Sample(prompt, question.answers, opening, details=grader, is_teacher_forced=is_forced)
+        text, is_forced = "".join(context).strip(), self.is_teacher_forced
+        return Sample(prompt, question.answers, opening, details=grader, context=text, is_teacher_forced=is_forced)
 
 
 def prose(cell: Cell, seed: str, pieces: int) -> list[str]:

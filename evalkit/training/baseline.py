@@ -16,7 +16,8 @@ from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
 from evalkit.keywords import TrainKeywords
 from evalkit.measures.score import Score
-from evalkit.methods.interface import NoMethod, Target
+from evalkit.methods.interface import Target
+from evalkit.methods.treatments import Treatment
 from evalkit.models.spec import ModelSpec, default_ctx
 from evalkit.models.tokens import Tokenizer
 from evalkit.models.weights import materialise
@@ -62,7 +63,9 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
     shared = options.model_dump(include={"revision", "tokenizer", "trust_remote_code", "device"})
     spec = ModelSpec(name, None, ScoreOptions(**shared), None)
     ctx = options.ctx or default_ctx(spec.info, ScoreOptions(), _DEFAULT_CTX)
-    bos = resolve(spec.info, Target(ctx, None, None), NoMethod(), "f32", "auto").settings.bos  # Or refuses the context.
+    bos = resolve(
+        spec.info, Target(ctx, None, None), Treatment(), "f32", "auto"
+    ).settings.bos  # Or refuses the context.
     tokenizer = spec.tokenizer
     run_name = options.name or f"{spec.info.name}-{'continued' if options.pretrained else 'scratch'}"
     folder = run_folder(options, run_name, training, validation, model=spec.info.fingerprint)

@@ -6,6 +6,7 @@ from transformers import TrainerCallback
 
 from evalkit.errors import EvalkitError
 from evalkit.measures.score import Score, corpus_of
+from evalkit.methods.treatments import Treatments
 from evalkit.options import ScoreOptions
 
 
@@ -19,8 +20,9 @@ class ScoreCallback(TrainerCallback):
     def __init__(self, trainer: Any, tokenizer: Any = None, **options: Any) -> None:
         self._trainer, self._tokenizer = trainer, tokenizer or trainer.processing_class
         self._options = ScoreOptions.parse({"out": None, "progress": False} | options)
-        if len(self._options.extend) > 1 or (isinstance(self._options.ctx, tuple) and len(self._options.ctx) > 1):
-            raise EvalkitError("The callback logs one loss. Give it one context and one extension.")
+        contexts = self._options.ctx if isinstance(self._options.ctx, tuple) else ()
+        if len(list(Treatments(self._options))) > 1 or len(contexts) > 1:
+            raise EvalkitError("The callback logs one loss. Give it one context, and one value for each other option.")
         self._corpus = corpus_of(self._options)  # Now, so that a fault in it does not end the training midway.
         if (trainer.args.metric_for_best_model or "").endswith("bits_per_byte"):
             trainer.args.greater_is_better = False  # Trainer assumes it of any name that does not end in "loss".

@@ -2,15 +2,18 @@
 
 import copy
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from evalkit.backends.interface import Backend, Capability, SetUp, Work, Workload
+from evalkit.backends.local.carried import carrying
 from evalkit.backends.local.recheck import fault_of
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
 from evalkit.host import Limit
 from evalkit.methods.interface import ACTIVE, Method, NoMethod, Target
+from evalkit.methods.treatments import Treatment
 from evalkit.models.spec import ModelSpec
 from evalkit.options import Dtype, MeasureOptions, ModelOptions
 from evalkit.records.schema import BaseRecord, ModelFacts, Settings
@@ -41,17 +44,19 @@ class LocalBackend(Backend):
     def tokenizer(self) -> Any:  # type: ignore[override]
         return self.spec.tokenizer
 
-    def set_up(self, options: MeasureOptions, method: Method, ctx: int) -> SetUp[Settings]:
-        if self._active and method != NoMethod():
-            raise EvalkitError("The model is already under `self_extend`. Leave out `extend`.")
-        return super().set_up(options, self._active[0] if self._active else method, ctx)
+    def set_up(self, options: MeasureOptions, treatment: Treatment, ctx: int, reply: int = 0) -> SetUp[Settings]:
+        if self._active and treatment.method != NoMethod():
+            raise EvalkitError("The model is already under `self_extend` or `extend`. Leave out `extend=`.")
+        return super().set_up(
+            options, replace(treatment, method=self._active[0]) if self._active else treatment, ctx, reply
+        )
 
     def target(self, options: MeasureOptions, ctx: int) -> Target:
-        """Inside `self_extend` a model's sliding window is lifted, so what it was before is taken from there."""
+        """Inside `evalkit.extend` a model's sliding window is lifted, so what it was before is taken from there."""
         return self._active[1]._replace(ctx=ctx) if self._active else super().target(options, ctx)
 
     def known_length(self, options: MeasureOptions) -> int | None:
-        _, trained, _, window = self.target(options, 0)
+        _, trained, _, window, _ = self.target(options, 0)
         return min(trained, window) if self._active and trained and window else trained
 
     @cached_property
@@ -90,6 +95,9 @@ class LocalBackend(Backend):
         from evalkit.backends.local.worker import Worker
 
         return Worker(self, workload).loaded()
+
+    def staying_loaded(self) -> AbstractContextManager[None]:
+        return carrying()
 
     def require_unchanged(self) -> None:
         self.spec.require_unchanged()

@@ -13,6 +13,7 @@ from evalkit import host
 from evalkit.backends.interface import Workload
 from evalkit.backends.local import devices
 from evalkit.backends.local.body import Body
+from evalkit.backends.local.carried import Carried, take
 from evalkit.backends.local.crosscheck import WrongDeviceError, fault_of_device
 from evalkit.backends.local.head import Head
 from evalkit.backends.local.linear import Keep, Weight
@@ -21,13 +22,16 @@ from evalkit.backends.local.memory.expected import Allowance, Source, expected_f
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.planner import fitting_plans, uploaded_bytes
 from evalkit.backends.local.prefix_cache import PrefixCache
+from evalkit.backends.local.rounded_weights import roundings
 from evalkit.backends.local.uploads import Staged, Streaming, resident_weights
 from evalkit.backends.local.verify import Verifier
 from evalkit.backends.requests import ScoreRequest
 from evalkit.errors import BudgetError, EvalkitError
 from evalkit.kernels.attention import failed_kernels
+from evalkit.methods.caches import Cache
 from evalkit.methods.interface import NoMethod
 from evalkit.models.weights import Loaded
+from evalkit.records.schema import CachePart
 from evalkit.units import MIB, format_size
 
 log = logging.getLogger(__name__)
@@ -50,15 +54,29 @@ class Engine:
         self.workload, self._settings, self._devices = workload, workload.set_up.settings, allowance.devices
         device, method, self._dropped = allowance.devices[0], workload.set_up.method, list(allowance.dropped)
         self._limit = devices.memory_limit(allowance.devices, workload.memory)
+        self._source, self._cache, carried = source, Cache(), take(source)
+        if carried and (carried.plan.device, carried.plan.dtype) != (device, self._settings.dtype):
+            carried = None
+        devices.release(device)
         # What earlier runs of the same command left in the process, beyond what every plan allows for.
-        self._left_over = max(0, devices.used_bytes(device) - allowance.baseline - lasting_bytes(device))
+        allowed = allowance.baseline + lasting_bytes(device) + (carried.bytes if carried else 0)
+        self._left_over = max(0, devices.used_bytes(device) - allowed)
         for fetch in (False, True):  # Refuse before the weights download, and again once their form is known.
             self.footprint = expected_footprint(source, workload, allowance, fetch)
             self._plan()
 
         self._tokens = min(tokens, self.footprint.shape.vocabulary or tokens)
-        loaded = source.load(self._settings.dtype == "bf16-native", device)
+        self._original = loaded = (
+            carried.loaded if carried else source.load(self._settings.dtype == "bf16-native", device)
+        )
         self._loading_peak = self._steps_down = 0
+        self._weights, self.plan = {}, self._plans[0]
+        if carried and carried.rounded_to == self._settings.weights and not method.needs_weights:
+            self._weights, self.plan = carried.weights, carried.plan
+            self._weights, self.plan = self._weights_for(self._plans[0]), self._plans[0]
+        del carried
+        if device.type != "cpu" and (self._settings.weights or loaded.is_users):
+            self._weights = {}  # The checks there need the weights as they were saved, and room for them.
         staged = self._stage(loaded) if device.type != "cpu" and not method.needs_weights else None
         self._verify(staged.loaded if staged else loaded, is_patched)
         self._plan()
@@ -71,22 +89,45 @@ class Engine:
             staged.clear()
         if device.type != "cpu":
             self._hold_to_cpu()
+        # Last, because rounded keys and evictions would make the checks' small differences large.
+        self._cache = workload.set_up.treatment.cache
+        self._install_cache()
+
+    def carried(self) -> Carried | None:
+        """For the command's next run. None for a model that was loaded onto a GPU, whose size no plan counts."""
+        if self.plan.device.type != "cpu" and self.footprint.storage.loaded_on:
+            return None
+        if self.workload.set_up.method.needs_weights:
+            return None
+        held = self.footprint.resident(replace(self.plan, streamed_head=True), self.plan.device)
+        layers = self._weights_for(self.plan)
+        return Carried(self._source, self._original, self.plan, self._settings.weights, layers, held)
+
+    def _install_cache(self) -> None:
+        if self._layout:
+            self._layout.install(self._cache, self.body.module)
+
+    @property
+    def cache_parts(self) -> list[CachePart]:
+        return self._layout.parts(self._cache) if self._layout else []
 
     def _stage(self, loaded: Loaded) -> Staged:
         """The checks run in F32, so they need room to widen a block of weights."""
         plan, footprint = self._plans[0], self.footprint
         held = footprint.baseline + lasting_bytes(plan.device) + footprint.arriving(replace(plan, dtype="f32"))
         room = self._limit.bytes - self._left_over - held - 2 * footprint.shape.largest_block
-        staged = Staged(loaded, plan, room)
+        staged = Staged(loaded, plan, room, {name: weight.on_device() for name, weight in self._weights.items()})
         self._loading_peak = held + staged.bytes
         return staged
 
     def _verify(self, loaded: Loaded, is_patched: Callable[[], bool]) -> None:
         """Take the model, and what is known of it, from its checks."""
         method, plan, footprint = self.workload.set_up.method, self._plans[0], self.footprint
+        cache, rounded_to = self.workload.set_up.treatment.cache, self._settings.weights
         on = partial(Verifier, loaded, tokens=self._tokens, trained=self._settings.trained_ctx)
         # On the CPU, converting the weights to F32 takes longer than the checks do, so a run in F32 shares them.
-        keeping = plan if plan.device.type == "cpu" and plan.dtype == "f32" and not method.needs_weights else None
+        shares = plan.device.type == "cpu" and plan.dtype == "f32" and not (method.needs_weights or rounded_to)
+        keeping = (plan, self._weights) if shares else None
         verifier = on(plan.device, is_patched=is_patched, layer_devices=plan.layer_devices, keeping=keeping)
         try:
             wants = footprint.cached_tokens > 0, footprint.generates, self.workload.shares_haystacks
@@ -95,11 +136,15 @@ class Engine:
             if plan.device.type != "cpu" and not _passes(on(plan.device)) and _passes(on(torch.device("cpu"))):
                 raise WrongDeviceError("the model fails its checks there, and passes them on the CPU") from error
             raise
-        self._loaded, self._method = verifier.loaded, verifier.method
-        self._weights, self.plan = verifier.weights or {}, verifier.plan
+        self._loaded, self._method, self._layout = verifier.loaded, verifier.method, verifier.layout
+        if self._settings.cache:
+            fast_paths = verifier.with_cache(fast_paths, cache, footprint.generates)
+        if rounded_to:
+            verifier.require_reachable(fast_paths, "--weights")
+            self._loaded = replace(self._loaded, quantisers=roundings(self._loaded.structure, rounded_to))
         model, tracks = self._loaded.structure, None
         if footprint.cached_tokens:
-            model, tracks = verifier.look_at_cache(fast_paths)
+            model, tracks = verifier.look_at_cache(fast_paths, cache)
         shape = replace(footprint.shape, vocabulary=verifier.vocabulary, tracks=tracks or footprint.shape.tracks)
         self.footprint = with_fast_paths(replace(footprint, shape=shape), fast_paths, model, method)
 
@@ -209,6 +254,7 @@ class Engine:
             self.body = Body(
                 self._loaded, self.plan, fast_paths, self._method, self._settings.trained_ctx, streaming, self._weights
             )
+            self._install_cache()
             self._note_if_large()
             self.head = self.body.build_head(self.footprint.shape.vocabulary)
             if self.plan.device.type == "cpu":
@@ -228,7 +274,7 @@ class Engine:
         """Those of the present plan that this one keeps too, so that they are converted and uploaded once."""
         if (plan.dtype, plan.kernel_dtype) != (self.plan.dtype, self.plan.kernel_dtype):
             return {}
-        resident = resident_weights(self._loaded.structure, plan)
+        resident = resident_weights(self._original.structure, plan)
         kept = ((name, weight) for name, weight in self._weights.items() if weight.keep is not Keep.NOTHING)
         return {name: weight for name, weight in kept if resident.get(name) == weight.device}
 

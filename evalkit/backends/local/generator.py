@@ -80,7 +80,7 @@ class Generator:
             self._bookmarks.setdefault(requests[index].id, place)
         costs = [len(prompt) - known for prompt, known in zip(prompts, shared, strict=True)]
         batches: list[list[Group]] = []
-        for group in groups_of([requests[index] for index in order], plan.branch_tokens):
+        for group in groups_of([requests[index] for index in order], plan.branch_tokens, self._context_of):
             fuller = [*batches[-1], group] if batches else []
             if fuller and len(fuller) <= plan.replies and sum(each.slots for each in fuller) <= plan.branch_tokens:
                 batches[-1] = fuller
@@ -102,7 +102,7 @@ class Generator:
         engine, rows, caches = self.engine, list[_Row](), list[PrefixCache]()
         cache, engine.caches = engine.caches[-1] if engine.caches else engine.new_cache(), []
         is_needed = False  # By a reply that is not finished.
-        for group in groups_of(requests, engine.plan.branch_tokens):
+        for group in groups_of(requests, engine.plan.branch_tokens, self._context_of):
             members = requests[group.members]
             caches.append(cache := cache.fork(members[0].tokens) if is_needed else cache)
             rows += self._start(cache, members, group.trunk)
@@ -122,6 +122,7 @@ class Generator:
         if length_class != self._length_class or body.fast_paths.depends_on_length:
             cache.forget()
         self._length_class = length_class
+        cache.evict_after(self._context_of(requests[0]))
         if len(requests) > 1:
             cache.read(prompt[:trunk], trunk - 1, bookmark)
             return list(map(_Row, cache.branches(len(requests)), map(self._write, requests)))
@@ -129,6 +130,9 @@ class Generator:
         while not (row.reply or row.read.is_step):
             self._read_alone(row)
         return [row]
+
+    def _context_of(self, request: GenerateRequest) -> int:
+        return self.engine.workload.set_up.treatment.cache.context_of(request.context, len(request.tokens))
 
     def _write(self, request: GenerateRequest) -> _Writer:
         prompt, right, thought = request.tokens, request.targets, list[int]()

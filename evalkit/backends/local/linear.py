@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from evalkit.backends.local.memory.plan import Plan
+from evalkit.backends.local.rounded_weights import RoundWeight
 from evalkit.errors import EvalkitError
 from evalkit.kernels import operators
 from evalkit.models.weights import Fetch
@@ -34,20 +35,31 @@ class Keep(Enum):
 
 class Weight:
     def __init__(
-        self, fetch: Fetch, plan: Plan, device: torch.device, keep: Keep, in_product: bool = True, pack: bool = False
+        self,
+        fetch: Fetch,
+        plan: Plan,
+        device: torch.device,
+        keep: Keep,
+        in_product: bool = True,
+        pack: bool = False,
+        transposed: bool = False,
+        quantise: RoundWeight | None = None,
     ) -> None:
         """A weight that is not `in_product`, such as a table of positions, is in the dtype of the residual stream.
 
-        `pack` allows oneDNN's blocked layout, which only its own kernels take.
+        `pack` allows oneDNN's blocked layout, which only its own kernels take. `quantise` is that of `--weights`.
         """
         self.rounded_to = plan.product_dtype if in_product else plan.stream_dtype
         self.dtype, self.device = plan.kernel_dtype if in_product else plan.stream_dtype, device
-        self.keep, self._fetch = keep, fetch
+        self.keep, self._fetch, self._transposed, self._quantise = keep, fetch, transposed, quantise
         self._ready: Tensor | None = None
         self._holders = 0
         if keep is Keep.STORED:
             dtype = None if self.rounded_to == torch.float32 else self.rounded_to
-            self._fetch = fetch().to(device, dtype, copy=plan.copies_weights).detach
+            if quantise and dtype:  # In F32 it is quantised at each use: 16 bits cannot hold the result.
+                self._fetch, self._quantise = quantise(fetch().to(device), dtype).detach, None
+            else:
+                self._fetch = fetch().to(device, dtype, copy=plan.copies_weights).detach
         elif keep is Keep.READY:
             packs = pack and operators.has_onednn(device, self.dtype)
             ready = self._converted(copy=plan.copies_weights and device.type == "cpu" and not packs)
@@ -55,7 +67,15 @@ class Weight:
 
     def _converted(self, copy: bool = False) -> Tensor:
         # Moved first and converted second: the narrow form crosses the bus, and the device does the work.
-        return self._fetch().to(self.device).to(self.rounded_to, copy=copy).to(self.dtype)
+        stored = self._fetch().to(self.device)
+        rounded = self._quantise(stored, self.rounded_to) if self._quantise else stored.to(self.rounded_to, copy=copy)
+        return (rounded.t() if self._transposed else rounded).to(self.dtype)
+
+    def on_device(self) -> Tensor:
+        """For one that an accelerator keeps: that tensor, laid out as the model has it."""
+        if self._ready is None:
+            return self._fetch()
+        return self._ready.t() if self._transposed else self._ready
 
     def get(self) -> Tensor:
         if _is_installing.get():

@@ -16,6 +16,7 @@ from evalkit.corpus.documents import Ids
 from evalkit.errors import EvalkitError
 from evalkit.kernels.branches import Branches
 from evalkit.kernels.cache import KeyValueCache, using
+from evalkit.kernels.eviction import OBSERVED
 from evalkit.kernels.operators import upload
 from evalkit.models.rope import uses_long_factors
 
@@ -98,6 +99,19 @@ class PrefixCache:
     def forget(self) -> None:
         self._rewind(0)
 
+    def evict_after(self, context: int) -> None:
+        """The next sequence's tokens after so many see only what an eviction keeps of those. With 0, they see all."""
+        if self.keys and context != self.keys.context:
+            # What was read after the last context saw too little. And the new one's last tokens must come in one pass.
+            limits = [self.keys.context or len(self._read), max(0, context - OBSERVED) if context else len(self._read)]
+            self.keys.context = context
+            self._rewind(min(len(self._read), *limits))
+
+    def _between_passes(self, length: int) -> int:
+        """The last place up to this one at which a pass may end: not among the queries that an eviction observes."""
+        context = self.keys.context if self.keys else 0
+        return max(0, context - OBSERVED) if context - OBSERVED < length < context else length
+
     def fork(self, tokens: Ids) -> Self:
         """A copy that is to read these next. Only for a model that `decodes_together`, which has no other state."""
         assert self.keys
@@ -147,7 +161,7 @@ class PrefixCache:
         if self._support is CacheSupport.TOKENS:
             self.forget()
         self._catch_up(tokens)
-        self._snapshot = len(tokens), deepcopy(self._state)
+        self._snapshot = len(self._read), deepcopy(self._state)
         if self.keys and self.keys.may_slide:
             self.keys.bookmark()
 
@@ -161,12 +175,13 @@ class PrefixCache:
 
     def _catch_up(self, tokens: Ids) -> None:
         """Read on to the end of these, for the cache alone."""
-        while len(self._read) < len(tokens):
-            part = tokens[: len(self._read) + (self._chunk or len(tokens))]
+        while (start := len(self._read)) < (stop := self._between_passes(len(tokens))):
+            stop = self._between_passes(min(stop, start + (self._chunk or stop)))
+            part = tokens[: stop if stop > start or not self.keys else self.keys.context]
             self._go_on(part, len(part) - 1)
 
     def _rewind(self, length: int) -> None:
-        if length == len(self._read):
+        if (length := self._between_passes(length)) == len(self._read):
             return
         if self._support is not CacheSupport.REWINDS:
             self._snapshot = self._snapshot if self._snapshot[0] <= length else (0, None)

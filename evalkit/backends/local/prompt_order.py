@@ -1,6 +1,6 @@
 """The order in which prompts are read, so that what they share is computed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -59,12 +59,20 @@ def places_to_bookmark(shared: Sequence[int]) -> list[int]:
     return places
 
 
-def groups_of(requests: Sequence[GenerateRequest], room: int) -> Iterator[Group]:
-    """The requests are in reading order. No group has more than `room` slots."""
+def groups_of(
+    requests: Sequence[GenerateRequest], room: int, context_of: Callable[[GenerateRequest], int] = lambda _: 0
+) -> Iterator[Group]:
+    """The requests are in reading order. No group has more than `room` slots.
+
+    `context_of` gives the tokens after which a cache evicts. The members of a group have those in their trunk.
+    """
     start = 0
     while start < len(requests):
         group = Group(slice(start, start + 1), len(requests[start].tokens) - 1, 0)
         while group.members.stop < len(requests) and (larger := _with_next(group, requests, min(room, _MOST_SLOTS))):
+            contexts = set(map(context_of, requests[larger.members]))
+            if len(contexts) > 1 or contexts.pop() > larger.trunk:
+                break
             group = larger
         yield group
         start = group.members.stop

@@ -181,20 +181,21 @@ class Rebuilder:
         bias = None if module.bias is None else self._small(prefix + "bias", device, plan.stream_dtype).to(bias_dtype)
         return Linear(matrix, (rows, columns), bias, plan.stream_dtype)
 
-    def _weight(
-        self, module: nn.Module, name: str, device: torch.device, keep: Keep, transposed: bool = False, **how: bool
-    ) -> Weight:
+    def _weight(self, module: nn.Module, name: str, device: torch.device, keep: Keep, **how: Any) -> Weight:
         if name in self._weights and self._weights[name].keep is keep:
             return self._weights[name]
         self._weights.pop(name, None)  # Its memory goes before the new form's comes.
         stored = self._loaded.weights[name]
         if keep is Keep.NOTHING and id(module) not in self._idle:
             stored = self._streaming.ahead(stored, device)
-        self._weights[name] = Weight((lambda: stored().t()) if transposed else stored, self._plan, device, keep, **how)
+        quantise = self._loaded.quantisers.get(name)
+        self._weights[name] = Weight(stored, self._plan, device, keep, quantise=quantise, **how)
         return self._weights[name]
 
     def _small(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         stored = self._loaded.weights[name]()
+        if quantise := self._loaded.quantisers.get(name):
+            return quantise(stored.to(device), dtype)
         return stored.to(device, dtype if stored.is_floating_point() else None, copy=True)
 
     def _fill(self, rebuilt: Any, module: Any, prefix: str, device: torch.device, keep: Keep) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evalkit.backends.local.engine import Engine
 from evalkit.backends.requests import Batch, ScoreRequest, Scores
+from evalkit.kernels.eviction import evicting_after
 from evalkit.kernels.operators import upload
 
 
@@ -20,7 +21,7 @@ class _Row:
     requests: list[int]  # The first of them has the row's own tokens.
     length: int
     first: int  # The earliest position that any of them scores.
-    length_class: int
+    length_class: tuple[int, int]
 
 
 class Scorer:
@@ -51,9 +52,14 @@ class Scorer:
         distinct, places = np.unique(np.concatenate(codes), return_inverse=True)
         flat, targets = upload(torch.from_numpy(np.stack(np.divmod(distinct, vocabulary))), self.engine.plan.device)
 
-        hidden = self.engine.body.hidden(torch.from_numpy(ids), first)  # [rows, length - first, width]
+        with evicting_after(self._context_of(requests[0])):
+            hidden = self.engine.body.hidden(torch.from_numpy(ids), first)  # [rows, length - first, width]
         wanted = hidden[flat // length, flat % length - first]  # [predictions, width]
         return wanted, targets, np.split(places, np.cumsum([len(part) for part in codes])[:-1])
+
+    def _context_of(self, request: ScoreRequest) -> int:
+        """The tokens after which the cache evicts. Only requests that agree in it share a pass."""
+        return self.engine.workload.set_up.treatment.cache.context_of(request.context, len(request.tokens))
 
     def batches(self, requests: Sequence[ScoreRequest]) -> list[Batch]:
         """Rows go in from the longest down. A batch ends when it is full, or the next row would be mostly padding."""
@@ -62,7 +68,7 @@ class Scorer:
         allowed_padding = 0.04 if plan.device.type == "cpu" else 0.2
         rows = sorted(self._rows(requests), key=lambda row: (-row.length, -row.first))
         groups: list[list[_Row]] = []
-        for _, alike in groupby(rows, key=lambda row: row.length_class if fast_paths.pads else row.length):
+        for _, alike in groupby(rows, key=lambda row: (row.length_class, fast_paths.pads or row.length)):
             group: list[_Row] = []
             filled = 0
             for row in alike:
@@ -79,7 +85,10 @@ class Scorer:
     def _rows(self, requests: Sequence[ScoreRequest]) -> list[_Row]:
         body = self.engine.body
         classes = {length: body.length_class(length) for length in {len(request.tokens) for request in requests}}
-        keys = [(classes[len(request.tokens)], request.tokens.tobytes(), i) for i, request in enumerate(requests)]
+        keys = [
+            ((classes[len(request.tokens)], self._context_of(request)), request.tokens.tobytes(), index)
+            for index, request in enumerate(requests)
+        ]
         rows: list[_Row] = []
         carrier = b""
         # In descending order, a sequence comes right after one that it is a prefix of, and can ride on that row.

@@ -27,13 +27,16 @@ def resident_weights(model: nn.Module, plan: Plan) -> dict[str, torch.device]:
 class Staged:
     """The layers' weights, uploaded as they are stored. Every check at loading uses these, and then the run does."""
 
-    def __init__(self, loaded: Loaded, plan: Plan, room: int) -> None:
-        """`room` is the bytes that they may take on each device."""
+    def __init__(self, loaded: Loaded, plan: Plan, room: int, present: dict[str, Tensor]) -> None:
+        """`room` is the bytes that they may take on each device. An earlier run has left the `present` ones there."""
         self._stored, self._on_device, self._is_handed_over = loaded, dict[str, Tensor](), False
         taken = dict.fromkeys((plan.device, *plan.layer_devices), 0)
         for name, device in resident_weights(loaded.structure, plan).items():
             is_plain = type(loaded.structure.get_parameter(name)) is nn.Parameter  # Not a quantised one.
-            if is_plain and (weight := loaded.weights[name]()).is_cpu and taken[device] + weight.nbytes <= room:
+            if name in present:
+                self._on_device[name] = present[name]
+                taken[device] += present[name].nbytes
+            elif is_plain and (weight := loaded.weights[name]()).is_cpu and taken[device] + weight.nbytes <= room:
                 self._on_device[name] = weight.to(device)
                 taken[device] += weight.nbytes
         self.bytes = max(taken.values())

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from evalkit.backends.local.body import Body, CacheSupport, FastPaths
+from evalkit.backends.local.cache_methods import AttentionLayer, CacheLayout, layers_of
 from evalkit.backends.local.devices import is_out_of_memory
 from evalkit.backends.local.head import LogitTransform, head_name
 from evalkit.backends.local.linear import Weight
@@ -21,7 +22,8 @@ from evalkit.backends.local.own_forward import own_output
 from evalkit.backends.local.patches import calls_foreign_code, edits_logits, foreign_code
 from evalkit.backends.local.prefix_cache import PrefixCache, has_own_state, read_together
 from evalkit.errors import EvalkitError, first_line
-from evalkit.kernels.interface import has_users_attention
+from evalkit.kernels.interface import has_users_attention, observing
+from evalkit.methods.caches import Cache
 from evalkit.methods.interface import ACTIVE, Method, NoMethod
 from evalkit.models.internals import takes_custom_attention
 from evalkit.models.limits import attends_in_chunks, decoder_layers, picks_keys
@@ -56,19 +58,21 @@ class Verifier:
         trained: int | None,
         is_patched: Callable[[], bool] = bool,
         layer_devices: tuple[torch.device, ...] = (),
-        keeping: Plan | None = None,
+        keeping: tuple[Plan, dict[str, Weight]] | None = None,
     ) -> None:
         """Token ids are below `tokens`. `is_patched` says whether a user's method has changed transformers itself.
 
-        Every weight is streamed, so that verifying fits any budget. Or with `keeping`, a plan in F32, they are held as
-        that says, and left in `weights` for the run.
+        Every weight is streamed, so that verifying fits any budget. Or `keeping` has a plan in F32 by which they are
+        held, and the dictionary in which they are left for the run.
         """
         self.loaded, self._device, self._tokens, self._trained = loaded, device, tokens, trained
         self._is_patched = is_patched
         layers = len(decoder_layers(loaded.structure))
-        self.plan = keeping or Plan("f32", device, layer_devices, streamed_layers=layers, streamed_head=True)
-        self.weights: dict[str, Weight] | None = {} if keeping else None
+        streaming = Plan("f32", device, layer_devices, streamed_layers=layers, streamed_head=True)
+        self._plan, self._weights = keeping[0] if keeping else streaming, keeping[1] if keeping else None
+        self.layout: CacheLayout | None = None  # Set if evalkit's attention is used, and sees what a cache keeps.
         self.method: Method = NoMethod()
+        self._observed: list[AttentionLayer] = []
         self._ids = torch.randint(tokens, (2, _LENGTH + _EXTRA), generator=torch.Generator().manual_seed(0))
         self._short = self._ids[:1, :_LENGTH]
 
@@ -78,12 +82,11 @@ class Verifier:
         """The fast paths that hold for this model under this method."""
         has_own_attention = has_users_attention(self.loaded.structure)
         own_code = "its own attention" if has_own_attention else foreign_code(self.loaded.structure)
-        plain = FastPaths(keeps_attention=has_own_attention, has_users_code=bool(own_code) or method.is_users)
+        plain = FastPaths(keeps_attention=has_own_attention, has_users_code=bool(own_code) or method.adds_users_code)
         plain = self._take_first_reference(plain)
         own_code = own_code or ("its own attention" if plain.keeps_attention else None)
-        if own_code and method != NoMethod() and self._rebuild(plain).runs_originals:
-            name = method.describe().method
-            raise EvalkitError(f"{name} cannot reach a model whose forward was replaced by a plain function.")
+        if method != NoMethod():
+            self.require_reachable(plain, method.describe().method)
         if method.replaces_attention:  # It lives in evalkit's attention, which is then part of the reference.
             plain, model = replace(plain, attention=True), self.loaded.structure
             if plain.keeps_attention or not takes_custom_attention(model) or self._fault(plain):
@@ -92,7 +95,7 @@ class Verifier:
             watched = self._rebuild(plain)
             method = method.calibrate(watched.module, watched.hidden, self._trained)
         barred: dict[str, str] = {}
-        if method.is_users:  # A built-in method is not verified here: the tests compare it with a plain form of it.
+        if method.adds_users_code:  # evalkit's own code is not verified here: the tests compare it with a plain form.
             plain, barred = self._with_users_method(plain, method)
         plain = replace(
             plain, depends_on_length=bool(own_code) or "pads" in barred or picks_keys(self.loaded.structure)
@@ -117,21 +120,44 @@ class Verifier:
             elif shares_haystacks and CacheSupport.NONE < fast_paths.cache < CacheSupport.REWINDS:
                 fast_paths = self._try_snapshots(fast_paths, dropped)
         self.method = NoMethod() if method.needs_weights else method
+        if fast_paths.attention and self._observed and not expanded_width(self.loaded.structure):
+            self.layout = CacheLayout(self._observed, self._rebuild(fast_paths).module)
         by_reason = {why: [words for words in dropped if dropped[words] == why] for why in dropped.values()}
         return replace(fast_paths, dropped=tuple(f"{', '.join(names)}: {why}" for why, names in by_reason.items()))
 
-    def look_at_cache(self, fast_paths: FastPaths) -> tuple[nn.Module, tuple[Track, ...] | None]:
+    def require_reachable(self, fast_paths: FastPaths, name: str) -> None:
+        if fast_paths.has_users_code and self._rebuild(fast_paths).runs_originals:
+            raise EvalkitError(f"{name} cannot reach a model whose forward was replaced by a plain function.")
+
+    def with_cache(self, fast_paths: FastPaths, cache: Cache, generates: bool) -> FastPaths:
+        """After `verify`: refuses a `--cache` that could not act, and gives the fast paths that hold under it."""
+        flag, kind = f"--cache {cache.describe().method}", type(self.loaded.structure).__name__
+        if expanded_width(self.loaded.structure):
+            raise EvalkitError(f"{flag} is for keys and values, and {kind} caches a latent form of them.")
+        if not self.layout or self.layout.has_attender:
+            raise EvalkitError(f"{flag} lives in evalkit's attention, which this {kind} does not run on.")
+        self.require_reachable(fast_paths, flag)
+        if cache.evicts and generates and not (fast_paths.stores_keys and fast_paths.cache >= CacheSupport.PIECES):
+            raise EvalkitError(f"{flag} needs evalkit's own cache, read in pieces, which this {kind} cannot use.")
+        if fast_paths.branches and (rounding := cache.rounding()) and rounding.group:
+            reason = "reading a haystack's questions together: the cache rounds keys in groups of tokens"
+            return replace(fast_paths, branches=False, dropped=(*fast_paths.dropped, reason))
+        return fast_paths
+
+    def look_at_cache(self, fast_paths: FastPaths, kind: Cache) -> tuple[nn.Module, tuple[Track, ...] | None]:
         """After `verify`: the model with its method installed, and what evalkit's cache keeps for it, if that is used.
 
         A method may lift a window, keep keys twice, or make RoPE depend on the length.
         """
         cache = PrefixCache(body := self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
+        if self.layout:
+            self.layout.install(kind, body.module)
         if cache.keys:
             cache.read(self._short[0, :2].numpy().astype("int32"), 0)
         return body.module, Track.of(cache.keys) if cache.keys else None
 
     def _rebuild(self, fast_paths: FastPaths) -> Body:
-        return Body(self.loaded, self.plan, fast_paths, self.method, self._trained, weights=self.weights)
+        return Body(self.loaded, self._plan, fast_paths, self.method, self._trained, weights=self._weights)
 
     def _with_users_method(self, plain: FastPaths, method: Method) -> tuple[FastPaths, dict[str, str]]:
         """Install it, and make the result the reference. Also gives the fast paths that it has not promised to keep."""
@@ -250,7 +276,15 @@ class Verifier:
     def _fault(self, fast_paths: FastPaths) -> str | None:
         ids = self._ids[: 2 if fast_paths.batches else 1, : None if fast_paths.pads else _LENGTH]
         expected = self._expected[0, _FIRST:]
-        return _fault(lambda: self._rebuild(fast_paths).hidden(ids, _FIRST)[0, : len(expected)], expected)
+
+        def run() -> Tensor:
+            body = self._rebuild(fast_paths)
+            with observing() as calls:
+                hidden = body.hidden(ids, _FIRST)
+            self._observed = layers_of(calls, body.module) or self._observed
+            return hidden[0, : len(expected)]
+
+        return _fault(run, expected)
 
     def _require_causal(self, body: Body) -> None:
         changed = self._short.clone()

@@ -13,6 +13,7 @@ import torch
 from evalkit.backends.interface import Capability, Workload
 from evalkit.backends.local import devices, divergence
 from evalkit.backends.local.backend import LocalBackend
+from evalkit.backends.local.carried import leave
 from evalkit.backends.local.chunked_prefill import ChunkedScorer
 from evalkit.backends.local.crosscheck import WrongDeviceError
 from evalkit.backends.local.engine import Engine, out_of_memory
@@ -52,6 +53,7 @@ class Worker:
                     stack.close()
                     self._load_on_devices(stack)
                 yield self
+                leave(self._engines[0].carried() if len(self._engines) == 1 else None)
         except Exception as error:
             if devices.is_out_of_memory(error) and not isinstance(error, EvalkitError):
                 raise out_of_memory(self._devices[0], "outside the model's passes") from error
@@ -165,5 +167,6 @@ class Worker:
             predicted_peak_bytes=self._engines[-1].predicted_peak,
             memory_budget_bytes=self._workload.memory,
             plan=self._engines[-1].step,
+            cache=self._engines[0].cache_parts,
             dropped=list(dict.fromkeys(dropped for engine in self._engines for dropped in engine.dropped)),
         )

@@ -30,7 +30,7 @@ def _total(each: Callable[[Sequence[Any]], Iterable[Work]], requests: Sequence[A
 
 def _length_class(structure: nn.Module, workload: Workload) -> LengthClass:
     method, settings = workload.set_up.method, workload.set_up.settings
-    if method.is_users:
+    if method.adds_users_code:
         return lambda length: 0 if method.supports_padding else length
     if not (settings.extension.is_unpatched or method.replaces_attention):  # It may make RoPE depend on the length.
         method.install(structure := copy.deepcopy(structure), settings.trained_ctx)

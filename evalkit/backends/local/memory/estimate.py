@@ -13,6 +13,7 @@ from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.shape import Shape, Track
 from evalkit.kernels.attention import SCORES_AT_ONCE
 from evalkit.kernels.cache import room_for
+from evalkit.kernels.eviction import OBSERVED
 from evalkit.kernels.operators import kernel_cache_bytes
 from evalkit.models.weights import Storage
 from evalkit.units import MIB
@@ -48,13 +49,16 @@ class Footprint:
     generates: bool = False
     narrows_cache: bool = False  # The cache is in the attention's dtype, not the stream's.
     host_room: float = torch.inf  # For caches that a GPU cannot hold.
+    rounds_weights: bool = False
+    rounds_keys: bool = False
+    evicts: bool = False
     f32_kernels: bool = False
     learnt: float = 1.0  # The working memory that a batch took, over the estimate.
 
     def peak(self, plan: Plan) -> int:
         """On the fullest device."""
         devices = dict.fromkeys((plan.device, *plan.layer_devices))
-        held = max(self._resident(plan, device) + self._cached(plan, device) for device in devices)
+        held = max(self.resident(plan, device) + self._cached(plan, device) for device in devices)
         return self.baseline + lasting_bytes(plan.device) + held + self.working(plan)
 
     def working(self, plan: Plan) -> int:
@@ -71,13 +75,14 @@ class Footprint:
             return min(self.longest, plan.batch_tokens) if self.fast_paths.chunks else self.longest
         return max(self.longest, plan.batch_tokens if self.fast_paths.batches else 0)
 
-    def _resident(self, plan: Plan, device: torch.device) -> int:
+    def resident(self, plan: Plan, device: torch.device) -> int:
         shape, storage = self.shape, self.storage
         narrow = storage.dtype if plan.dtype == "f32" else plan.product_dtype
         dtype = narrow if plan.widen_on_use else plan.kernel_dtype
         # Weights that are on the device anyway are used in place, unless they are converted or packed.
         in_memory = storage.loaded_on == device or (device.type == "cpu" and not storage.on_disk)
         in_place = in_memory and dtype == storage.dtype and (plan.widen_on_use or device.type != "cpu")
+        in_place &= not self.rounds_weights
         kept = shape.layers[: len(shape.layers) - plan.streamed_layers]
         count = sum(size for layer, size in enumerate(kept) if plan.device_of(layer) == device)
         count = 0 if in_place else count
@@ -90,7 +95,8 @@ class Footprint:
         """Of one sequence. By default, of as many tokens as it has room for on the device."""
         reach = track.reach if self.fast_paths.stores_keys else None
         dtype = (self.narrows_cache and plan.attention_dtype) or plan.stream_dtype
-        return (tokens or room_for(self.cached_tokens, self.tokens(plan), reach)) * track.width * dtype.itemsize
+        tokens = tokens or room_for(self.cached_tokens, self.tokens(plan), reach)
+        return min(tokens, track.sinks or tokens) * track.width * dtype.itemsize
 
     def _cached(self, plan: Plan, device: torch.device) -> int:
         total, offloaded = 0, set(plan.offloaded_caches)
@@ -133,6 +139,11 @@ class Footprint:
         is_converted = self.cached_tokens and plan.attention_dtype and not self.narrows_cache
         if plan.offloaded_caches or is_converted:
             total += (3 if is_converted else 2) * max((self.track_bytes(plan, t) for t in shape.tracks), default=0)
+        widest = max((track.width for track in shape.tracks), default=0)
+        total += 5 * 4 * widest * tokens * self.rounds_keys
+        if self.evicts:  # One layer's keys and values in F32, the last queries' weights, and explicit attention.
+            scores = 3 * shape.heads * OBSERVED * keys + min(SCORES_AT_ONCE[kind], shape.heads * tokens * keys)
+            total += 4 * (4 * widest * max(keys, tokens) + scores)
         total += 3 * shape.expanded * self.cached_tokens * plan.stream_dtype.itemsize
         return _STREAM_COPIES[kind] * self._stream(plan) + total + self._fetched(plan) // 2
 

@@ -1,17 +1,21 @@
 """What a run is expected to need, from the model's config and before any weight is read."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
 
-from evalkit.backends.interface import Capability, Workload
+from evalkit.backends.interface import Capability, SetUp, Workload
 from evalkit.backends.local import devices
 from evalkit.backends.local.body import FastPaths
 from evalkit.backends.local.head import LogitTransform, head_name
 from evalkit.backends.local.memory.estimate import Footprint
-from evalkit.backends.local.memory.shape import Shape
+from evalkit.backends.local.memory.shape import Shape, Track
 from evalkit.backends.local.patches import foreign_code
+from evalkit.kernels.bands import with_rounding
+from evalkit.kernels.forms import forms_of, reach_of
 from evalkit.kernels.interface import has_users_attention
 from evalkit.methods.interface import Method
 from evalkit.models.checkpoint import Checkpoint
@@ -38,6 +42,8 @@ class Allowance:
 def expected_footprint(source: Source, workload: Workload, allowance: Allowance, fetch: bool = False) -> Footprint:
     """Before any weight is read, and so supposing that every fast path that is tried will hold."""
     structure, method = source.structure, workload.set_up.method
+    cache, rounded_to = workload.set_up.treatment.cache, workload.set_up.treatment.weights
+    rounding = cache.rounding()
     shape, storage, baseline = Shape.of(structure), source.storage(fetch), allowance.baseline + allowance.reserved
     if method.needs_weights:  # It is given a whole F32 copy.
         baseline, storage = baseline + 4 * shape.total, Storage(torch.float32, False, allowance.devices[0])
@@ -46,18 +52,28 @@ def expected_footprint(source: Source, workload: Workload, allowance: Allowance,
     generates = Capability.GENERATE in workload.needs
     longest, cached = workload.piece or workload.longest, workload.longest if workload.piece or generates else 0
     # A budget that is named must do, so evalkit's cache and chunks are counted on only where they are sure to hold.
-    if cached and attention and not (shape.has_state or method.is_users or _is_unusual(structure)):
+    if cached and attention and not (shape.has_state or method.adds_users_code or _is_unusual(structure)):
         hoped = replace(hoped, stores_keys=not shape.expanded, decodes_together=not shape.expanded, chunks=True)
         hoped = replace(hoped, branches=hoped.decodes_together and workload.shares_haystacks)
-    if method.replaces_attention:  # It lifts a window that every layer has, and may keep the near keys twice.
-        tracks = [track._replace(reach=None) if sliding_window(structure) else track for track in shape.tracks]
-        near = [track._replace(reach=method.near_keys) for track in tracks[::2] if method.near_keys and not track.reach]
-        shape = replace(shape, tracks=(*tracks, *near))
+    if (method.replaces_attention or rounding) and not shape.expanded:
+        shape = replace(shape, tracks=tuple(_tracks_under(workload.set_up, shape, sliding_window(structure))))
     footprint = Footprint(shape, storage, hoped, baseline, longest, method.replaces_attention, cached, generates)
+    footprint = replace(footprint, rounds_weights=bool(rounded_to), rounds_keys=bool(rounding), evicts=cache.evicts)
     if allowance.devices[0].type == "cuda" and torch.cuda.is_available():
         to_load = 0 if storage.on_disk or storage.loaded_on else shape.total * storage.dtype.itemsize
         footprint = replace(footprint, host_room=_SHARE_OF_HOST * (devices.host_room() - to_load))
     return with_fast_paths(footprint, hoped, structure, method)
+
+
+def _tracks_under(set_up: SetUp[Any], shape: Shape, shared_window: int | None) -> Iterator[Track]:
+    """A method lifts a window that every layer has. It or the cache may keep keys and values in several forms."""
+    method, trained = set_up.method, set_up.settings.trained_ctx
+    is_lifted = method.replaces_attention and shared_window and trained and shared_window <= trained
+    for keys, values in zip(shape.tracks[::2], shape.tracks[1::2], strict=True):
+        bands = method.expected_bands(None if is_lifted else keys.reach, shared_window if is_lifted else trained)
+        for form, readers in forms_of(with_rounding(bands, set_up.treatment.cache.rounding())).items():
+            yield (keys if form.is_keys else values)._replace(reach=reach_of(form, readers), sinks=form.sinks)
+            yield from [keys._replace(reach=form.group)] * (form.group > 1)
 
 
 def with_fast_paths(footprint: Footprint, fast_paths: FastPaths, model: nn.Module, method: Method) -> Footprint:
@@ -65,7 +81,7 @@ def with_fast_paths(footprint: Footprint, fast_paths: FastPaths, model: nn.Modul
     if not footprint.generates or method.varies_with_length or frequency_class(model, footprint.longest):
         fast_paths = replace(fast_paths, chunks=False, decodes_together=False, branches=False)
     # A user's attender is given keys in F32, and so is attention with a cap.
-    keeps_f32 = footprint.shape.caps_scores or (method.is_users and method.replaces_attention)
+    keeps_f32 = footprint.shape.caps_scores or (method.adds_users_code and method.replaces_attention)
     return replace(footprint, fast_paths=fast_paths, narrows_cache=fast_paths.stores_keys and not keeps_f32)
 
 

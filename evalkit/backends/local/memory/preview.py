@@ -104,7 +104,7 @@ def _describe(job: Any, admitted: "Admitted", has_tokens: bool) -> RunPlan:
         ctx=ctx,
         longest_input=job.workload.longest,
         dtype=settings.dtype,
-        extension=settings.extension.title,
+        extension=settings.changes(),
         device=",".join(map(str, backend.allowance.devices)),
         step=plan.step,
         batch_tokens=footprint.tokens(plan),
@@ -144,7 +144,7 @@ def _count(job: Any) -> tuple[Work, bool]:
 
 def _notes(measure: Any) -> list[str]:
     session, backend = measure.session, measure.session.backend
-    name, budget, notes = backend.info.name, session.options.memory, measure.caveats()
+    name, budget, notes = backend.info.name, session.options.memory, [*measure.left_out, *measure.caveats()]
     if stored := sum(set_up in measure.records for set_up in measure.wanted):
         presumed = " if its weights are the same, which a plan does not check" * backend.spec.is_presumed
         notes.append(f"{name} has {counted(stored, 'stored record')}, which will be used{presumed}. --force plans all.")

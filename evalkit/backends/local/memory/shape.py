@@ -25,11 +25,12 @@ class Track(NamedTuple):
     layer: int | None
     width: int  # Numbers a token.
     reach: int | None  # No query looks further back.
+    sinks: int | None = None  # It holds only so many first tokens.
 
     @classmethod
     def of(cls, cache: KeyValueCache) -> tuple[Self, ...]:
         """As a pass has shown them to be."""
-        return tuple(cls(layer, track.width, track.reach) for (_, layer, _), track in cache.tracks.items())
+        return tuple(cls(layer, track.width, track.reach, track.sinks) for (_, layer, _), track in cache.tracks.items())
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from evalkit.backends.local.memory.expected import Source
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.shape import Shape
 from evalkit.kernels import operators
+from evalkit.kernels.bands import tokens_kept
 from evalkit.models.limits import sliding_window, text_config
 from evalkit.units import MIB
 
@@ -56,7 +57,8 @@ def seconds(
     """`reply` is the share of their limit that replies run to."""
     layers, steps, method = max(1, len(shape.layers)), reply * work.reply_tokens, workload.set_up.method
     weights = sum(shape.layers) + shape.other - _idle_experts(model)
-    window = sliding_window(model) if not method.replaces_attention else None
+    own_window = None if method.replaces_attention else sliding_window(model)
+    window = tokens_kept(method.expected_bands(own_window, workload.set_up.settings.trained_ctx))
     pairs = min(work.pairs, work.tokens * window) if window else work.pairs
     # The last layer computes only the positions that are scored, apart from its keys and values.
     computed = 1 - 0.8 * (1 - work.predictions / max(1, work.tokens)) / layers

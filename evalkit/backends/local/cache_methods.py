@@ -1,0 +1,62 @@
+"""Puts a `--cache` into a model, and works out what a real cache of that kind would hold."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from torch import nn
+
+from evalkit.kernels import interface
+from evalkit.kernels.bands import tokens_kept
+from evalkit.kernels.interface import Observed
+from evalkit.kernels.masks import Mask
+from evalkit.methods.caches import PLAIN_BITS, Cache
+from evalkit.records.schema import CachePart
+from evalkit.units import LONGEST_CONTEXT
+
+
+class AttentionLayer(NamedTuple):
+    name: str
+    mask: Mask
+    numbers: int  # Of keys and values, for each token. 0 if it reads another layer's.
+
+
+def layers_of(observed: Observed, model: nn.Module) -> list[AttentionLayer]:
+    names, layers, earlier = {module: name for name, module in model.named_modules()}, [], set()
+    for module, call in observed:  # The calls are all still held, so tensors with one address are the same.
+        numbers = sum(part.shape[1] * part.shape[3] for part in (call.key, call.value))
+        layers.append(AttentionLayer(names[module], call.mask, 0 if call.key.data_ptr() in earlier else numbers))
+        earlier.add(call.key.data_ptr())
+    return layers
+
+
+class CacheLayout:
+    """What a model's attention layers keep. `model` has its method installed, which may hide keys or lift a window."""
+
+    def __init__(self, layers: list[AttentionLayer], model: nn.Module) -> None:
+        # For each layer: whether it slides of itself, its numbers a token, and the most tokens that it keeps.
+        self._layers: list[tuple[bool, int, int | None]] = []
+        self.has_attender = False  # A user's method has replaced some layer's attention altogether.
+        for name, mask, numbers in layers:
+            options = interface.options_of(model.get_submodule(name))
+            self.has_attender |= options.attender is not None
+            kept = tokens_kept(options.bands(mask, 1))
+            self._layers.append(
+                (mask.visible.window is not None, numbers, kept if kept and kept < LONGEST_CONTEXT else None)
+            )
+        # Beside layers that see everything, sliding ones hold too little to be worth an eviction. kvpress leaves them.
+        self._evicts_sliding = all(slides for slides, _, _ in self._layers)
+
+    def install(self, cache: Cache, model: nn.Module) -> None:
+        rounding, evictor = cache.rounding(), cache.evictor(self._evicts_sliding)
+        for module in model.modules() if rounding or evictor else ():
+            interface.configure(module, rounding=rounding, evictor=evictor)
+
+    def parts(self, cache: Cache) -> list[CachePart]:
+        rounding, evictor = cache.rounding(), cache.evictor(self._evicts_sliding)
+        bits: dict[int | None, float] = defaultdict(float)
+        for slides, numbers, kept in self._layers:
+            share = evictor.share if evictor and (self._evicts_sliding or not slides) else 1
+            bits[kept] += numbers * cache.stored_bits * share
+            if rounding and rounding.group:
+                bits[min(rounding.group, kept or rounding.group)] += numbers * (PLAIN_BITS - cache.stored_bits)
+        return [CachePart(bytes_a_token=each / 8, most_tokens=kept) for kept, each in bits.items()]
