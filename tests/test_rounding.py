@@ -78,10 +78,16 @@ def test_every_query_reads_rounded_keys_and_values(text, way):
     assert np.abs(token_losses(model, cache=text, **way) - expected).mean() < 0.03 * np.abs(expected - exact).mean()
 
 
+def test_a_llamas_keys_are_rounded_in_ggufs_order_of_channels():
+    keys, order = torch.randn(1, 2, 9, 64), [pair + 32 * half for pair in range(32) for half in (0, 1)]
+    rounded = parse_cache("q4_0:rotate=no").rounding("llama").keys(keys)
+    assert torch.equal(rounded[..., order], by_gguf("q4_0", keys[..., order]))
+
+
 class Smooth(Cache):
     """It goes by groups of tokens as KIVI does, but has no steps at which a rounding error could tip it."""
 
-    def rounding(self):
+    def rounding(self, model_type=""):
         def keys(vectors):
             return torch.cat([group - group.mean(2, keepdim=True) / 2 for group in vectors.split(8, 2)], 2)
 

@@ -282,7 +282,7 @@ def test_new_tokens_are_decoded_together_and_move_little_more_than_weights_and_c
     rows, counts = seen.new_tokens[-1]
     assert rows > 1 and counts["syncs"] <= 2 and counts["upload bytes"] < MIB and traffic_ratio(seen) < 1.3
     cached = [(track.width, track.reach < 2**20 and track.reach) for track in seen.engine.footprint.shape.tracks[:3]]
-    assert cached == ([(1024, 4096)] * 3 if extend == "none" else [(1024, False), (1024, 1024), (1024, False)])
+    assert cached == ([(1024, 4096)] * 3 if extend == "none" else [(1024, 1024), (1024, False), (1024, False)])
     assert counts["_flash_attention_forward"] == rows * 4 * (1 + (extend != "none"))
 
 

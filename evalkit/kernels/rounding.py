@@ -54,6 +54,12 @@ def by_channel(bits: int, vectors: Tensor) -> Tensor:
     return by_token(bits, vectors.mT).mT.contiguous()
 
 
+def in_pairs(rounded: Round, keys: Tensor) -> Tensor:
+    """RoPE turns each channel of a key's first half with one of its second. They are rounded as neighbours."""
+    paired = keys.unflatten(-1, (2, -1)).mT.flatten(-2)
+    return rounded(paired).unflatten(-1, (-1, 2)).mT.flatten(-2)
+
+
 def can_rotate(width: int) -> bool:
     return width % _ROTATED_WIDTH == 0
 

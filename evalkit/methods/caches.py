@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 PLAIN_BITS = 16  # What a deployment keeps of each number, whatever dtype evalkit runs in.
 _SCALE_BITS = 16 / 32  # One such number for each block.
+# Converting these to GGUF reorders their keys' channels, so other channels share a block's scale there.
+_PAIRED_IN_GGUF = {"llama", "mistral", "mixtral", "ministral", "ministral3", "smollm3", "granite", "granitemoe", "olmo"}
 
 
 class Cache(Plugin):
@@ -23,7 +25,8 @@ class Cache(Plugin):
         """For each number that it keeps, with its share of the scales."""
         return PLAIN_BITS
 
-    def rounding(self) -> "Rounding | None":
+    def rounding(self, model_type: str = "") -> "Rounding | None":
+        """`model_type` is the config's."""
         return None
 
     def evictor(self, in_sliding_layers: bool) -> "Evictor | None":
@@ -48,14 +51,15 @@ class Q8(Cache):
     def stored_bits(self) -> float:
         return 8 + _SCALE_BITS
 
-    def rounding(self) -> "Rounding":
+    def rounding(self, model_type: str = "") -> "Rounding":
         from evalkit.kernels.bands import Rounding
-        from evalkit.kernels.rounding import GGML_TYPES, rotated
+        from evalkit.kernels.rounding import GGML_TYPES, Round, in_pairs, rotated
 
-        plain = GGML_TYPES[self.name]
-        if not self.rotate:
-            return Rounding(plain, plain)
-        return Rounding(partial(rotated, plain, True), partial(rotated, plain, False))
+        keys: Round
+        keys = values = GGML_TYPES[self.name]
+        if self.rotate:
+            keys, values = partial(rotated, keys, True), partial(rotated, values, False)
+        return Rounding(partial(in_pairs, keys) if model_type in _PAIRED_IN_GGUF else keys, values)
 
 
 class Q4(Q8):
@@ -76,7 +80,7 @@ class Kivi(Cache):
     def stored_bits(self) -> float:
         return self.bits + 2 * _SCALE_BITS
 
-    def rounding(self) -> "Rounding":
+    def rounding(self, model_type: str = "") -> "Rounding":
         from evalkit.kernels.bands import Rounding
         from evalkit.kernels.rounding import BLOCK, by_channel, by_token
 

@@ -10,6 +10,7 @@ from evalkit.kernels.bands import tokens_kept
 from evalkit.kernels.interface import Observed
 from evalkit.kernels.masks import Mask
 from evalkit.methods.caches import PLAIN_BITS, Cache
+from evalkit.models.limits import text_config
 from evalkit.records.schema import CachePart
 from evalkit.units import LONGEST_CONTEXT
 
@@ -47,7 +48,8 @@ class CacheLayout:
         self._evicts_sliding = all(slides for slides, _, _ in self._layers)
 
     def install(self, cache: Cache, model: nn.Module) -> None:
-        rounding, evictor = cache.rounding(), cache.evictor(self._evicts_sliding)
+        rounding = cache.rounding(getattr(text_config(model), "model_type", ""))
+        evictor = cache.evictor(self._evicts_sliding)
         for module in model.modules() if rounding or evictor else ():
             interface.configure(module, rounding=rounding, evictor=evictor)
 
