@@ -39,7 +39,7 @@ def run_measured(command: list) -> Measured:
     return Measured(stdout, done.stderr, time.perf_counter() - start, int(peak))
 
 
-def run_evalkit(command: str, out: object, **options: object) -> Measured:
-    """Always measures afresh. Options that are None are left out."""
+def run_evalkit(command: str, out: object, afresh: bool = True, **options: object) -> Measured:
+    """Options that are None are left out."""
     flags = [f"{flag_of(name)}={value}" for name, value in options.items() if value is not None]
-    return run_measured([*EVALKIT, command, *flags, f"--out={out}", "--force", "--json"])
+    return run_measured([*EVALKIT, command, *flags, f"--out={out}", *["--force"] * afresh, "--json"])

@@ -3,6 +3,7 @@
 import math
 import time
 from argparse import Namespace
+from itertools import accumulate
 from statistics import NormalDist, fmean, variance
 
 import numpy as np
@@ -48,10 +49,8 @@ def tasks(given: Namespace) -> None:
     That variance comes from evalkit's own samples, which are far more. The usual way draws others, from another seed.
     """
     name, options = (given.models or ["smollm2-135m-instruct"])[0], {"ctx": "2k", "device": given.device}
-    ours = {
-        within: run_evalkit("tasks", given.scratch, model=name, within=within, **options).records[0]
-        for within in (5, 3)
-    }
+    # A tighter goal goes on from the looser one's samples, so its time is the sum.
+    ours = [run_evalkit("tasks", given.scratch, n == 5, model=name, within=n, **options).records[0] for n in (5, 3, 2)]
     model = AutoModelForCausalLM.from_pretrained(hub_id(name), dtype=torch.float32).to(given.device)
     sources = TaskCells(name, None, TasksOptions.parse(options | {"seed": 1, "out": None})).all
     grades, seconds, count = {each: [] for each in sources}, 0.0, _SAMPLES_A_ROUND * given.rounds
@@ -61,12 +60,12 @@ def tasks(given: Namespace) -> None:
             grades[each].append(plain_grade(model, each.asker, question, each.facts.max_new_tokens))
             seconds += time.perf_counter() - start
 
-    cells = ours[3]["cells"]
+    cells = ours[-1]["cells"]
     scores = [[trial["score"] for haystack in cell["haystacks"] for trial in haystack["trials"]] for cell in cells]
     one_of_each = sum(map(variance, scores)) / len(cells) ** 2  # The mean's variance, with one sample of each task.
     rows = []
-    for record in ours.values():
-        (mean,), took = record["lengths"], record["run"]["seconds"]
+    for record, took in zip(ours, accumulate(record["run"]["seconds"] for record in ours), strict=True):
+        (mean,) = record["lengths"]
         usual = (_Z / mean["margin"]) ** 2 * one_of_each * seconds / count
         rows.append(
             {
@@ -78,7 +77,7 @@ def tasks(given: Namespace) -> None:
                 "Share of the time": f"{took / usual:.2f}",
             }
         )
-    show(f"{name} at 2k, with --within 5 and 3", rows)
+    show(f"{name} at 2k, with --within 5, 3 and 2", rows)
     rows = [
         {"Task": cell["task"], "evalkit": f"{100 * cell['score']:.0f} ± {100 * cell['margin']:.0f}"}
         | {"The usual way": f"{100 * fmean(own):.0f} ± {100 * mean_of([[Marks.of([g]) for g in own]]).margin:.0f}"}
@@ -122,11 +121,12 @@ def covered(chances: tuple[float, ...], correlation: float, within: float, runs:
     random, means, cells, haystacks = np.random.default_rng(0), [], [], []
     for _ in range(runs):
         marks = [tally.marks for tally in simulated_run(chances, correlation, within, random)]
+        pooled = correlation_in(marks)
         for found, own, truth in (
             (means, marks, fmean(chances)),
             *((cells, [m], c) for m, c in zip(marks, chances, strict=True)),
         ):
-            estimate = mean_of(own, correlation_in(marks))
+            estimate = mean_of(own, pooled)
             found.append(abs(estimate.value - truth) <= estimate.margin)
         haystacks.append(sum(map(len, marks)))
     return fmean(means), fmean(cells), fmean(haystacks)

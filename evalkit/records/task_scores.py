@@ -12,10 +12,10 @@ from evalkit.records.statistics import t_quantile
 # few more would show, given how alike the samples of one haystack are over all tasks.
 _SUPPOSED_HAYSTACKS = 3
 # That correlation starts from this guess, which weighs as much as so many haystacks of a task with even chances.
-_GUESSED_CORRELATION, _GUESSED_HAYSTACKS = 0.3, 3
+_GUESSED_CORRELATION, _GUESSED_HAYSTACKS = 0.3, 2
 # Samples that all agree would give no margin at all. So a cell is taken to have two more, each with one part of its
 # answer the other way, as in Agresti and Coull's interval. In a mean, the cells share them (after Price and Bonett).
-CONTRARY_SAMPLES, _FEWEST_CONTRARY = 2.0, 0.75
+CONTRARY_SAMPLES, _FEWEST_CONTRARY = 2.0, 0.55
 
 
 class Marks(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import abc, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -99,19 +99,23 @@ class Generator:
         """Prompts are read one after another, and then their replies are decoded together."""
         # The engine keeps the caches between batches, so that a step down frees them. They are taken out meanwhile:
         # after a failure midway, they must not be used again.
-        engine, rows, caches = self.engine, list[_Row](), list[PrefixCache]()
-        cache, engine.caches = engine.caches[-1] if engine.caches else engine.new_cache(), []
-        is_needed = False  # By a reply that is not finished.
-        for group in groups_of(requests, engine.plan.branch_tokens, self._context_of):
+        engine, rows, caches = self.engine, dict[int, _Row](), list[PrefixCache]()
+        groups = list(groups_of(requests, engine.plan.branch_tokens, self._context_of))
+        # Start where most is remembered: this batch may ask more about a haystack of the last one.
+        starts = product(engine.caches[::-1] or [engine.new_cache()], range(len(groups)))
+        cache, first = max(starts, key=lambda pair: pair[0].knows(requests[groups[pair[1]].members.start].tokens))
+        engine.caches, is_needed = [], False  # By a reply that is not finished.
+        del starts
+        for group in groups[first:] + groups[:first]:
             members = requests[group.members]
             caches.append(cache := cache.fork(members[0].tokens) if is_needed else cache)
-            rows += self._start(cache, members, group.trunk)
-            is_needed = not rows[-1].reply
-        while waiting := [row for row in rows if not row.reply]:
+            rows.update(enumerate(started := self._start(cache, members, group.trunk), group.members.start))
+            is_needed = not started[-1].reply
+        while waiting := [row for row in rows.values() if not row.reply]:
             for together in self._passes(waiting):
                 self._read_together(together)
         engine.caches = caches
-        return [row.reply for row in rows if row.reply]
+        return [reply for place in sorted(rows) if (reply := rows[place].reply)]
 
     def _start(self, cache: PrefixCache, requests: Sequence[GenerateRequest], trunk: int) -> list[_Row]:
         """Read a prompt, or the `trunk` tokens that several start with."""

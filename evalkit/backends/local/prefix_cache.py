@@ -21,6 +21,7 @@ from evalkit.kernels.operators import upload
 from evalkit.models.rope import uses_long_factors
 
 _MOST_SINGLE_TOKENS = 512  # Past so many, it is quicker to start again in one pass than to go on a token at a time.
+_STRETCH = 256
 
 
 def has_own_state(model: nn.Module) -> bool:
@@ -95,6 +96,10 @@ class PrefixCache:
     def _slides(self) -> bool:
         """Whether a rewind could need keys that are gone."""
         return self.keys is not None and self._support is CacheSupport.REWINDS and self.keys.may_slide
+
+    def knows(self, tokens: Ids) -> int:
+        """How many of these it has read, in whole stretches. A few tokens more are not worth another order of work."""
+        return shared_length(self._read, tokens) // _STRETCH * _STRETCH
 
     def forget(self) -> None:
         self._rewind(0)
