@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-EVERYTHING := .[adapters,concepts,gguf,dev]
+EVERYTHING := .[adapters,concepts,gguf,lm-eval,dev]
 
 .PHONY: install demo test lint check keywords leaderboard bench sweep lowest gpu-check clean
 

@@ -30,7 +30,7 @@ from evalkit.backends.local.rounded_weights import roundings
 from evalkit.errors import EvalkitError, first_line
 from evalkit.methods import RULES, parse_cache, recorded_method
 from evalkit.methods.rope_scaling import RopeScaling
-from evalkit.models.limits import decoder_layers, lift_sliding_window, sliding_window
+from evalkit.models.limits import decoder_layers, lift_sliding_window, sliding_window, text_config
 from evalkit.records.schema import Extension, Settings
 from tests.dense_rules import dense
 from tests.tiny import TEXTS, TRAINED, plain_losses, plain_token_losses, randomised, tiny_tokenizer
@@ -83,7 +83,7 @@ def _dense_losses(model: torch.nn.Module, settings: Settings) -> np.ndarray:
         method.install(model, settings.trained_ctx)
     if isinstance(method, RopeScaling) or settings.weights:
         return _own_losses(model, _LONG, _LONG_CTX)
-    if settings.cache and (rounding := parse_cache(str(settings.cache)).rounding()):
+    if settings.cache and (rounding := parse_cache(str(settings.cache)).rounding(text_config(model).model_type)):
 
         def cache(key: torch.Tensor, value: torch.Tensor) -> tuple:
             return rounding.keys(key[None])[0], rounding.values(value[None])[0], rounding.group

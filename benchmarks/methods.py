@@ -65,7 +65,7 @@ def rules(given: Namespace) -> None:
 def rounded_cache(given: Namespace) -> None:
     if not shutil.which("llama-perplexity"):
         return print("\nllama-perplexity is not on PATH.")
-    name, chunks, rows = (given.models or [_SMOLLM])[0], given.articles, []
+    name, chunks, rows = (given.models or ["smollm2-135m"])[0], given.articles, []
     text, file = given.scratch / "wiki.raw", given.scratch / "model.gguf"
     text.write_text("".join(wikitext.lines("validation")))
     write_gguf(name, file)

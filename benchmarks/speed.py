@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.ceiling import needed_flops, product_rate
 from benchmarks.common import FIVE_MODELS, run_parts, show
+from benchmarks.harness import lm_eval_requests
 from benchmarks.methods import evictions, rounded_cache, rules
 from benchmarks.needles import needles
 from benchmarks.peers import llama_perplexity, lm_eval
@@ -121,7 +122,5 @@ def short_documents(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(
-        [guide, llama_perplexity, lm_eval, sweep, short_documents, needles, tasks, rules, rounded_cache, evictions],
-        __doc__,
-    )
+    scoring = [guide, llama_perplexity, lm_eval, sweep, short_documents]
+    run_parts([*scoring, needles, tasks, rules, rounded_cache, evictions, lm_eval_requests], __doc__)

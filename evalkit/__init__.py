@@ -7,6 +7,7 @@ from evalkit.errors import EvalkitError
 
 if TYPE_CHECKING:
     from evalkit.api import compare, curve, needle, needle_prompt, plan, score, task_prompt, tasks, token_losses
+    from evalkit.integrations.lm_eval_run import lm_eval
     from evalkit.methods.evictions import Eviction
     from evalkit.methods.interface import Method, Target
     from evalkit.methods.live import extend, self_extend
@@ -20,13 +21,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.4.0"
 __all__ = ["EvalkitError", "compare", "concepts", "curve", "leaderboard", "needle", "needle_prompt", "plan", "score"]
-__all__ += ["extend", "load", "self_extend", "table", "task_prompt", "tasks", "token_losses", "train"]
+__all__ += ["extend", "lm_eval", "load", "self_extend", "table", "task_prompt", "tasks", "token_losses", "train"]
 __all__ += ["Cell", "Draws", "Method", "NeedleTask", "Puzzle", "ReadyTask", "Sample", "Target", "Task"]
 __all__ += ["Eviction", "PositionRule", "Region"]
 
 # Imported on first use: torch and transformers take seconds, and a stored record needs neither.
 _HOMES = {
     "api": ("compare", "curve", "needle", "needle_prompt", "plan", "score", "task_prompt", "tasks", "token_losses"),
+    "integrations.lm_eval_run": ("lm_eval",),
     "methods.interface": ("Method", "Target"),
     "methods.live": ("extend", "self_extend"),
     "methods.position_rule": ("PositionRule", "Region"),

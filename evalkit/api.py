@@ -27,6 +27,7 @@ from evalkit.measures.task_cells import TaskCells
 from evalkit.measures.tasks import Tasks
 from evalkit.methods import Cache, Method
 from evalkit.methods.treatments import is_sweep
+from evalkit.models.names import is_address
 from evalkit.models.saved import expand_glob, step_of
 from evalkit.outdated import why_outdated
 from evalkit.records.comparison import compare_records
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 AnyOptions = TypeVar("AnyOptions", bound=opts.MeasureOptions)
-# A short name, a Hub id, a folder, `file.py:factory`, a live model or a back end.
+# A short name, a Hub id, a folder, `file.py:factory`, a server's address, a live model or a back end.
 Model: TypeAlias = "str | Path | nn.Module | Backend"
 Models: TypeAlias = "Model | Sequence[Model]"
 Extend: TypeAlias = str | Method
@@ -336,8 +337,14 @@ def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
         if len(model) > 1 and (given := [name for name in opts.OF_ONE_MODEL if getattr(options, name)]):
             flag = opts.flag_of(given[0])
             raise EvalkitError(f"{flag} is for one model. Run each by itself, or list them in a suite.")
-        return [pair for each in model for pair in _models(each, options)]
-    checkpoints = expand_glob(str(model)) if isinstance(model, str | Path) else None
+        servers = sum(map(is_address, model))
+        if servers > 1 and options.key_env:
+            raise EvalkitError("--key-env is for one server, so that no other gets its key. Run each by itself.")
+        # Beside each other, a server and a local model each take the options that are for its kind.
+        own = {True: options.without(opts.OF_THIS_MACHINE), False: options.without(opts.OF_A_SERVER)}
+        is_mixed = 0 < servers < len(model)
+        return [pair for each in model for pair in _models(each, own[is_address(each)] if is_mixed else options)]
+    checkpoints = expand_glob(str(model)) if isinstance(model, str | Path) and not is_address(model) else None
     if checkpoints is None:
         return [(model, options)]
     return [

@@ -47,6 +47,14 @@ class MeasureKeywords(TextKeywords, ModelKeywords, total=False):
     """auto, yes or no: start each window with a beginning-of-sequence token."""
     model_arg: str | Sequence[str]
     """An argument for a factory. Repeat it for several."""
+    served_model: str | None
+    """Which of a server's models, if it has several."""
+    key_env: str | None
+    """The environment variable that holds the server's API key."""
+    concurrency: int | None
+    """Requests to a server at once. Default: 8, or what its slots hold."""
+    timeout: str | float
+    """How long to wait for a server's answer, or for its return. Default: 10m."""
     out: str | Path | None
     """The folder of records."""
     publish_text: bool
@@ -123,6 +131,34 @@ class TasksKeywords(PromptKeywords, total=False):
     """Do the best that this time allows, as in 20m. Models and methods share it."""
     samples: int | None
     """So many of each task at each length."""
+
+
+class EngineKeywords(ModelKeywords, total=False):
+    ctx: str | int | None
+    """The longest input. Longer prompts lose their start, as in lm-eval. Default: none is cut."""
+    bos: bool | Literal["auto", "yes", "no"]
+    """auto (as the tokenizer does), yes or no: start with a BOS token."""
+    model_arg: str | Sequence[str]
+    """An argument for a factory. Repeat it for several."""
+    progress: bool
+    """Show progress on stderr."""
+
+
+class LmEvalKeywords(EngineKeywords, total=False):
+    tasks: Required[str | Sequence[str]]
+    """lm-eval's tasks, groups or tags, as in arc_easy,mmlu."""
+    num_fewshot: int | None
+    """Examples in a prompt. Default: the task's."""
+    limit: int | None
+    """Use the first N documents of each task only."""
+    apply_chat_template: bool
+    """Put prompts in the tokenizer's chat template."""
+    include_path: str | Path | None
+    """A folder with task files of your own."""
+    metadata: str | dict[str, Any]
+    """Settings for the tasks, as in {"max_seq_lengths": [8192]} for RULER."""
+    output_path: str | Path | None
+    """A folder for lm-eval's files of results and samples."""
 
 
 class LeaderboardKeywords(TypedDict, total=False):

@@ -3,6 +3,7 @@
 import codecs
 import copy
 import io
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -161,6 +162,9 @@ class Options(BaseModel):
         """Whether its flag is given once for each value, where other lists take commas."""
         return name in ("extend", "cache", "weights", "model_arg", "against")
 
+    def without(self, names: Iterable[str]) -> Self:
+        return self.model_copy(update={name: type(self).model_fields[name].default for name in names})
+
     def refuse(self, names: Iterable[str], circumstance: str) -> None:
         """Fail if any of these options was set, for it would be ignored."""
         for name in sorted(names):
@@ -226,6 +230,14 @@ class MeasureOptions(TextOptions, ModelOptions):
     name: str | None = option(None, "The model's name in records and tables.", "NAME")
     bos: Switch = option("auto", "auto, yes or no: start each window with a beginning-of-sequence token.", "WHEN")
     model_arg: Repeated = option((), "An argument for a factory. Repeat it for several.", "NAME=VALUE")
+    served_model: str | None = option(None, "Which of a server's models, if it has several.", "NAME")
+    key_env: str | None = option(None, "The environment variable that holds the server's API key.", "NAME")
+    concurrency: Annotated[int, Field(ge=1, le=1024)] | None = option(
+        None, "Requests to a server at once. Default: 8, or what its slots hold.", "N"
+    )
+    timeout: Annotated[float, BeforeValidator(parse_duration)] = option(
+        600.0, "How long to wait for a server's answer, or for its return. Default: 10m.", "TIME"
+    )
     out: Path | None = option(Path("results"), "The folder of records.", "DIR")
     publish_text: bool = option(False, "Keep your documents' names, excerpts and replies in the record itself.")
     force: bool = option(False, "Measure again even if there is a stored record.")
@@ -234,6 +246,8 @@ class MeasureOptions(TextOptions, ModelOptions):
 
 # They do not carry over to another model.
 OF_ONE_MODEL = ("revision", "name", "trained_ctx", "model_arg")
+OF_A_SERVER = ("served_model", "key_env", "concurrency", "timeout")
+OF_THIS_MACHINE = ("dtype", "memory", "device")
 
 
 class ScoreOptions(MeasureOptions):
@@ -338,6 +352,44 @@ def options_to_plan(command: str) -> type[MeasureOptions]:
     return PLANNED[command]
 
 
+def _as_in(kind: type[Options], name: str) -> Any:
+    return copy.copy(kind.model_fields[name])
+
+
+class EngineOptions(ModelOptions):
+    """A model that another tool asks."""
+
+    ctx: Annotated[Length, Field(ge=2)] | None = option(
+        None, "The longest input. Longer prompts lose their start, as in lm-eval. Default: none is cut.", "N"
+    )
+    tokenizer: NameOrPath | None = _as_in(MeasureOptions, "tokenizer")
+    bos: Switch = option("auto", "auto (as the tokenizer does), yes or no: start with a BOS token.", "WHEN")
+    model_arg: Repeated = _as_in(MeasureOptions, "model_arg")
+    progress: bool = _as_in(MeasureOptions, "progress")
+
+
+def _names(value: str | Sequence[str]) -> Any:
+    return [name.strip() for item in _items(value) for name in str(item).split(",") if name.strip()]
+
+
+def _json(value: str | dict[str, Any]) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+class LmEvalOptions(EngineOptions):
+    tasks: Annotated[tuple[str, ...], BeforeValidator(_names), Field(min_length=1)] = option(
+        ..., "lm-eval's tasks, groups or tags, as in arc_easy,mmlu.", "NAME[,NAME...]"
+    )
+    num_fewshot: Annotated[int, Field(ge=0)] | None = option(None, "Examples in a prompt. Default: the task's.", "N")
+    limit: PositiveInt | None = option(None, "Use the first N documents of each task only.", "N")
+    apply_chat_template: bool = option(False, "Put prompts in the tokenizer's chat template.")
+    include_path: Path | None = option(None, "A folder with task files of your own.", "DIR")
+    metadata: Annotated[dict[str, Any], BeforeValidator(_json)] = option(
+        {}, 'Settings for the tasks, as in {"max_seq_lengths": [8192]} for RULER.', "JSON"
+    )
+    output_path: Path | None = option(None, "A folder for lm-eval's files of results and samples.", "DIR")
+
+
 class LeaderboardOptions(Options):
     out: Path = option(Path("results"), "The folder of records, tables and plots.", "DIR")
     format: Annotated[tuple[Literal["latex", "json"], ...], BeforeValidator(_items)] = option(
@@ -349,10 +401,6 @@ class LeaderboardOptions(Options):
 
 DEFAULT_ENCODER = "all-MiniLM-L6-v2"
 Rate = Annotated[float, Field(ge=0, le=10)]
-
-
-def _as_in(kind: type[Options], name: str) -> Any:
-    return copy.copy(kind.model_fields[name])
 
 
 class ConceptOptions(TextOptions):

@@ -103,7 +103,8 @@ def _rows(record: Record) -> Iterator[dict[str, Any]]:
             place = {"ctx": cell.ctx, "task": record.settings.task_title, "depth": cell.depth, "control": is_control}
             grades = [trial.ruler_score if trial.score is None else trial.score for trial in cell.trials]
             score = cell.accuracy if None in grades else sum(grade or 0 for grade in grades) / len(grades)
-            found = {"accuracy": cell.accuracy, "accuracy_low": cell.interval[0], "accuracy_high": cell.interval[1]}
+            found: dict[str, Any] = {"accuracy": cell.accuracy}
+            found |= {"accuracy_low": cell.interval[0], "accuracy_high": cell.interval[1]}
             found |= {"score": score, "answer_loss": cell.answer_loss, "trials": len(cell.trials)}
             yield _set_up(record.settings) | place | found
     elif isinstance(record, TasksRecord):

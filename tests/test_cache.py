@@ -16,8 +16,8 @@ from evalkit.backends.local.body import Body
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.shape import Shape
 from evalkit.backends.local.prefix_cache import PrefixCache, read_together
-from evalkit.backends.local.prompt_order import reading_order, shared_length
 from evalkit.backends.local.verify import Verifier
+from evalkit.backends.prompt_order import reading_order, shared_length
 from evalkit.methods import FullCache, NoMethod, parse_method
 from evalkit.methods.interface import Target
 from evalkit.methods.rope_scaling import DynamicNtk

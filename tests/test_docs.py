@@ -13,6 +13,8 @@ from transformers import Trainer, TrainingArguments
 import evalkit
 from evalkit.suite.entries import read_suite
 from tests.conftest import ROOT
+from tests.lm_eval_tasks import use_local_tasks
+from tests.stand_in_servers import Vllm
 from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -21,6 +23,7 @@ SMALL = {
     "needle": {"--trials": "1", "--depths": "50", "--max-new-tokens": "2"},
     "tasks": {"--task": "dense-keys", "--samples": "1", "--max-new-tokens": "2"},
     "train": {"--steps": "2", "--batch-size": "1", "--ctx": "8", "--limit": "2", "--validation": "held.txt"},
+    "lm-eval": {"--tasks": "choosing", "--include-path": "tasks", "--limit": "2"},
     "concepts": {"--data": "held.txt"},
 }
 # Lengths in k are divided by this, as is the trained length.
@@ -56,6 +59,12 @@ def readers_files():
         Path(f"results/{name}.json").write_text(record.model_dump_json())
 
 
+@pytest.fixture
+def server():
+    with Vllm(tiny_model(), tiny_tokenizer(chat_template=CHAT)) as running:
+        yield running
+
+
 def at_a_small_size(command, *words):
     changes = dict(SMALL.get(command, {}))
     reads_text = command in ("score", "curve", "train") or (command == "compare" and "--model" in words)
@@ -76,9 +85,11 @@ def at_a_small_size(command, *words):
 
 
 @pytest.mark.parametrize("page", pages_with("sh"))
-def test_the_commands_run(page, cli, readers_files, from_hub):
+def test_the_commands_run(page, cli, readers_files, from_hub, server, monkeypatch):
     for line in "".join(blocks(page, "sh")).splitlines():
-        words = shlex.split(line, comments=True)
+        words = shlex.split(re.sub(r"http://localhost:\d+/v1", server.url, line), comments=True)
+        if "lm-eval" in words:
+            use_local_tasks(Path("tasks").resolve(), monkeypatch)
         if "--concepts" in words:
             from_hub("sentence-transformers/all-MiniLM-L6-v2")
         if words[0] == "make":

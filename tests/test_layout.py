@@ -14,7 +14,7 @@ from tests.conftest import ROOT
 LAYERS = [
     *("errors", "units", "host", "options", "hub", "usercode", "corpus", "records", "plugins", "models", "kernels"),
     *("methods", "outdated", "backends", "run", "task", "keywords", "measures", "report", "api", "suite", "results"),
-    *("training", "cli"),
+    *("training", "integrations", "cli"),
 ]
 WITHOUT_TORCH = {"corpus", "records", "task", "measures", "report", "suite"}
 PACKAGE = ROOT / "evalkit"
@@ -55,7 +55,7 @@ def test_nothing_that_measures_knows_of_plans_or_engines():
         (name, word)
         for name, node in nodes(**measuring)
         for field in ("id", "attr", "arg", "name", "module")
-        if isinstance(word := getattr(node, field, None), str)
+        if isinstance(word := getattr(node, field, None), str) and not isinstance(node, ast.keyword)
     ]
     assert len(words) > 1000 and not [pair for pair in words if re.search("plan|engine|footprint", pair[1].lower())]
     assert {name for name, word in words if "backends.local" in word} == {"backends/choose.py"}

@@ -4,16 +4,23 @@ from typing import Any
 
 from evalkit.backends.interface import Backend
 from evalkit.backends.local.backend import LocalBackend
+from evalkit.models.names import is_address
 from evalkit.models.spec import ModelSpec
-from evalkit.options import MeasureOptions
+from evalkit.options import OF_A_SERVER, OF_THIS_MACHINE, MeasureOptions
 from evalkit.records.store import Store
 
-_FOR_LOCAL_MODELS = ("revision", "trust_remote_code", "dtype", "memory", "device", "tokenizer", "name", "model_arg")
+_OF_A_CHECKPOINT = ("revision", "model_arg", *OF_THIS_MACHINE)
 
 
 def open_backend(model: Any, tokenizer: Any, options: MeasureOptions, store: Store | None) -> Backend:
+    given = options.model_copy(update={"tokenizer": options.tokenizer if tokenizer is None else tokenizer})
+    if is_address(model):
+        from evalkit.backends.server.backend import ServerBackend
+
+        options.refuse(_OF_A_CHECKPOINT, "for a server")
+        return ServerBackend(model, given.tokenizer, options)
+    options.refuse(OF_A_SERVER, "unless --model is a server's address")
     if not isinstance(model, Backend):
         return LocalBackend(ModelSpec(model, tokenizer, options, store), options)
-    given = options.model_copy(update={"tokenizer": options.tokenizer if tokenizer is None else tokenizer})
-    given.refuse(_FOR_LOCAL_MODELS, "for a back end that is already set up")
+    given.refuse([*_OF_A_CHECKPOINT, "trust_remote_code", "tokenizer", "name"], "for a back end that is already set up")
     return model

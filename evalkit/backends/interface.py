@@ -15,9 +15,9 @@ from evalkit.methods.caches import FullCache
 from evalkit.methods.interface import Method, Target
 from evalkit.methods.treatments import Treatment
 from evalkit.models.tokens import Tokenizer
-from evalkit.options import Dtype, MeasureOptions
+from evalkit.options import MeasureOptions
 from evalkit.outdated import why_outdated
-from evalkit.records.schema import BaseRecord, ModelFacts, ModelInfo, Run, Settings
+from evalkit.records.schema import BaseRecord, ModelFacts, ModelInfo, Run, RunDtype, Settings
 
 AnySettings = TypeVar("AnySettings", bound=Settings, covariant=True)
 
@@ -90,7 +90,7 @@ class Backend:
     info: ModelInfo
     tokenizer: Tokenizer
     capabilities: frozenset[Capability]
-    dtype: Dtype = "f32"
+    dtype: RunDtype = "f32"
     # Whether equal fingerprints mean equal results. Only then are stored records and unfinished runs used again.
     is_reproducible = False
     # Whether every process under `torchrun` makes the same call, so that they can share the work.
@@ -134,7 +134,7 @@ class Backend:
 
     def cost(self, workload: Workload, work: Work) -> float:
         """The time that the work takes, counted in multiplications. It weighs a command's runs against each other."""
-        return (work.tokens + work.reply_tokens) * self.info.parameters
+        return (work.tokens + work.reply_tokens) * (self.info.parameters or 1)
 
     def with_options(self, options: MeasureOptions) -> Self:
         """The same model under other options, such as another dtype, to `check` whether those would work."""
@@ -159,7 +159,7 @@ class Backend:
         return why_outdated(record)
 
 
-def resolve(facts: ModelFacts, target: Target, treatment: Treatment, dtype: Dtype, bos: str) -> SetUp[Settings]:
+def resolve(facts: ModelFacts, target: Target, treatment: Treatment, dtype: RunDtype, bos: str) -> SetUp[Settings]:
     method, cache, longest = treatment.method.resolved_for(target), treatment.cache, target.ctx + target.reply
     if facts.max_ctx is not None and longest > facts.max_ctx:
         raise EvalkitError(

@@ -48,6 +48,7 @@ class GenerateRequest(ScoreRequest):
     max_new_tokens: int
     thinking: Thinking | None = None
     rule: str = ""  # Names `is_settled`. Two tasks may ask the same, and want replies of different lengths.
+    is_teacher_forced: bool = False  # The reply's `likeliest` is wanted.
 
     @cached_property
     def id(self) -> bytes:
@@ -65,6 +66,8 @@ class Scores:
 
 @dataclass(frozen=True, slots=True)
 class Reply(Scores):
+    """`losses` is empty if the back end cannot give them."""
+
     ids: Ids
     thought: Ids
     # For each target, the token that the model found likeliest in its place. Only with `Capability.PREDICT`.

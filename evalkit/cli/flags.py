@@ -14,7 +14,7 @@ from evalkit.run.ranks import is_follower
 from evalkit.units import parse_length
 
 _SPELLINGS = {"memory": ["--memory", "--vram"], "progress": ["--progress/--no-progress"]}
-_MODEL = "A short name (pythia-160m, gpt2), a Hub id, a folder, a glob of folders or file.py:factory."
+_MODEL = "A short name (pythia-160m, gpt2), a Hub id, a folder, a glob of folders, file.py:factory or a server's URL."
 # Every flag with a value is taken as a list, or all but the last of a repeated one would vanish unseen.
 Models = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=f"{_MODEL} Repeat it for several.")]
 Model = Annotated[list[str], typer.Option("--model", metavar="MODEL", help=_MODEL)]
@@ -41,7 +41,7 @@ def only(name: str, values: list[str] | None) -> str | None:
 def _value(options: type[Options], name: str, given: bool | list[str]) -> Any:
     if isinstance(given, bool) or options.is_repeated(name):
         return given
-    return ",".join(given) if name in ("ctx", "depths", "format") else only(name, given)
+    return ",".join(given) if name in ("ctx", "depths", "format", "tasks") else only(name, given)
 
 
 def parse_trial(text: str) -> tuple[int, float | None, int]:

@@ -24,3 +24,8 @@ def block(title: str, lines: list[str]) -> str:
 def past_trained(settings: Settings, ctx: int) -> str:
     past = settings.is_unpatched_past_trained(ctx)
     return f"Unpatched, and past its trained length of {settings.trained_ctx}." if past else ""
+
+
+def loss(nats: float | None, width: int = 6) -> str:
+    """The right answer's, after a score. A server gives none."""
+    return "" if nats is None else f" {nats:{width}.1f}"

@@ -130,6 +130,17 @@ def compare(
 
 
 @app.command()
+@with_options(options.LmEvalOptions)
+def lm_eval(model: flags.Model, json: flags.Json = False, **given: Any) -> None:
+    """Run lm-eval's tasks on evalkit's engine, with its budget and methods."""
+    from evalkit.integrations import lm_eval_run
+
+    results = lm_eval_run.lm_eval(only("model", model), **given)
+    if not is_follower():
+        print(lm_eval_run.as_text(results, json))
+
+
+@app.command()
 @with_options(options.LeaderboardOptions)
 def leaderboard(suite: flags.SuiteFile = None, **given: Any) -> None:
     """Run what a suite lacks, then write the tables, plots, page and model cards."""

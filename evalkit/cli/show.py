@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from evalkit.cli.layout import block, grid, past_trained, set_up
+from evalkit.cli.layout import block, grid, loss, past_trained, set_up
 from evalkit.records import schema
 from evalkit.records.curves import TOLERANCE, excesses, loss_verdict
 from evalkit.records.retrieval import LOWEST_BASELINE, baseline_of, found_at, retrieval_verdict, trials_to_tell
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from evalkit.report.table import Table
 
 _MOST_TITLES = 10
-_CELL_LEGEND = "Each cell: accuracy [95% interval], and the right answer's loss in nats."
 
 
 def _number(value: float | None, digits: int = 2) -> str:
@@ -34,7 +33,9 @@ def score(record: ScoreRecord) -> str:
         f"loss {metrics.loss:.5f}   perplexity {_number(metrics.perplexity, 3)}   "
         f"bits per byte {metrics.bits_per_byte:.4f}   word perplexity {_number(metrics.word_perplexity)}",
         f"{metrics.tokens_scored:,} tokens in {counted(metrics.windows, 'window')} (mean of window means "
-        f"{metrics.window_mean_loss:.5f}), {format_duration(run.seconds)}, peak {format_size(run.peak_memory_bytes)}",
+        f"{metrics.window_mean_loss:.5f}), {format_duration(run.seconds)}"
+        + f", peak {format_size(run.peak_memory_bytes)}"
+        * bool(run.peak_memory_bytes),
         past_trained(settings, record.longest_context),
     ]
     if not metrics.lossless:
@@ -144,11 +145,14 @@ def _effective_length(record: NeedleRecord) -> list[str]:
 
 
 def _cell(cell: schema.Cell) -> str:
-    return f"{cell.accuracy:.0%} [{100 * cell.interval[0]:.0f}-{100 * cell.interval[1]:.0f}] {cell.answer_loss:5.1f}"
+    return f"{cell.accuracy:.0%} [{100 * cell.interval[0]:.0f}-{100 * cell.interval[1]:.0f}]{loss(cell.answer_loss, 5)}"
 
 
 def needle(record: NeedleRecord) -> str:
     settings, metrics = record.settings, record.metrics
+    legend = "Each cell: accuracy [95% interval]" + (
+        "." if record.model.server else ", and the right answer's loss in nats."
+    )
     style = "chat template" if settings.chat else "completion"
     style += f", thinking for up to {settings.think} tokens" if settings.think else ""
     lines = [f"{counted(settings.trials, 'trial')} a cell, seed {settings.seed}, {style}, {set_up(settings)}"]
@@ -157,9 +161,9 @@ def needle(record: NeedleRecord) -> str:
             [f"{depth:g}%", *(_cell(cell) for cell in record.cells if cell.depth == depth)] for depth in settings.depths
         ]
         lines += grid([*rows, ["no needle", *map(_cell, record.controls)]], ["depth", *map(str, settings.ctx)])
-        lines += [_CELL_LEGEND, f"Accuracy {metrics.accuracy:.0%}.", *_effective_length(record)]
+        lines += [legend, f"Accuracy {metrics.accuracy:.0%}.", *_effective_length(record)]
     elif not settings.ruler_match:
-        lines += [*grid([list(map(_cell, record.cells))], list(map(str, settings.ctx))), _CELL_LEGEND]
+        lines += [*grid([list(map(_cell, record.cells))], list(map(str, settings.ctx))), legend]
     else:
         rule, longest = settings.ruler_match, settings.ctx[0]
         lines.append(f"RULER score {metrics.ruler_score:.2f} (rule: {rule}), up to {longest} tokens")

@@ -36,19 +36,20 @@ def _gaps(first: Any, second: Any) -> dict[int | str, str]:
             return {gap.ctx: f"{gap.difference:+.4f}" for gap in found.lengths}
         same_model = first.model.fingerprint == second.model.fingerprint
         return {
-            gap.ctx: _points(gap.difference) + f" ({gap.answer_loss_difference:+.2f})" * same_model
+            gap.ctx: _points(gap.difference)
+            + (f" ({gap.answer_loss_difference:+.2f})" if same_model and gap.answer_loss_difference else "")
             for gap in found.lengths
         }
     return {}
 
 
 def against_unchanged(records: list[Any]) -> str:
-    """A table for each model that has several set-ups. The models of `tasks` are also set against the first."""
+    """A table for each model that has several set-ups. With `tasks` or a server, one is of the models too."""
     names, by_model = describe.display_names(records), defaultdict(list)
     for record in records:
         by_model[names[describe.identity(record.model)]].append(record)
     tables = [_table(model, own, _set_up_name) for model, own in by_model.items()]
-    if len(by_model) > 1 and records[0].kind == "tasks":
+    if len(by_model) > 1 and (records[0].kind == "tasks" or any(record.model.server for record in records)):
         firsts = [_reference(own) for own in by_model.values()]
         tables.append(_table("", firsts, lambda r: f"{names[describe.identity(r.model)]}, {_set_up_name(r)}"))
     return "\n".join(filter(None, tables))
@@ -102,7 +103,7 @@ def comparison(found: LengthComparison) -> str:
             values = [f"{gap.first:.4f}", f"{gap.second:.4f}", f"{gap.difference:+.4f}"]
         else:
             values = [f"{100 * gap.first:.1f}", f"{100 * gap.second:.1f}", _points(gap.difference)]
-            values.append(f"{gap.answer_loss_difference:+.3f}")
+            values.append(f"{gap.answer_loss_difference:+.3f}" if gap.answer_loss_difference else "")
         rows.append([format_length(gap.ctx), *values, gap.samples, verdict])
     own = ["spans"] if found.is_of_losses else ["answer's loss, B - A", "samples"]
     unit = "Losses are in nats a token" if found.is_of_losses else "Scores are from 0 to 100"

@@ -2,7 +2,7 @@
 
 import math
 
-from evalkit.cli.layout import block, grid, past_trained, set_up
+from evalkit.cli.layout import block, grid, loss, past_trained, set_up
 from evalkit.records import abilities
 from evalkit.records.retrieval import KEPT_SHARE
 from evalkit.records.schema import Mean, TaskCell, TasksRecord
@@ -11,7 +11,7 @@ from evalkit.report.task_tables import effective_length, tasks_title
 from evalkit.units import counted, format_duration, format_length
 
 _RULER_TASKS = 13
-_LEGEND = "Scores are from 0 to 100, with 95% margins. After each: the samples, and the right answer's loss in nats."
+_LEGEND = "Scores are from 0 to 100, with 95% margins. After each: the samples"
 
 
 def _score(mean: Mean | None) -> str:
@@ -19,13 +19,13 @@ def _score(mean: Mean | None) -> str:
 
 
 def _cell(cell: TaskCell | None) -> str:
-    return f"{_score(cell)} {cell.samples:4} {cell.answer_loss:6.1f}" if cell else ""
+    return f"{_score(cell)} {cell.samples:4}{loss(cell.answer_loss)}" if cell else ""
 
 
 def _control(mean: Mean | None) -> str:
     if mean is None or mean.control is None:
         return ""
-    return f"{100 * mean.control:5.1f}" + (f" {mean.control_loss:6.1f}" if isinstance(mean, TaskCell) else "")
+    return f"{100 * mean.control:5.1f}" + (loss(mean.control_loss) if isinstance(mean, TaskCell) else "")
 
 
 def _table(record: TasksRecord) -> list[str]:
@@ -124,7 +124,7 @@ def tasks(record: TasksRecord) -> str:
     lines = [
         one_line(f"{counted(record.samples, 'sample')} on {haystacks}, {style}, {set_up(settings)}"),
         *_table(record),
-        _LEGEND,
+        _LEGEND + ("." if record.model.server else ", and the right answer's loss in nats."),
         _effective_length(record),
         *_abilities(record),
         *_shortfalls(record),

@@ -70,7 +70,7 @@ class Asker:
             thinking = Thinking(self._think, self.replies.thought_is_over, closed)
         answers = (answer if is_forced else answer[: self._most] for answer in question.answer_ids)
         first, *others = {answer.tobytes(): answer for answer in answers}.values()
-        rule = partial(self.is_settled, question), 0 if is_forced else self._most, thinking, self._name
+        rule = partial(self.is_settled, question), 0 if is_forced else self._most, thinking, self._name, is_forced
         request = GenerateRequest(question.ids, len(question.ids) - 1, first, *rule, context=question.context)
         return [request, *(replace(request, targets=alias, max_new_tokens=0) for alias in others)]
 
@@ -92,12 +92,13 @@ class Asker:
                 score, is_right = float(self._task.grade(sample, text)), self._task.is_right(sample, text)
         if not 0 <= score <= 1:
             raise EvalkitError(f"{self._name} gave a reply the grade {score}. Grades go from 0 to 1.")
+        loss = min(float(reply.losses.sum(dtype=float)) for reply in replies)
         return Trial(
             expected=list(sample.references),
             answer=text,
             # A reply that ran out of room is right if what it has said is, and otherwise cut off rather than wrong.
             outcome="right" if is_right else "wrong" if is_settled else "cut off",
-            answer_loss=round(min(float(reply.losses.sum(dtype=float)) for reply in replies), 5),
+            answer_loss=round(loss, 5) if len(replies[0].losses) else None,
             score=score,
             thought=self.replies.thought_text(thought) if thought else None,
             thought_was_cut=bool(thought) and not self.replies.thought_is_over(thought),

@@ -17,8 +17,17 @@ from evalkit.measures.score import Score
 from evalkit.measures.tally import SumsBuilder, Tally
 from evalkit.measures.walk import reading_of, walk
 from evalkit.measures.windows import Window
+from evalkit.models.names import is_address
 from evalkit.models.tokens import Encoded, Tokenizer
-from evalkit.options import OF_ONE_MODEL, CompareOptions, ScoreOptions, TextOptions, flag_of
+from evalkit.options import (
+    OF_A_SERVER,
+    OF_ONE_MODEL,
+    OF_THIS_MACHINE,
+    CompareOptions,
+    ScoreOptions,
+    TextOptions,
+    flag_of,
+)
 from evalkit.records.comparison import compare_records
 from evalkit.records.schema import (
     CompareRecord,
@@ -90,7 +99,10 @@ def _sides(model: Any, tokenizer: Any, options: CompareOptions) -> tuple[Score, 
     tokenizer = given.pop("tokenizer", tokenizer)
     other_model = changes.pop("model", model)
     is_same = other_model is model or (isinstance(model, str) and other_model == model)
-    kept = {name: value for name, value in given.items() if is_same or name not in OF_ONE_MODEL}
+    not_shared = () if is_same else OF_ONE_MODEL + OF_A_SERVER + OF_THIS_MACHINE * is_address(other_model)
+    kept = {name: value for name, value in given.items() if name not in not_shared}
+    if is_address(model) and not is_address(other_model):  # Those for this machine can only be meant for the other.
+        given = {name: value for name, value in given.items() if name not in OF_THIS_MACHINE}
     other_tokenizer = changes.pop("tokenizer", tokenizer if is_same else None)
     other_options = ScoreOptions.parse(kept | changes)
     first = Score(model, tokenizer, ScoreOptions.parse(given))
@@ -98,12 +110,17 @@ def _sides(model: Any, tokenizer: Any, options: CompareOptions) -> tuple[Score, 
     try:
         second = Score(other_model, other_tokenizer, other_options, corpus)
     except NoTokenizerError:  # Such as two checkpoints of one run. A model that has its own keeps it.
+        if tokenizer is None and is_address(other_model) and not is_address(model):
+            tokenizer = first.session.backend.tokenizer.inner
         if tokenizer is None or other_tokenizer is not None:
             raise
         log.info("The second model has no tokenizer, so it takes the first's.")
         second = Score(other_model, tokenizer, other_options, corpus)
     if any(len(side.wanted) > 1 or side.left_out for side in (first, second)):
         raise EvalkitError("A comparison is between two set-ups. Give each one --ctx, --extend, --cache and --weights.")
+    for side in (first, second):  # Or the first might be scored at length, only for the second to be refused.
+        if side.session.backend.info.server:
+            require_budget(side.workloads(side.wanted))
     return first, second
 
 

@@ -13,7 +13,7 @@ from evalkit.measures.grid import Asked, Grid
 from evalkit.methods.treatments import Treatments
 from evalkit.options import NeedleOptions
 from evalkit.records.retrieval import found_at, with_effective_length
-from evalkit.records.schema import Cell, NeedleMetrics, NeedleRecord, NeedleSettings, Trial
+from evalkit.records.schema import Cell, NeedleMetrics, NeedleRecord, NeedleSettings, Trial, mean_answer_loss
 from evalkit.records.statistics import wilson_interval
 from evalkit.run.lifecycle import Job, Measure, Round
 from evalkit.run.session import Session
@@ -99,7 +99,7 @@ def _rough_work(settings: NeedleSettings) -> Work:
 
 
 def _cell(ctx: int, depth: float | None, trials: list[Trial]) -> Cell:
-    right, loss = sum(trial.outcome == "right" for trial in trials), fmean(trial.answer_loss for trial in trials)
+    right, loss = sum(trial.outcome == "right" for trial in trials), mean_answer_loss(trials)
     interval = wilson_interval(right, len(trials))
     return Cell(ctx=ctx, depth=depth, accuracy=right / len(trials), interval=interval, answer_loss=loss, trials=trials)
 

@@ -18,7 +18,15 @@ from evalkit.methods.treatments import Treatments
 from evalkit.options import TasksOptions
 from evalkit.records import abilities, task_scores
 from evalkit.records.privacy import is_withheld
-from evalkit.records.schema import Mean, TaskCell, TaskLength, TasksMetrics, TasksRecord, TasksSettings
+from evalkit.records.schema import (
+    Mean,
+    TaskCell,
+    TaskLength,
+    TasksMetrics,
+    TasksRecord,
+    TasksSettings,
+    mean_answer_loss,
+)
 from evalkit.run.lifecycle import Job, Measure
 from evalkit.run.runner import Runner
 from evalkit.run.session import Session
@@ -170,9 +178,9 @@ def _cell(sampled: Sampled, correlation: float) -> TaskCell:
         score=score.value,
         margin=score.margin,
         samples=len(trials),
-        answer_loss=fmean(trial.answer_loss for trial in trials),
+        answer_loss=mean_answer_loss(trials),
         control=fmean(trial.score or 0 for trial in controls) if controls else None,
-        control_loss=fmean(trial.answer_loss for trial in controls) if controls else None,
+        control_loss=mean_answer_loss(controls),
         haystacks=haystacks,
     )
 

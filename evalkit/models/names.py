@@ -27,6 +27,10 @@ SHORT_NAMES = {_fold(hub_id.partition("/")[2]): hub_id for hub_id in _HUB_IDS}
 _ALIASES = {"btlm-3b": "btlm-3b-8k-base", "mistral-7b": "mistral-7b-v0.1"}
 
 
+def is_address(model: object) -> bool:
+    return isinstance(model, str) and model.strip().lower().startswith(("http://", "https://"))
+
+
 def hub_id(name: str) -> str:
     folded = _fold(name)
     return SHORT_NAMES.get(_ALIASES.get(folded, folded), name)

@@ -1,5 +1,6 @@
 """The model under test. Whatever needs torch waits until it is asked for, so a stored record comes at once."""
 
+import json
 import logging
 import re
 from functools import cached_property
@@ -99,6 +100,15 @@ class ModelSpec:
         return load_tokenizer(self._saved.tokenizer, self._options.trust_remote_code, self._saved.gguf)
 
     @cached_property
+    def eos_ids(self) -> set[int]:
+        """The tokens at which the model's own `generate` stops."""
+        saved = self._saved.checkpoint.file("generation_config.json") if self._saved and not self._saved.gguf else None
+        model = self.source.structure
+        config = getattr(model, "generation_config", None) or getattr(model, "config", None)
+        ids = json.loads(saved.read_bytes()).get("eos_token_id") if saved else getattr(config, "eos_token_id", None)
+        return set(ids if isinstance(ids, list) else [] if ids is None else [ids])
+
+    @cached_property
     def info(self) -> ModelInfo:
         saved, (borrowed, vocabulary) = self._saved, self._other_tokenizer()
         if saved:
@@ -145,8 +155,7 @@ class ModelSpec:
         if self._live_tokenizer is not None:
             return type(self._live_tokenizer).__name__, digest(self._live_tokenizer.get_vocab())
         if self._borrowed and not (self._saved and self._borrowed == self._saved.checkpoint == self._saved.tokenizer):
-            name = self._borrowed.public_name
-            return name if self._borrowed.commit else names.as_folder(name), self._borrowed.fingerprint(weights=False)
+            return _name_in_records(self._borrowed), self._borrowed.fingerprint(weights=False)
         return None, None
 
     def _read_facts(self) -> ModelFacts:
@@ -154,6 +163,18 @@ class ModelSpec:
 
         facts = read_facts(self.source.structure, self.tokenizer)
         return facts.model_copy(update={"quantization": "gguf"}) if self._saved and self._saved.gguf else facts
+
+
+def _name_in_records(tokenizer: Location) -> str:
+    return tokenizer.public_name if tokenizer.commit else names.as_folder(tokenizer.public_name)
+
+
+def named_tokenizer(name: str, trust_remote_code: bool) -> tuple[Tokenizer, str]:
+    """With the name that a record may keep."""
+    from evalkit.models.checkpoint import load_tokenizer
+
+    location = locate(name, None, _TOKENIZER_FILES)
+    return load_tokenizer(location, trust_remote_code), _name_in_records(location)
 
 
 def default_ctx(facts: ModelFacts, options: ModelOptions, largest: int | None = DEFAULT_CTX) -> int:

@@ -13,7 +13,7 @@ _AT_ONCE = 2**16
 
 
 @cache
-def _byte_of_symbol() -> dict[str, int]:
+def byte_of_symbol() -> dict[str, int]:
     """A byte-level vocabulary writes each byte as one printable character."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -52,5 +52,5 @@ class TokenBytes:
         name = self._tokenizer.convert_ids_to_tokens(id)
         if fallback := re.fullmatch("<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(fallback[1])
-        symbols = _byte_of_symbol()
+        symbols = byte_of_symbol()
         return bytes(symbols[symbol] for symbol in name) if symbols.keys() >= set(name) else text.encode()

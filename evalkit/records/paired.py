@@ -157,7 +157,11 @@ def _gap(ctx: int, tasks: _Pairs) -> Iterator[LengthGap]:
     marks = [[Marks.of([_grade(b) - _grade(a) for a, b in each], parts) for each in own] for own, parts in tasks]
     # Each task weighs the same, as in the score.
     units = [(each, 1 / len(own)) for (haystacks, _), own in zip(tasks, pairs, strict=True) for each in haystacks]
-    nats = [[weight * sum(pair[side].answer_loss for pair in each) for each, weight in units] for side in (0, 1)]
-    losses = Resampled(nats, [weight * len(each) for each, weight in units]).difference(1, 0)
+    losses = None
+    if all(trial.answer_loss is not None for own in pairs for pair in own for trial in pair):
+        nats = [
+            [weight * sum(pair[side].answer_loss or 0 for pair in each) for each, weight in units] for side in (0, 1)
+        ]
+        losses = Resampled(nats, [weight * len(each) for each, weight in units]).difference(1, 0)
     found = {"difference": mean_of(marks), "answer_loss_difference": losses, "samples": sum(map(len, pairs))}
     yield LengthGap(ctx=ctx, first=first, second=second, **found)

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from operator import attrgetter
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -23,7 +24,9 @@ SCORING_VERSION = 2
 FIRST_VERSION = 1
 
 RULER = "RULER"  # As a task's `suite`, it brings that suite's rule for the effective length.
-PRECISION_LABELS = {"f32": "F32", "bf16": "BF16 mixed", "bf16-native": "BF16 native"}
+SERVED: Final = "served"  # As a dtype: whatever the server computes in.
+RunDtype = Dtype | Literal["served"]
+PRECISION_LABELS = {"f32": "F32", "bf16": "BF16 mixed", "bf16-native": "BF16 native", SERVED: "as served"}
 Count = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 Nats = Annotated[float, Field(gt=-1e100, lt=1e100)]  # So that their squares are finite too.
 
@@ -47,7 +50,7 @@ class ModelFacts(Part):
     """What the config and tokenizer say. A stored copy lets a request be resolved without loading them."""
 
     architecture: str
-    parameters: Count
+    parameters: Count  # 0 if a server does not say.
     trained_ctx: int | None = None
     max_ctx: int | None = None  # Set where positions are a table that ends.
     rope: str | None = None  # The RoPE type, if the model has RoPE.
@@ -71,6 +74,7 @@ class ModelInfo(ModelFacts):
     adapter_of: str | None = None  # The base model, if `source` is an adapter.
     arguments: tuple[str, ...] = ()  # Given to a factory.
     live: bool = False  # The model or its tokenizer was an object in the caller's program.
+    server: str | None = None  # The program that served it. Its address is never kept.
 
 
 class TextInfo(Part):
@@ -146,7 +150,7 @@ class Extension(Part):
 class Settings(Part):
     """How the model was run, in every measure."""
 
-    dtype: Dtype
+    dtype: RunDtype
     bos: bool
     trained_ctx: int | None
     extension: Extension
@@ -179,7 +183,7 @@ class CachePart(Part):
 
 class Run(Part):
     seconds: float
-    peak_memory_bytes: Count
+    peak_memory_bytes: Count  # 0 for a server.
     predicted_peak_bytes: int | None = None
     memory_budget_bytes: int | None = None
     plan: str | None = None
@@ -375,11 +379,16 @@ class Trial(Part):
     expected: list[str]
     answer: str
     outcome: Literal["right", "wrong", "cut off"]
-    answer_loss: float  # Nats, summed over the right answer's tokens.
+    answer_loss: float | None  # Nats, summed over the right answer's tokens. None from a server.
     score: float | None = None  # The task's grade, from 0 to 1. None in records before version 0.4.
     ruler_score: float | None = None
     thought: str | None = None
     thought_was_cut: bool = False
+
+
+def mean_answer_loss(trials: Sequence[Trial]) -> float | None:
+    losses = [trial.answer_loss for trial in trials if trial.answer_loss is not None]
+    return math.fsum(losses) / len(losses) if losses else None
 
 
 class Cell(Part):
@@ -387,7 +396,7 @@ class Cell(Part):
     depth: float | None  # None for a control, and for ready-made samples.
     accuracy: float
     interval: tuple[float, float]
-    answer_loss: float
+    answer_loss: float | None
     trials: list[Trial]
 
 
@@ -474,7 +483,7 @@ class TaskCell(Mean):
     family: str
     ctx: Count
     samples: Count
-    answer_loss: float
+    answer_loss: float | None
     control_loss: float | None
     haystacks: Annotated[list[Haystack], Field(min_length=1)]
 
@@ -502,9 +511,7 @@ class TasksRecord(BaseRecord):
     def _fit(self) -> Self:
         lengths, baseline = tuple(length.ctx for length in self.lengths), self.metrics.baseline
         _require(lengths, lengths == self.settings.ctx[: len(lengths)], {*lengths} == {cell.ctx for cell in self.cells})
-        _require(
-            *(self.facts_of(cell) and (cell.control is None) == (cell.control_loss is None) for cell in self.cells)
-        )
+        _require(*map(self.facts_of, self.cells))
         for each in self.lengths:
             _require(each.families.keys() == {cell.family for cell in self.cells if cell.ctx == each.ctx})
         _require(not baseline or baseline.families.keys() == self.lengths[0].families.keys())

@@ -23,6 +23,7 @@ from evalkit.records.schema import (
 )
 from evalkit.task import SUITE
 
+_ADDRESS = "http://SERVER/v1"
 CACHE_COLUMN = "Cache bytes a token"
 _FLAGS = ["protocol", "ctx", "stride", "score_on", "spans", "targets"]
 _FLAGS += ["task", "depths", "trials", "seed", "max_new_tokens", "think", "ruler_match", "samples", "within"]
@@ -134,6 +135,8 @@ def command(record: Any) -> str:
     if isinstance(record, TasksRecord):
         flags |= _task_flags(record)
     flags |= {"key_model": getattr(record.metrics, "key_model", None), "dtype": settings.dtype}
+    if model.server:
+        flags |= {"model": _ADDRESS, "served_model": model.source, "dtype": None}
     flags["bos"] = "yes" if settings.bos else "no"
     flags["trained_ctx"] = settings.trained_ctx if settings.trained_ctx != model.trained_ctx else None
     flags["extend"] = None if settings.extension.is_unpatched else str(settings.extension)
@@ -164,19 +167,20 @@ def caveat(record: Any) -> str:
         "the model or its tokenizer was a Python object": model.live or model.source == model.architecture,
         "the record cannot name the text": origin == "unnamed",
         "private arguments are left out": any(public_argument(arg).endswith(WITHHELD) for arg in model.arguments),
-        "the code that it ran has had other results too": record.variant > 1,
+        f"the {'server' if model.server else 'code that it ran'} has had other results too": record.variant > 1,
         "evalkit has been corrected since": why_outdated(record),
     }
     if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
         return f"This cannot repeat the run as it stands: {'; '.join(found)}."
     borrowed = (model.tokenizer, getattr(record.metrics, "key_model", None))
     local = [
-        None if model.revision else model.source,
+        None if model.revision or model.server else model.source,
         *(name for name in borrowed if name and (name.startswith("./") or "/" not in hub_id(name))),
         text.name if origin == "path" else None,
         *(":".join(name.split(":")[:2]) for name in own),
     ]
-    return f"Put your own path before {', '.join(dict.fromkeys(filter(None, local)))}." if any(local) else ""
+    paths = f"Put your own path before {', '.join(dict.fromkeys(filter(None, local)))}." if any(local) else ""
+    return f"Put your own address in the place of {_ADDRESS}. {paths}".strip() if model.server else paths
 
 
 def how_it_ran(record: BaseRecord) -> str:

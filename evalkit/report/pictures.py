@@ -64,7 +64,9 @@ def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Pictu
 def of_sizes(records: Sequence[ScoreRecord], title: str) -> Picture:
     """One point for each model: its F32 run, if it has one."""
     preferred = sorted(records, key=lambda r: (r.settings.dtype == "f32", r.settings.is_unchanged))
-    by_model = {(record.model.name, record.model.fingerprint): record for record in preferred}
+    by_model = {
+        (record.model.name, record.model.fingerprint): record for record in preferred if record.model.parameters
+    }
     return Picture("loss-by-size.png", "Bits per byte against size", list(by_model.values()), "loss_by_size", (title,))
 
 

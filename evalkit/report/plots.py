@@ -134,14 +134,14 @@ def heat_maps(records: Sequence[NeedleRecord]) -> Figure:
         axes.imshow(accuracy, cmap="RdYlBu", vmin=-0.15, vmax=1.15, aspect="auto")
         for index, cell in enumerate(record.cells):
             colour = "white" if abs(cell.accuracy - 0.5) > 0.42 else "black"
-            text = f"{cell.accuracy:.0%}\n{cell.answer_loss:.1f}"
+            text = f"{cell.accuracy:.0%}" + ("" if cell.answer_loss is None else f"\n{cell.answer_loss:.1f}")
             axes.text(*divmod(index, len(depths)), text, ha="center", va="center", fontsize=8, color=colour)
         axes.grid(False)
         axes.set_xticks(range(len(contexts)), map(str, contexts))
         axes.set_yticks(range(len(depths)), [f"{depth:g}%" for depth in depths])
         axes.set(xlabel="Prompt tokens", ylabel="Depth")
         axes.set_title(f"{_set_up(record)}\neffective length: {effective_length(record)}", fontsize=9)
-    what = f"accuracy of {first.settings.trials} trials, and the answer's loss"
+    what = f"accuracy of {first.settings.trials} trials" + ", and the answer's loss" * (not first.model.server)
     drawing.suptitle(plain(f"{first.model.name}, {first.settings.task_title}") + f"\n{what}", fontsize=10)
     return drawing
 

@@ -141,10 +141,10 @@ def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | No
         "Perplexity": metrics.perplexity,
         "Context": settings.ctx,
         "Precision": describe.precision(record.model, settings),
-        "Parameters": record.model.parameters,
+        "Parameters": record.model.parameters or None,
         describe.CACHE_COLUMN: describe.cache_bytes(record),
         "Tokens/s": speed,
-        "Peak MiB": round(run.peak_memory_bytes / MIB),
+        "Peak MiB": round(run.peak_memory_bytes / MIB) or None,
         "Notes": "; ".join(filter(None, notes)),
     }
 

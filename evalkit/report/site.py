@@ -85,6 +85,8 @@ class Site:
         self._long_pictures = pictures.of_long_context([*curves, *needles])
         headline: Any = self.rankings[0] if self.rankings else None
         self._size_picture = headline and pictures.of_sizes([row[0] for row in headline.records], headline.title)
+        if headline and not self._size_picture.records:  # A server may not say how large its model is.
+            self._size_picture = None
         self.pictures = [picture for picture in (self._size_picture, *self._long_pictures) if picture]
         # The README and the model cards go beside a folder named `results`, and inside a folder of any other name.
         self._home = self.out.parent if self.out.resolve().name == "results" else self.out

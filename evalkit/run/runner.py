@@ -93,7 +93,8 @@ class Runner:
         self._require_unchanged()
         results = [result for theirs in self._ranks.gather(mine) for result in theirs]
         requests = [request for _, batch in dealt for request in batch]
-        if [len(result.losses) for result in results] != [len(request.targets) for request in requests]:
+        pairs = zip(requests, results, strict=False)
+        if len(results) != len(requests) or not all(_fits(*pair) for pair in pairs):
             raise EvalkitError("The back end did not give one loss for each target, so there is no record.")
         if not all(np.isfinite(array).all() for result in results for array in _arrays(result).values()):
             raise EvalkitError(
@@ -102,6 +103,10 @@ class Runner:
             )
         each_token = (time.perf_counter() - start) / _size(requests)
         return [(r, Done(result, each_token * len(r.tokens))) for r, result in zip(requests, results, strict=True)]
+
+
+def _fits(request: ScoreRequest, result: Scores) -> bool:
+    return len(result.losses) == len(request.targets) or (isinstance(result, Reply) and not len(result.losses))
 
 
 def _arrays(result: Scores) -> dict[str, Any]:

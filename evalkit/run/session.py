@@ -11,7 +11,8 @@ from evalkit.backends.interface import Backend, Capability, SetUp, Workload
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
 from evalkit.methods.treatments import Treatment
-from evalkit.options import OF_ONE_MODEL, MeasureOptions
+from evalkit.models.names import is_address
+from evalkit.options import OF_A_SERVER, OF_ONE_MODEL, OF_THIS_MACHINE, MeasureOptions
 from evalkit.records.privacy import AnyRecord, is_withheld
 from evalkit.records.schema import SCORING_VERSION, Settings, TextInfo, digest
 from evalkit.records.store import LOCAL, Store
@@ -60,8 +61,8 @@ class Session:
 
     def for_other_model(self, model: str) -> "Session":
         """The same text, budget and folder, without the options that describe this model."""
-        own = (*OF_ONE_MODEL, "tokenizer", "bos")
-        options = self.options.model_copy(update={name: MeasureOptions.model_fields[name].default for name in own})
+        own = (*OF_ONE_MODEL, *OF_A_SERVER, "tokenizer", "bos")
+        options = self.options.without(own + OF_THIS_MACHINE * is_address(model))
         given = replace(self._rehearsed, model=model) if self._rehearsed else model
         self.companions.append(other := Session(given, None, options, self.corpus))
         return other

@@ -12,9 +12,9 @@ from evalkit.corpus.folders import natural_order
 from evalkit.corpus.sources import BUILT_IN
 from evalkit.errors import EvalkitError, first_line
 from evalkit.models.location import hash_file
-from evalkit.models.names import hub_id
+from evalkit.models.names import hub_id, is_address
 from evalkit.models.saved import ADAPTER_CONFIG, base_named_in
-from evalkit.options import PLANNED, PromptOptions, flag_of, yes_or_no
+from evalkit.options import OF_A_SERVER, OF_THIS_MACHINE, PLANNED, PromptOptions, flag_of, yes_or_no
 from evalkit.records.schema import FIRST_VERSION, digest
 from evalkit.task.described import sources_of
 from evalkit.usercode import names_function
@@ -29,16 +29,23 @@ class Entry:
     options: dict[str, Any]
     folder: Path  # Its paths are relative to this.
     optional: bool = False  # The suite succeeds without it.
+    place: int = 0  # Among its command's entries.
 
     @property
     def signature(self) -> str:
         asked = {name: str(value) for name, value in self.options.items() if name not in _NO_EFFECT_ON_RESULTS}
+        # The signature is published, and an address is easily guessed from its hash.
+        asked |= {"model": str(self.place)} if self.is_served else {}
         return digest(FIRST_VERSION, self.command, asked)
 
     @property
     def label(self) -> str:
         """The model's name for tables. A path's folders are left out, because they may be private."""
-        return self.options.get("name") or Path(self.options["model"]).name
+        return self.options.get("name") or ("a server" if self.is_served else Path(self.options["model"]).name)
+
+    @property
+    def is_served(self) -> bool:
+        return is_address(self.options["model"])
 
     @property
     def runs_users_code(self) -> bool:
@@ -103,9 +110,9 @@ def read_suite(path: Path) -> Suite:
         raise EvalkitError(f"{path.name} has {min(unknown)!r}. A suite takes title, defaults, {', '.join(PLANNED)}.")
     if not isinstance(title, str | None) or not isinstance(defaults, dict):
         raise EvalkitError(f"In {path.name}, title must be a string and defaults a table.")
-    defaults, folder = _with_underscores(defaults), path.resolve().parent
+    defaults = _with_underscores(defaults)
     entries = [
-        _entry(command, given, defaults, f"{path.name}, {command} entry {number}", folder)
+        _entry(command, given, defaults, path, number)
         for command, listed in content.items()
         for number, given in enumerate(_as_list(listed), 1)
     ]
@@ -118,14 +125,15 @@ def _with_underscores(options: dict[str, Any]) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in options.items()}
 
 
-def _entry(command: str, given: Any, defaults: dict[str, Any], place: str, folder: Path) -> Entry:
-    kind = PLANNED[command]
+def _entry(command: str, given: Any, defaults: dict[str, Any], path: Path, number: int) -> Entry:
+    kind, place = PLANNED[command], f"{path.name}, {command} entry {number}"
     inapplicable = {name for other in PLANNED.values() for name in other.model_fields} - kind.model_fields.keys()
     own = {"model": given} if isinstance(given, str) else _with_underscores(given) if isinstance(given, dict) else {}
     if (
         issubclass(kind, PromptOptions) and "data" not in defaults | own
     ):  # The haystack is generated, so it has no rows.
         inapplicable |= {"split", "limit", "field"}
+    inapplicable |= set(OF_THIS_MACHINE if is_address((defaults | own).get("model")) else OF_A_SERVER)
     options = {name: value for name, value in defaults.items() if name not in inapplicable} | own
     if not isinstance(optional := options.pop("optional", False), bool):
         raise EvalkitError(f"{place}: optional must be true or false.")
@@ -137,7 +145,7 @@ def _entry(command: str, given: Any, defaults: dict[str, Any], place: str, folde
         kind.parse({name: value for name, value in options.items() if name != "model"})
     except EvalkitError as error:
         raise EvalkitError(f"{place}: {error}") from error
-    entry = Entry(command, options, folder, optional)
+    entry = Entry(command, options, path.resolve().parent, optional, number)
     if any("\0" in word for word in entry.arguments()):
         raise EvalkitError(f"{place} holds a NUL character. Remove it.")
     return entry

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -71,9 +72,10 @@ def _run_suite(suite: Suite, out: Path, force: bool) -> list[dict[str, str]]:
         is_unchanged = before and not before.failure and hashes.items() <= before.local_hashes.items()
         earlier = [stored.get(key) for key in before.records] if before and is_unchanged else []
         is_done = earlier and all(record and _is_settled(record, bool(hashes)) for record in earlier)
-        if is_done and not (force or entry.runs_users_code):
+        if is_done and not (force or entry.runs_users_code or entry.is_served):
             continue
-        log.info("Entry %d of %d: %s", number, len(suite.entries), shlex.join(entry.arguments()))
+        shown = replace(entry, options=entry.options | {"model": entry.label}) if entry.is_served else entry
+        log.info("Entry %d of %d: %s", number, len(suite.entries), shlex.join(shown.arguments()))
         outcome = _run(entry, hashes, out, force)
         if outcome.failure and not entry.optional:
             failed.append(outcome.row())

@@ -190,7 +190,7 @@ class Engine:
         return PrefixCache(self.body, self.body.fast_paths, capacity, self.footprint.tokens(self.plan))
 
     def require_known_tokens(self, request: ScoreRequest) -> None:
-        if (largest := max(request.tokens.max(), request.targets.max())) >= (known := self.head.vocabulary):
+        if (largest := max(request.tokens.max(), request.targets.max(initial=0))) >= (known := self.head.vocabulary):
             raise EvalkitError(
                 f"The text has token {largest}, but the model knows only {known}. Use the model's own tokenizer."
             )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from evalkit.backends.local.engine import Engine
 from evalkit.backends.local.prefix_cache import Branch, PrefixCache, read_together
-from evalkit.backends.local.prompt_order import Group, groups_of, places_to_bookmark, reading_order, shared_length
+from evalkit.backends.prompt_order import Group, groups_of, places_to_bookmark, reading_order, shared_length
 from evalkit.backends.requests import Batch, GenerateRequest, Losses, Reply
 from evalkit.corpus.documents import Ids
 from evalkit.kernels.operators import upload
@@ -152,7 +152,7 @@ class Generator:
         # The right answer is read along with the prompt, which gives its loss. Each of its tokens must be predicted
         # as from an input that ends before it. Where RoPE changes with the length, that takes one pass for each
         # class of lengths; otherwise there is just one.
-        with_answer, likeliest, losses = np.concatenate([prompt, right]), list[int](), list[Losses]()
+        with_answer, likeliest, losses = np.concatenate([prompt, right]), list[int](), [np.empty(0, np.float32)]
         for _, alike in groupby(range(len(prompt), len(with_answer) + 1), self.engine.body.length_class):
             if (lengths := list(alike))[0] < len(with_answer):
                 targets = with_answer[lengths[0] : lengths[-1] + 1]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, DynamicLayer
 
 from evalkit.backends.local.body import Body, CacheSupport, FastPaths
-from evalkit.backends.local.prompt_order import NEARBY, shared_length
+from evalkit.backends.prompt_order import NEARBY, shared_length
 from evalkit.corpus.documents import Ids
 from evalkit.errors import EvalkitError
 from evalkit.kernels.branches import Branches

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from evalkit.backends.interface import Capability, Work, Workload
-from evalkit.backends.local.prompt_order import shared_length
+from evalkit.backends.prompt_order import shared_length
 from evalkit.backends.requests import GenerateRequest, ScoreRequest
 from evalkit.models.rope import frequency_class
 

@@ -10,6 +10,7 @@ from evalkit.backends.interface import Backend
 from evalkit.backends.local.backend import LocalBackend
 from evalkit.errors import EvalkitError, NoTokenizerError
 from evalkit.host import Limit
+from evalkit.models.names import is_address
 from evalkit.models.spec import ModelSpec
 from evalkit.models.tokens import Tokenizer
 from evalkit.options import MeasureOptions
@@ -29,6 +30,8 @@ def open_rehearsal(
     """`at_a_glance` does without the tokenizer, and refuses a model whose size takes long to learn."""
     if isinstance(model, Backend):
         return open_backend(model, tokenizer, options, store)
+    if is_address(model):
+        raise EvalkitError("A plan is of a model that evalkit runs itself, and this one is a server's.")
     name = str(model) if isinstance(model, str | Path) else ""
     is_gguf = name.lower().endswith(".gguf")
     if at_a_glance and (is_gguf or names_function(name)):

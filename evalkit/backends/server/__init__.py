@@ -1,0 +1,1 @@
+"""A model behind vLLM, SGLang, llama-server, Ollama or any server with OpenAI's completions."""

@@ -1,0 +1,81 @@
+"""lm-eval's results through evalkit, against those of its own `hf` model."""
+
+import json
+from pathlib import Path
+
+import lm_eval
+import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.integrations.lm_eval import EvalkitLM
+from tests.lm_eval_tasks import KINDS, use_local_tasks
+from tests.test_servers import TEMPLATE
+from tests.tiny import save, tiny_model, tiny_tokenizer
+
+
+@pytest.fixture
+def folder(tmp_path_factory, monkeypatch):
+    use_local_tasks(folder := tmp_path_factory.getbasetemp() / "tasks", monkeypatch)
+    return folder
+
+
+def responses(results, task):
+    flat = json.loads(json.dumps([sample["resps"] for sample in results["samples"][task]]))
+    while isinstance(flat[0], list):
+        flat = [each for part in flat for each in part]
+    return flat
+
+
+@pytest.mark.parametrize(("adds_bos", "ctx", "chat"), [(False, 200, False), (True, 40, False), (True, 200, True)])
+def test_all_three_kinds_of_request_equal_hfs(adds_bos, ctx, chat, folder, tmp_path):
+    model = save(tmp_path / "model", tiny_model(), tiny_tokenizer(adds_bos, chat_template=TEMPLATE))
+    manager = TaskManager(include_path=str(folder))
+    hf = HFLM(model, max_length=ctx, device="cpu", dtype="float32")
+    theirs = lm_eval.simple_evaluate(hf, tasks=list(KINDS), task_manager=manager, apply_chat_template=chat)
+    ours = evalkit.lm_eval(model, tasks=list(KINDS), include_path=folder, ctx=ctx, apply_chat_template=chat)
+    assert responses(ours, "writing") == responses(theirs, "writing") and len(set(responses(ours, "writing"))) > 3
+    assert responses(ours, "choosing") == pytest.approx(responses(theirs, "choosing"), abs=1e-4)
+    assert responses(ours, "rolling") == pytest.approx(responses(theirs, "rolling"), rel=1e-6)
+    assert ("cut_prompts" in ours["config"]["evalkit"]) == (ctx == 40)
+
+
+def test_a_greedy_continuation_is_marked_as_one(checkpoint):
+    ours = lm_eval.api.registry.get_model("evalkit").create_from_arg_string(
+        f"pretrained={checkpoint}", {"batch_size": 1}
+    )
+    hf, texts = HFLM(checkpoint, device="cpu"), ["The", "If it", "While", "An"]
+    written = hf.generate_until([Instance("", {}, (text, {"max_gen_toks": 1}), 0) for text in texts])
+    requests = [Instance("", {}, pair, 0) for pair in zip(texts * 2, written + [" x"] * 4, strict=True)]
+    found = [[is_greedy for _, is_greedy in model.loglikelihood(requests)] for model in (ours, hf)]
+    assert found[0] == found[1] and len(set(found[0])) == 2
+
+
+def test_the_command_takes_a_method_and_a_budget_and_writes_lm_evals_files(checkpoint, folder, cli):
+    words = "lm-eval", "--model", checkpoint, "--tasks", "choosing", "--include-path", folder, "--num-fewshot", 5
+    assert "the model was trained to 64" in cli(*words)[2]
+    assert "smallest budget" in cli(*words, "--extend", "self-extend", "--memory", "1MiB")[2]
+    status, out, err = cli(*words, "--extend", "self-extend", "--output-path", "found")
+    assert status == 0 and "|choosing|" in out, err
+    (results,), (samples,) = (list(Path("found/tiny").glob(name)) for name in ("results*.json", "samples*.jsonl"))
+    ran = json.loads(results.read_text())["config"]["evalkit"]["loglikelihood"]
+    assert ran["settings"]["extension"]["group"] > 1 and len(samples.read_text().splitlines()) == 8
+
+
+def test_what_it_cannot_do_is_refused(checkpoint, folder):
+    for options, cause in [
+        ({"tasks": "choosng"}, "no task 'choosng'"),
+        ({"tasks": "rolling", "extend": "yarn"}, "Give --extend a --ctx"),
+        ({"tasks": "rolling", "cache": "knorm"}, "has neither"),
+        ({"tasks": "writing", "ctx": 9}, "leaves none"),
+        ({"tasks": "writing", "extend": "none,yarn"}, "one set-up"),
+        ({"tasks": "writing", "metadata": "{"}, "--metadata"),
+    ]:
+        with pytest.raises(EvalkitError, match=cause):
+            evalkit.lm_eval(checkpoint, include_path=folder, **options)
+    for settings in ({"temperature": 0.7}, {"num_beams": 4}):
+        with pytest.raises(EvalkitError, match="decodes greedily"):
+            EvalkitLM(checkpoint).generate_until([Instance("", {}, ("A", settings), 0)])
