@@ -57,7 +57,9 @@ def lm_eval_requests(given: Namespace) -> None:
             if kind == "generate_until":
                 agreement = f"{sum(map(str.__eq__, *found))} of {len(requests)} texts"
             else:
-                agreement = f"{np.abs(np.subtract(*np.array(found, float))).max():.0e} nats"
+                tokens = [len(ours.tok_encode(each[-1])) for each in arguments]
+                gaps = np.abs(np.subtract(*np.array(found, float))).reshape(len(tokens), -1).max(1)
+                agreement = f"{gaps.max():.0e} nats, {(gaps / tokens).max():.0e} a token"
             times = {"hf, s": f"{seconds[0]:.1f}", "evalkit, s": f"{seconds[1]:.1f}"}
             rows.append(
                 {"Requests": label} | times | {"Ratio": f"{seconds[0] / seconds[1]:.1f}", "Agreement": agreement}

@@ -11,10 +11,11 @@ from lm_eval.tasks import TaskManager
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.backends.local.body import Body
 from evalkit.integrations.lm_eval import EvalkitLM
 from tests.lm_eval_tasks import KINDS, use_local_tasks
 from tests.test_servers import TEMPLATE
-from tests.tiny import save, tiny_model, tiny_tokenizer
+from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
@@ -79,3 +80,12 @@ def test_what_it_cannot_do_is_refused(checkpoint, folder):
     for settings in ({"temperature": 0.7}, {"num_beams": 4}):
         with pytest.raises(EvalkitError, match="decodes greedily"):
             EvalkitLM(checkpoint).generate_until([Instance("", {}, ("A", settings), 0)])
+
+
+def test_examples_and_each_question_are_read_once_for_all_choices(checkpoint, monkeypatch):
+    model, read, hidden = EvalkitLM(checkpoint, ctx=999), [], Body.hidden
+    questions = [f"{TEXTS[0]}\n{number}. {TEXTS[1]}" for number in range(6)]
+    monkeypatch.setattr(Body, "hidden", lambda *given, **more: read.append(given[1].numel()) or hidden(*given, **more))
+    model.loglikelihood([Instance("", {}, (text, letter), 0) for text in questions for letter in "ABCD"])
+    examples, question = (len(model.tok_encode(text)) for text in TEXTS[:2])
+    assert sum(read) < examples + 6 * (question + 12) + 200  # The checks at loading read the last.

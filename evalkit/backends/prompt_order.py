@@ -13,6 +13,7 @@ from evalkit.corpus.documents import Ids
 NEARBY = 64
 _LONGEST_BRANCH = 256  # With its right answer. A longer ending is read as quickly by itself.
 _MOST_SLOTS = 4096  # In one group. Its attention goes over all of them for each token, to mask those of other branches.
+_A_PASS, _MUCH_MORE = 48, 16  # In tokens. A small pass takes about as long as reading the first many.
 
 
 class Group(NamedTuple):
@@ -85,4 +86,14 @@ def _with_next(group: Group, requests: Sequence[GenerateRequest], room: int) -> 
     slots = sum(lengths) + sum(request.most_written for request in members)
     read_again = (group.trunk - trunk) * (len(members) - 2)  # What the trunk loses, each branch must read.
     fits = trunk and max(*lengths, read_again) <= _LONGEST_BRANCH and slots <= room
-    return Group(span, trunk, slots) if fits else None
+    return Group(span, trunk, slots) if fits and not _starts_own_group(requests, span.stop - 1, trunk) else None
+
+
+def _starts_own_group(requests: Sequence[GenerateRequest], first: int, trunk: int) -> bool:
+    """Whether it and the next few share so much more than the trunk that a pass of their own pays, as choices do."""
+    saved = 0
+    for other in requests[first + 1 : first + 1 + _A_PASS // _MUCH_MORE]:
+        if (more := shared_length(requests[first].tokens, other.tokens) - trunk) < _MUCH_MORE:
+            break
+        saved += more
+    return saved >= _A_PASS
