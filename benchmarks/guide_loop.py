@@ -21,7 +21,7 @@ def main() -> None:
     texts = list(open_corpus(TextOptions(data=given.data, limit=given.limit)).texts())
     tokenizer = AutoTokenizer.from_pretrained(hub_id(given.tokenizer or given.model))
     model = AutoModelForCausalLM.from_pretrained(
-        hub_id(given.model), dtype=given.dtype or "float32", device_map=given.device
+        hub_id(given.model), dtype=given.dtype or "float32", device_map=given.device, use_kernels=False
     )
     with torch.no_grad():
         model(torch.ones(1, 16, dtype=torch.long, device=given.device))  # evalkit's probe warms it up, too.

@@ -43,6 +43,18 @@ def test_a_change_that_only_the_original_shows_is_found_by_running_it(monkeypatc
     assert each_token_of(tiny_model()) != token_losses(model) == each_token_of(model)
 
 
+@pytest.mark.parametrize("has_run", [False, True])
+def test_rwkvs_weights_are_left_as_they_were_whether_or_not_it_has_rescaled_them(has_run):
+    model = tiny_model("rwkv").eval()
+    if has_run:
+        model(torch.ones(1, 4, dtype=torch.long))
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    losses = token_losses(model)
+    assert all(weight.equal(before[name]) for name, weight in model.state_dict().items())
+    assert (model.rwkv.layers_are_rescaled, model.config.rescale_every) == (has_run, 1)
+    assert losses == pytest.approx(token_losses(tiny_model("rwkv")), abs=2e-2)  # Rescaling meets the norms' epsilon.
+
+
 def test_code_that_does_not_carry_over_to_the_copy_is_refused():
     model = tiny_model()
     norm = model.model.norm

@@ -153,6 +153,7 @@ class Checkpoint:
                 dtype=torch.float32 if self._is_widened else self._load_dtype(on_disk),
                 device_map={"": "disk"} if on_disk else {"": device} if self._quantized else None,
                 weights_only=True,
+                use_kernels=False,  # On a GPU it would download code from the Hub, and fail offline.
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 key_mapping=_wrapper_names(self._stored),

@@ -1,6 +1,7 @@
 """Runs a user's model itself on a few tokens, as the reference for the copy that evalkit rebuilds from it."""
 
 from contextlib import ExitStack
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -20,9 +21,19 @@ def own_output(model: nn.Module, head: str | None, ids: Tensor, gives_mask: bool
     devices = (weight.device for weight in model.parameters() if not weight.is_meta)
     with evaluating(model), ExitStack() as stack, InFloat32():
         stack.callback(rope.restorer(model))
+        _hold_off_rescaling(model, stack)
         if head:
             stack.enter_context(model.get_submodule(head).register_forward_pre_hook(stop, prepend=True))
         try:
             return logits_of(model(ids := ids.to(next(devices, ids.device)), **plain_inputs(model, ids, gives_mask)))
         except HeadReachedError as reached:
             return reached.hidden
+
+
+def _hold_off_rescaling(model: nn.Module, stack: ExitStack) -> None:
+    """RWKV's first pass outside training divides some weights in place, to suit FP16, and the copy shares them."""
+    base: Any = getattr(model, "base_model", model)
+    if getattr(base, "layers_are_rescaled", True) is False:
+        stack.callback(setattr, base, "layers_are_rescaled", False)
+        stack.callback(setattr, base.config, "rescale_every", base.config.rescale_every)
+        base.config.rescale_every = 0
