@@ -7,12 +7,13 @@ from evalkit.errors import EvalkitError
 
 if TYPE_CHECKING:
     from evalkit.api import compare, curve, needle, needle_prompt, plan, score, task_prompt, tasks, token_losses
+    from evalkit.diagnosis.show import show
     from evalkit.integrations.lm_eval_run import lm_eval
     from evalkit.methods.evictions import Eviction
     from evalkit.methods.interface import Method, Target
     from evalkit.methods.live import extend, self_extend
     from evalkit.methods.position_rule import PositionRule, Region
-    from evalkit.results import load, table
+    from evalkit.results import load, plot, table
     from evalkit.suite.leaderboard import leaderboard
     from evalkit.task.draws import Draws
     from evalkit.task.interface import Cell, ReadyTask, Sample, Task
@@ -23,7 +24,7 @@ __version__ = "0.4.0"
 __all__ = ["EvalkitError", "compare", "concepts", "curve", "leaderboard", "needle", "needle_prompt", "plan", "score"]
 __all__ += ["extend", "lm_eval", "load", "self_extend", "table", "task_prompt", "tasks", "token_losses", "train"]
 __all__ += ["Cell", "Draws", "Method", "NeedleTask", "Puzzle", "ReadyTask", "Sample", "Target", "Task"]
-__all__ += ["Eviction", "PositionRule", "Region"]
+__all__ += ["Eviction", "PositionRule", "Region", "plot", "show"]
 
 # Imported on first use: torch and transformers take seconds, and a stored record needs neither.
 _HOMES = {
@@ -33,7 +34,8 @@ _HOMES = {
     "methods.live": ("extend", "self_extend"),
     "methods.position_rule": ("PositionRule", "Region"),
     "methods.evictions": ("Eviction",),
-    "results": ("load", "table"),
+    "diagnosis.show": ("show",),
+    "results": ("load", "plot", "table"),
     "suite.leaderboard": ("leaderboard",),
     "task.draws": ("Draws",),
     "task.interface": ("Cell", "ReadyTask", "Sample", "Task"),

@@ -161,11 +161,36 @@ class LmEvalKeywords(EngineKeywords, total=False):
     """A folder for lm-eval's files of results and samples."""
 
 
+class ShowKeywords(TypedDict, total=False):
+    top: int
+    """How many documents, tokens or replies to show. Default: 10."""
+    html: str | Path | None
+    """Write the text there, coloured by loss or by the difference."""
+    data: str | Path | Sequence[str] | None
+    """The record's text, if it cannot be found."""
+    model_arg: str | Sequence[str]
+    """An argument for a factory. Repeat it for several."""
+    trust_remote_code: bool
+    """Run the Python code that comes with the model."""
+    key_env: str | None
+    """The environment variable that holds the server's API key."""
+    memory: str | int | None
+    """Bound the peak, as in 16GiB. Default: what is free."""
+    vram: str | int | None
+    """Bound the peak, as in 16GiB. Default: what is free."""
+    device: str | None
+    """cpu, cuda, cuda:1, cuda:0,cuda:1 or mps. Default: the best."""
+    out: str | Path
+    """In Python, the folder of a record that is given as an object."""
+    progress: bool
+    """Show progress on stderr."""
+
+
 class LeaderboardKeywords(TypedDict, total=False):
     out: str | Path
     """The folder of records, tables and plots."""
     format: str | float | Iterable[Any]
-    """latex, json or both: tables to write besides Markdown and CSV."""
+    """Besides Markdown, CSV and PNG: tables as latex or json, and figures as svg or pdf."""
     check: bool
     """Run and write nothing; fail if a table or card is out of step with the records."""
     force: bool

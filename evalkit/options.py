@@ -130,6 +130,11 @@ def option(default: Any, text: str, metavar: str | None = None) -> Any:
     return Field(default, description=text, title=metavar)
 
 
+def _as_in(options: type[BaseModel], name: str) -> Any:
+    field = options.model_fields[name]
+    return option(field.default, field.description or "", field.title)
+
+
 class Options(BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -390,10 +395,26 @@ class LmEvalOptions(EngineOptions):
     output_path: Path | None = option(None, "A folder for lm-eval's files of results and samples.", "DIR")
 
 
+class ShowOptions(Options):
+    top: PositiveInt = option(10, "How many documents, tokens or replies to show. Default: 10.", "N")
+    html: Path | None = option(None, "Write the text there, coloured by loss or by the difference.", "FILE")
+    data: NameOrPath | tuple[str, ...] | None = option(None, "The record's text, if it cannot be found.", "DATA")
+    tokenizer: NameOrPath | None = option(None, "The record's tokenizer, if it cannot be found.", "NAME")
+    extend: Methods | None = option(None, "The record's method, if that is your own code.", "METHOD")
+    cache: Methods | None = option(None, "The record's cache, if that is your own code.", "CACHE")
+    model_arg: Repeated = _as_in(MeasureOptions, "model_arg")
+    trust_remote_code: bool = _as_in(MeasureOptions, "trust_remote_code")
+    key_env: str | None = _as_in(MeasureOptions, "key_env")
+    memory: Size | None = _as_in(MeasureOptions, "memory")
+    device: str | None = _as_in(MeasureOptions, "device")
+    out: Path = option(Path("results"), "In Python, the folder of a record that is given as an object.", "DIR")
+    progress: bool = _as_in(MeasureOptions, "progress")
+
+
 class LeaderboardOptions(Options):
     out: Path = option(Path("results"), "The folder of records, tables and plots.", "DIR")
-    format: Annotated[tuple[Literal["latex", "json"], ...], BeforeValidator(_items)] = option(
-        (), "latex, json or both: tables to write besides Markdown and CSV.", "FORM[,FORM]"
+    format: Annotated[tuple[Literal["latex", "json", "svg", "pdf"], ...], BeforeValidator(_items)] = option(
+        (), "Besides Markdown, CSV and PNG: tables as latex or json, and figures as svg or pdf.", "FORM[,FORM]"
     )
     check: bool = option(False, "Run and write nothing; fail if a table or card is out of step with the records.")
     force: bool = option(False, "Run every entry again.")

@@ -1,4 +1,4 @@
-"""Stored records for a notebook: `evalkit.load` reads them, and `evalkit.table` lays them out."""
+"""Stored records for a notebook: `evalkit.load`, `evalkit.table` and `evalkit.plot`."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 from evalkit.errors import EvalkitError
+from evalkit.models.saved import step_of
 from evalkit.outdated import why_outdated
 from evalkit.records.comparison import pieces
 from evalkit.records.schema import (
@@ -19,11 +20,12 @@ from evalkit.records.schema import (
 )
 from evalkit.records.statistics import Resampled
 from evalkit.records.store import Store, read_record
-from evalkit.report import describe
+from evalkit.report import describe, pictures
 from evalkit.suite.lock import Lock
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 Kind = Literal["score", "curve", "needle", "tasks", "compare", "concepts"]
 
@@ -66,11 +68,7 @@ def table(records: Record | Iterable[Record] | str | Path = "results") -> "pd.Da
     """
     import pandas as pd
 
-    given: list[Any] = (
-        load(records) if isinstance(records, str | Path) else [records] if hasattr(records, "kind") else [*records]
-    )
-    if not all(isinstance(record, get_args(get_args(Record)[0])) for record in given):
-        raise EvalkitError("`table` takes records, or a folder of them. For a comparison's, use `evalkit.load`.")
+    given = _records(records, "table")
     names = describe.display_names(given)
     rows = [
         {"kind": record.kind, "model": names[describe.identity(record.model)], "text": record.text.label}
@@ -85,6 +83,29 @@ def table(records: Record | Iterable[Record] | str | Path = "results") -> "pd.Da
     # Columns of True and False with gaps get pandas' own type for that, so that `~frame.control` works.
     switches = [name for name in frame if pd.api.types.infer_dtype(frame[name]) == "boolean"]
     return frame.astype(dict.fromkeys(switches, "boolean"))
+
+
+def plot(records: Record | Iterable[Record] | str | Path = "results") -> dict[str, "Figure"]:
+    """The matplotlib figures that these records make, by the names of their files in a leaderboard's `plots/`.
+
+    It takes what `table` takes, and writes nothing.
+    """
+    from evalkit.report.contents import Contents
+
+    given = _records(records, "plot")
+    wanted, steps = Contents(given).pictures, [step_of(record.model.source) for record in given]
+    if len(given) > 1 and None not in steps and {record.kind for record in given} == {"score"}:
+        wanted.append(pictures.of_steps(given, steps))
+    if not wanted:
+        raise EvalkitError("These records make no plot. Give some of `score`, `curve`, `needle` or `tasks`.")
+    return {picture.name: picture.draw() for picture in wanted}
+
+
+def _records(records: Any, call: str) -> list[Any]:
+    given = load(records) if isinstance(records, str | Path) else [records] if hasattr(records, "kind") else [*records]
+    if not all(isinstance(record, get_args(get_args(Record)[0])) for record in given):
+        raise EvalkitError(f"`{call}` takes records, or a folder of them. For a comparison's, use `evalkit.load`.")
+    return given
 
 
 def _rows(record: Record) -> Iterator[dict[str, Any]]:

@@ -31,6 +31,7 @@ _IN_SIGNATURES = {
     "ModelOptions": ["extend", "cache", "weights"],
     "MeasureOptions": ["tokenizer"],
     "ScoreOptions": ["ctx"],
+    "ShowOptions": ["tokenizer", "extend", "cache"],
     "EngineOptions": ["tokenizer"],
 }
 _ALIASES = {"memory": ["memory", "vram"]}

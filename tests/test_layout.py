@@ -14,9 +14,9 @@ from tests.conftest import ROOT
 LAYERS = [
     *("errors", "units", "host", "options", "hub", "usercode", "corpus", "records", "plugins", "models", "kernels"),
     *("methods", "outdated", "backends", "run", "task", "keywords", "measures", "report", "api", "suite", "results"),
-    *("training", "integrations", "cli"),
+    *("diagnosis", "training", "integrations", "cli"),
 ]
-WITHOUT_TORCH = {"corpus", "records", "task", "measures", "report", "suite"}
+WITHOUT_TORCH = {"corpus", "records", "task", "measures", "report", "suite", "diagnosis"}
 PACKAGE = ROOT / "evalkit"
 
 

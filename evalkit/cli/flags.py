@@ -1,6 +1,8 @@
 """Makes a command's flags from its options class, so that each option is declared once."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from inspect import Parameter, Signature, get_annotations, signature
 from typing import Annotated, Any
 
@@ -25,6 +27,11 @@ Json = Annotated[bool, typer.Option("--json", help="Print records as JSON, one a
 _DEBUG_HELP = "Show tracebacks, also of fast paths that fail, and all warnings."
 _Debug = Annotated[bool, typer.Option("--debug", envvar=DEBUG, help=_DEBUG_HELP)]
 Records = Annotated[list[str] | None, typer.Argument(metavar="[RECORD RECORD]", help="Two records of one command.")]
+Shown = Annotated[list[str], typer.Argument(metavar="RECORD [RECORD]", help="A record, or two of `score`.")]
+_LOST_MODEL_HELP = "The record's model, if it cannot be found. With two records, give it once or twice."
+LostModel = Annotated[list[str] | None, typer.Option("--model", metavar="MODEL", help=_LOST_MODEL_HELP)]
+_FAIL_ABOVE_HELP = "Exit with 1 if B is worse by more than this, at any length, in the unit that is printed."
+FailAbove = Annotated[list[str] | None, typer.Option("--fail-above", metavar="X", help=_FAIL_ABOVE_HELP)]
 SuiteFile = Annotated[str | None, typer.Argument(metavar="[SUITE.toml]", help="Without one, nothing is run.")]
 _SHOW_PROMPT_HELP = "Print that trial's prompt instead of running. Depth none is the control."
 ShowPrompt = Annotated[str | None, typer.Option(metavar="CTX,DEPTH,TRIAL", help=_SHOW_PROMPT_HELP)]
@@ -42,6 +49,13 @@ def _value(options: type[Options], name: str, given: bool | list[str]) -> Any:
     if isinstance(given, bool) or options.is_repeated(name):
         return given
     return ",".join(given) if name in ("ctx", "depths", "format", "tasks") else only(name, given)
+
+
+def parse_limit(text: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(limit := float(text)):
+            return limit
+    raise EvalkitError(f"--fail-above takes a number, as in 0.01 for a loss or 3 for points; not {text!r}.")
 
 
 def parse_trial(text: str) -> tuple[int, float | None, int]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evalkit.records.schema import PRECISION_LABELS, Settings
+from evalkit.records.schema import PRECISION_LABELS, Settings, TokenGap
 from evalkit.report.describe import extension
 
 
@@ -29,3 +29,8 @@ def past_trained(settings: Settings, ctx: int) -> str:
 def loss(nats: float | None, width: int = 6) -> str:
     """The right answer's, after a score. A server gives none."""
     return "" if nats is None else f" {nats:{width}.1f}"
+
+
+def diverging_token(gap: TokenGap) -> str:
+    place = f"in {gap.document_name or gap.document!r}: {gap.context!r} then {gap.token!r}"
+    return f"  KL {gap.kl:.3f}, loss {gap.first:.2f} to {gap.second:.2f}, {place}"

@@ -117,7 +117,11 @@ def tasks(model: flags.Models, json: flags.Json = False, show_prompt: flags.Show
 @app.command()
 @with_options(options.CompareOptions)
 def compare(
-    records: flags.Records = None, model: flags.OptionalModel = None, json: flags.Json = False, **given: Any
+    records: flags.Records = None,
+    model: flags.OptionalModel = None,
+    fail_above: flags.FailAbove = None,
+    json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Compare two records, or one set-up --against another, with a paired interval."""
     subjects = [*(records or []), *(model or [])]
@@ -126,7 +130,24 @@ def compare(
             "Give two records, or one --model with --against, as in --against model=gpt2. "
             "To rank more, repeat --model in `evalkit score`."
         )
-    _print([evalkit.compare(*subjects, **given)], json, "comparison")
+    limit = flags.parse_limit(str(only("fail_above", fail_above))) if fail_above else None
+    (found,) = _print([evalkit.compare(*subjects, **given)], json, "comparison")
+    if limit is not None:
+        from evalkit.records.gate import gate
+
+        fails, message = gate(found, limit)
+        if not is_follower():
+            print(message, file=sys.stderr)
+        raise typer.Exit(int(fails))
+
+
+@app.command("show")
+@with_options(options.ShowOptions)
+def show_worst(records: flags.Shown, model: flags.LostModel = None, json: flags.Json = False, **given: Any) -> None:
+    """Show where a model goes wrong: its hardest documents, worst tokens or failed replies."""
+    if len(records) > 2:
+        raise EvalkitError(f"Give one record, or two to see their difference; not {len(records)}.")
+    _print([evalkit.show(*records, model=model, **given)], json, "findings")
 
 
 @app.command()

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from evalkit.cli.layout import block, grid, loss, past_trained, set_up
+from evalkit.cli.layout import block, diverging_token, grid, loss, past_trained, set_up
 from evalkit.records import schema
 from evalkit.records.curves import TOLERANCE, excesses, loss_verdict
 from evalkit.records.retrieval import LOWEST_BASELINE, baseline_of, found_at, retrieval_verdict, trials_to_tell
@@ -14,6 +14,7 @@ from evalkit.units import counted, format_duration, format_size
 
 if TYPE_CHECKING:
     from evalkit.backends.local.memory.preview import PlanReport, RunPlan
+    from evalkit.diagnosis.findings import Findings
     from evalkit.records.paired import LengthComparison
     from evalkit.report.site import Site
     from evalkit.report.table import Table
@@ -189,6 +190,12 @@ def paired(records: list[Any]) -> str:
     return show_paired.against_unchanged(records)
 
 
+def findings(found: "Findings") -> str:
+    from evalkit.cli import show_findings
+
+    return show_findings.findings(found)
+
+
 def _side(label: str, side: schema.Side) -> str:
     settings = side.settings
     return (
@@ -228,11 +235,7 @@ def comparison(found: "schema.Comparison | LengthComparison") -> str:
         ]
         lines += grid(rows, ["tokens before", "scored", "KL", "B - A"]) if len(rows) > 1 else []
         lines.append("Tokens that differ most:" * bool(apart.worst_tokens))
-        lines += [
-            f"  KL {gap.kl:.3f}, loss {gap.first:.2f} to {gap.second:.2f}, "
-            f"in {gap.document_name or gap.document!r}: {gap.context!r} then {gap.token!r}"
-            for gap in apart.worst_tokens
-        ]
+        lines += map(diverging_token, apart.worst_tokens)
     return block(f"Comparison on {found.text.label}", lines)
 
 

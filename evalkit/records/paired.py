@@ -49,6 +49,7 @@ class LengthComparison(Part):
     second: LengthSide
     text: TextInfo
     lengths: list[LengthGap]
+    unpaired: list[int]  # The first's other lengths.
 
     @property
     def is_of_losses(self) -> bool:
@@ -71,7 +72,10 @@ def compare_lengths(first: LengthRecord, second: LengthRecord) -> LengthComparis
         )
         for record in (first, second)
     )
-    return LengthComparison(kind=first.kind, first=next(sides), second=next(sides), text=first.text, lengths=lengths)
+    measured = [each.ctx for each in first.lengths] if isinstance(first, TasksRecord) else first.settings.ctx
+    unpaired = sorted({*measured} - {gap.ctx for gap in lengths})
+    found: dict[str, Any] = {"text": first.text, "lengths": lengths, "unpaired": unpaired}
+    return LengthComparison(kind=first.kind, first=next(sides), second=next(sides), **found)
 
 
 def _require_same(first: Any, second: Any, **what: Any) -> None:
@@ -92,14 +96,14 @@ def _curve_gaps(first: CurveRecord, second: CurveRecord) -> Iterator[LengthGap]:
         yield LengthGap(ctx=point.ctx, **values, difference=resampled.difference(1, 0), samples=len(point.span_nats))
 
 
-def _haystack_text(record: LengthRecord) -> str:
+def haystack_text(record: LengthRecord) -> str:
     """A generated haystack's hash depends on its length, but a longer one begins with the shorter."""
     return record.text.name if record.text.name == "generated text" else record.text.sha256
 
 
 def _needle_gaps(first: NeedleRecord, second: NeedleRecord) -> Iterator[LengthGap]:
     """A trial has the same answer at every depth, so its depths together are one unit."""
-    _require_same(first, second, task=lambda r: r.settings.task_sha256 or r.settings.task, haystack=_haystack_text)
+    _require_same(first, second, task=lambda r: r.settings.task_sha256 or r.settings.task, haystack=haystack_text)
     _require_same(first, second, seed=lambda record: record.settings.seed)
     if not first.settings.depths:  # Ready samples have one length, which depends on the tokenizer.
         columns = {first.settings.ctx[0]: [(first.cells[0], second.cells[0])]}
@@ -138,7 +142,7 @@ def _shared_trials(first: TaskCell, second: TaskCell) -> tuple[list[list[tuple[T
     return pairs, min(haystack.parts for haystack in first.haystacks)
 
 
-def _grade(trial: Trial) -> float:
+def grade_of(trial: Trial) -> float:
     """Older records have no `score`."""
     return next((grade for grade in (trial.score, trial.ruler_score) if grade is not None), trial.outcome == "right")
 
@@ -153,8 +157,8 @@ def _gap(ctx: int, tasks: _Pairs) -> Iterator[LengthGap]:
     if not all(haystacks for haystacks, _ in tasks):
         return
     pairs = [[pair for haystack in haystacks for pair in haystack] for haystacks, _ in tasks]
-    first, second = (fmean(fmean(_grade(pair[side]) for pair in own) for own in pairs) for side in (0, 1))
-    marks = [[Marks.of([_grade(b) - _grade(a) for a, b in each], parts) for each in own] for own, parts in tasks]
+    first, second = (fmean(fmean(grade_of(pair[side]) for pair in own) for own in pairs) for side in (0, 1))
+    marks = [[Marks.of([grade_of(b) - grade_of(a) for a, b in each], parts) for each in own] for own, parts in tasks]
     # Each task weighs the same, as in the score.
     units = [(each, 1 / len(own)) for (haystacks, _), own in zip(tasks, pairs, strict=True) for each in haystacks]
     losses = None

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from evalkit.errors import EvalkitError
 from evalkit.records.privacy import AnyRecord, published
 from evalkit.records.retrieval import migrated
-from evalkit.records.schema import FORMAT, SCORING_VERSION, BaseRecord, ModelFacts, Record, digest
+from evalkit.records.schema import FORMAT, SCORING_VERSION, BaseRecord, ModelFacts, Record, ScoreRecord, digest
 
 log = logging.getLogger(__name__)
 LOCAL = ".local"
@@ -105,6 +106,25 @@ class Store:
         """The record with its private parts, if they are here."""
         path = self.folder / LOCAL / f"{slug(public.key)}.json"
         return next((record for record in self._read([path] * path.is_file()) if record.run == public.run), public)
+
+    def losses(self, record: ScoreRecord) -> NDArray[np.float32] | None:
+        """Each scored token's, in the order of the text. None if they are not here, or are of another run."""
+        try:
+            losses = np.load(self.folder / LOCAL / f"{slug(record.key)}.npy")
+        except (OSError, ValueError, EOFError):
+            return None
+        return losses if np.isclose(losses.mean(dtype=np.float64), record.metrics.loss, rtol=1e-9, atol=0) else None
+
+    def note_paths(self, record: BaseRecord, paths: dict[str, str]) -> None:
+        """Where its model, tokenizer and text lie on this machine, by the option that named each."""
+        write_atomically(self.local(f"{record.key}.paths"), json.dumps(paths))
+
+    def paths(self, record: BaseRecord) -> dict[str, str]:
+        try:
+            noted = json.loads((self.folder / LOCAL / f"{slug(record.key)}.paths").read_bytes())
+            return {name: str(noted[name]) for name in ("model", "tokenizer", "data") if name in noted}
+        except (OSError, ValueError, TypeError):
+            return {}
 
     def beside_earlier(self, record: AnyRecord) -> AnyRecord:
         """The record under a key that overwrites no different result of the same request.

@@ -87,6 +87,12 @@ def marks(*records: BaseRecord) -> list[str]:
     return list(dict.fromkeys([*outdated, *variants]))
 
 
+def prompting(has_chat_template: bool, settings: Any) -> list[str]:
+    """How a row's prompts differ from plain completions with the default seed."""
+    notes = ["chat template"] * has_chat_template + [f"seed {settings.seed}"] * bool(settings.seed)
+    return notes + [f"thinks for up to {settings.think} tokens"] * bool(settings.think)
+
+
 def count(number: float) -> str:
     millions = f"{number / 1e6:.0f}M" if number >= 1e7 else f"{number / 1e6:.2g}M"
     return f"{number / 1e9:.1f}B" if number >= 1e9 else millions
@@ -114,8 +120,8 @@ def _task_flags(record: TasksRecord) -> dict[str, Any]:
     return flags
 
 
-def command(record: Any) -> str:
-    """Files and folders appear by their last name, which is all that a record keeps of a path. See `caveat`."""
+def flags(record: Any) -> dict[str, Any]:
+    """The options of `command` that take one value. None for those that are left out."""
     model, text, settings = record.model, record.text, record.settings
     has_default_name = model.name == short_name(model.source) or model.name.endswith(f"/{model.source}")
     flags: dict[str, Any] = {"model": model.source, "revision": model.revision, "tokenizer": model.tokenizer}
@@ -140,8 +146,13 @@ def command(record: Any) -> str:
     flags["bos"] = "yes" if settings.bos else "no"
     flags["trained_ctx"] = settings.trained_ctx if settings.trained_ctx != model.trained_ctx else None
     flags["extend"] = None if settings.extension.is_unpatched else str(settings.extension)
-    flags |= {"cache": settings.cache, "weights": settings.weights}
-    pairs = [*flags.items(), *(("task", source) for source in _task_sources(record))]
+    return flags | {"cache": settings.cache and str(settings.cache), "weights": settings.weights}
+
+
+def command(record: Any) -> str:
+    """Files and folders appear by their last name, which is all that a record keeps of a path. See `caveat`."""
+    model = record.model
+    pairs = [*flags(record).items(), *(("task", source) for source in _task_sources(record))]
     pairs += [*(("model_arg", public_argument(argument)) for argument in model.arguments)]
     words = [word for name, value in pairs if value is not None for word in (flag_of(name), _listed(value))]
     return shlex.join(["evalkit", record.kind, *words, *["--trust-remote-code"] * model.remote_code])
@@ -168,6 +179,7 @@ def caveat(record: Any) -> str:
         "the record cannot name the text": origin == "unnamed",
         "private arguments are left out": any(public_argument(arg).endswith(WITHHELD) for arg in model.arguments),
         f"the {'server' if model.server else 'code that it ran'} has had other results too": record.variant > 1,
+        "how many samples it took went by the clock": getattr(settings, "seconds", None),
         "evalkit has been corrected since": why_outdated(record),
     }
     if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:

@@ -4,42 +4,66 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from evalkit.outdated import why_outdated
 from evalkit.records.schema import SCORING_VERSION, CurveRecord, NeedleRecord, ScoreRecord, digest
 from evalkit.records.store import slug, write_atomically
-from evalkit.report.describe import set_up_order
+from evalkit.report.describe import identity, set_up_order
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from evalkit.report.table import LengthTable
 
 FOLDER = "plots"
-_STAMP = "evalkit plot "  # Goes into a PNG's metadata, with a hash of the records that it shows.
+FORMS = ("png", "svg", "pdf")
+MOST_LINES = 16
+_STAMP = "evalkit plot "  # Goes into a file's metadata, with a hash of the records that it shows.
+_LOOK = 2  # Raise this when plots are drawn otherwise, so that stored ones are drawn again.
 
 
 @dataclass(frozen=True)
 class Picture:
-    file_name: str
+    name: str
     caption: str
     records: Sequence[Any]
     plot_function: str  # Its name in `plots`, which is imported only to draw, because matplotlib loads slowly.
     arguments: tuple[Any, ...] = ()
 
-    def save(self, out: Path) -> Path:
-        path = out / FOLDER / self.file_name
+    def draw(self) -> "Figure":
+        from evalkit.report import plots
+
+        return getattr(plots, self.plot_function)(self.records, *self.arguments)
+
+    def path(self, out: Path, form: str = "png") -> Path:
+        return out / FOLDER / f"{self.name}.{form}"
+
+    @property
+    def _stamp(self) -> str:
         drawn = [(r.key, r.model.name, r.run.finished, why_outdated(r)) for r in self.records]
-        stamp = _STAMP + digest(SCORING_VERSION, drawn, self.arguments)
-        if not path.is_file() or stamp.encode() not in path.read_bytes():
-            from evalkit.report import plots
+        return _STAMP + digest(SCORING_VERSION, _LOOK, drawn, self.arguments)
 
-            figure = getattr(plots, self.plot_function)(self.records, *self.arguments)
-            write_atomically(path, plots.as_png(figure, stamp))
-        return path
+    def is_drawn(self, out: Path, form: str) -> bool:
+        return (path := self.path(out, form)).is_file() and self._stamp.encode() in path.read_bytes()
+
+    def save(self, out: Path, form: str = "png") -> Path:
+        if not self.is_drawn(out, form):
+            from evalkit.report import figures
+
+            write_atomically(self.path(out, form), figures.as_bytes(self.draw(), form, self._stamp))
+        return self.path(out, form)
 
 
-def orphans(out: Path, wanted: Sequence[Picture]) -> list[Path]:
-    """Curves and heat maps that evalkit wrote but no record calls for, as after a model is renamed."""
-    files = {path for kind in ("curve", "needle") for path in (out / FOLDER).glob(f"*-{kind}-????????.png")}
-    others = files - {out / FOLDER / picture.file_name for picture in wanted}
-    return [path for path in sorted(others) if _STAMP.encode() in path.read_bytes()]
+def is_stamped(path: Path) -> bool:
+    return path.is_file() and _STAMP.encode() in path.read_bytes()
+
+
+def written(out: Path) -> list[Path]:
+    """The files that evalkit drew for the tables. A plot of training steps is in none."""
+    patterns = [f"*{kind}-????????" for kind in ("-curve", "-needle", "tasks", "-cache")] + ["loss-by-size"]
+    files = {path for pattern in patterns for form in FORMS for path in (out / FOLDER).glob(f"{pattern}.{form}")}
+    return sorted(filter(is_stamped, files))
 
 
 def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Picture]:
@@ -51,7 +75,7 @@ def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Pictu
             unset = {name for name in ("seed", "think", "task_label") if getattr(record.settings, name, None) is None}
             settings = record.settings.model_dump(exclude={"extension", "cache", "weights", *unset})
             shared = digest(record.model.fingerprint, record.text.sha256, settings)
-            groups[f"{slug(record.model.name)}-{record.kind}-{shared[:8]}.png"].append(record)
+            groups[f"{slug(record.model.name)}-{record.kind}-{shared[:8]}"].append(record)
     return [
         Picture(name, f"Context curves of {first.model.name}", group, "context_curves")
         if isinstance(first, CurveRecord)
@@ -61,16 +85,41 @@ def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Pictu
     ]
 
 
-def of_sizes(records: Sequence[ScoreRecord], title: str) -> Picture:
-    """One point for each model: its F32 run, if it has one."""
+def of_table(table: "LengthTable") -> list[Picture]:
+    """Task scores by length, for the unchanged models and for each that has set-ups; and quality against the cache."""
+    records: list[Any] = [record for (record,) in table.records]
+    by_model, pictures = defaultdict(list), []
+    for record in records:
+        by_model[identity(record.model)].append(record)
+    has_lines, unchanged = (
+        records[0].kind == "tasks" and len(table.lengths) > 1,
+        [r for r in records if r.settings.is_unchanged],
+    )
+    if has_lines and (len({identity(record.model) for record in unchanged}) > 1 or len(records) == len(unchanged)):
+        best = sorted(unchanged, key=lambda record: -record.lengths[0].score)[:MOST_LINES]
+        title = table.title + f" (the best {MOST_LINES})" * (len(unchanged) > MOST_LINES)
+        pictures.append(Picture(f"tasks-{digest(table.title)[:8]}", title, best, "scores_by_length", (title,)))
+    for model, own in by_model.items():
+        stem, tag, title = slug(model[0]), digest(model, table.title)[:8], f"{model[0]}. {table.title}"
+        if has_lines and not all(record.settings.is_unchanged for record in own):
+            pictures.append(Picture(f"{stem}-tasks-{tag}", title, own, "scores_by_length", (title,)))
+        if any(record.settings.cache for record in own) and (points := table.against_cache(own)):
+            caption = f"Quality against the cache's size for {title}"
+            shown, values = [record for record, _ in points.values], [point for _, point in points.values]
+            pictures.append(
+                Picture(f"{stem}-cache-{tag}", caption, shown, "against_cache", (values, points.label, title))
+            )
+    return pictures
+
+
+def of_sizes(records: Sequence[ScoreRecord], title: str) -> list[Picture]:
+    """One point for each model: its F32 run, if it has one. A server may not say how large its model is."""
     preferred = sorted(records, key=lambda r: (r.settings.dtype == "f32", r.settings.is_unchanged))
-    by_model = {
-        (record.model.name, record.model.fingerprint): record for record in preferred if record.model.parameters
-    }
-    return Picture("loss-by-size.png", "Bits per byte against size", list(by_model.values()), "loss_by_size", (title,))
+    sized = list({identity(record.model): record for record in preferred if record.model.parameters}.values())
+    return [Picture("loss-by-size", "Bits per byte against size", sized, "loss_by_size", (title,))] if sized else []
 
 
 def of_steps(records: Sequence[ScoreRecord], steps: Sequence[int | None]) -> Picture:
     run, keys = records[0].model.name.rpartition("/")[0], [record.key for record in records]
-    name = f"{slug(run)}-steps-{digest(keys)[:8]}.png"
+    name = f"{slug(run)}-steps-{digest(keys)[:8]}"
     return Picture(name, "Loss against training step", records, "loss_by_step", (list(steps),))

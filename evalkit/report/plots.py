@@ -1,58 +1,44 @@
-"""Plots of records. They use no global state of matplotlib's, and draw users' text as it is."""
+"""Plots of records."""
 
-import io
-import warnings
 from collections.abc import Sequence
-from itertools import cycle
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from evalkit.records.schema import CurveRecord, NeedleRecord, ScoreRecord
+from evalkit.records.curves import TOLERANCE, excesses
+from evalkit.records.schema import CurveRecord, NeedleRecord, ScoreRecord, TasksRecord
 from evalkit.report import describe
+from evalkit.report.figures import GREY, figure, finish, length_axis, loss_axis, plain, style
 from evalkit.report.long_context import effective_length
+from evalkit.report.scales import COLOURS
 from evalkit.units import counted, format_length
 
-COLOURS = ("#2563eb", "#d9480f", "#2b8a3e", "#9c36b5", "#0b7285", "#a07800", "#495057")
 _MOST_LABELS = 25
-# Beyond this many nats above the best line, a collapsed model would flatten every other.
-_ZOOM_NATS = 1.0
 
 
-def plain(text: str) -> str:
-    """Escape text for matplotlib, where `$` starts mathematics and a leading `_` hides a legend's entry."""
-    return ("\u200a" if text.startswith("_") else "") + " ".join(text.split()).replace("$", r"\$")
+def _labels(records: Sequence[Any]) -> list[str]:
+    """What tells each from the others."""
+    models = [record.model.name for record in records]
+    precisions = [describe.precision(record.model, record.settings) for record in records]
+    changes = ["unchanged" if r.settings.is_unchanged else describe.extension(r.settings) for r in records]
+    telling = [parts for parts in (models, precisions, changes) if len(set(parts)) > 1] or [changes]
+    marks = ([mark.split(",")[0] for mark in describe.marks(record)] for record in records)
+    return [", ".join([*parts, *own]) for *parts, own in zip(*telling, marks, strict=True)]
 
 
-def figure(panels: int = 1, width: float = 5.2, height: float = 3.8) -> tuple[Figure, list[Axes]]:
-    drawing = Figure(figsize=(width * panels, height), layout="constrained")
-    for axes in drawing.subplots(1, panels, squeeze=False)[0]:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(color="#e9ecef")
-        axes.set_axisbelow(True)
-    return drawing, drawing.axes
+def _mark_trained_length(panels: Sequence[Axes], records: Sequence[Any]) -> None:
+    lengths, longest = {r.settings.trained_ctx for r in records}, max(r.settings.ctx[-1] for r in records)
+    if len(lengths) == 1 and (trained := lengths.pop()) and trained < longest:
+        for axes in panels:
+            axes.axvline(trained, color=GREY, linestyle=":", label="trained length")
 
 
-def as_png(drawing: Figure, stamp: str = "") -> bytes:
-    buffer = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # About glyphs that the font lacks.
-        drawing.savefig(buffer, format="png", dpi=110, metadata={"Software": None, "Comment": stamp})
-    return buffer.getvalue()
-
-
-def _set_up(record: CurveRecord | NeedleRecord) -> str:
-    marks = [mark.split(",")[0] for mark in describe.marks(record)]
-    return plain(", ".join([describe.extension(record.settings), *marks]))
-
-
-def _length_axis(axes: Axes, ticks: Sequence[int], label: str) -> None:
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(ticks, map(format_length, ticks))
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel(label)
+def _side_by_side(contexts: Sequence[int], index: int, count: int) -> Any:
+    """A little apart, so that error bars do not hide each other."""
+    return np.multiply(contexts, 1.2 ** ((index - (count - 1) / 2) / max(count, 8)))
 
 
 def loss_by_size(records: Sequence[ScoreRecord], title: str) -> Figure:
@@ -61,19 +47,23 @@ def loss_by_size(records: Sequence[ScoreRecord], title: str) -> Figure:
     axes.scatter([size for _, size, _ in points], [bits for bits, _, _ in points], color=COLOURS[0], zorder=3)
     axes.set_xscale("log")
     axes.margins(x=0.25, y=0.1)
-    gap, height = 0.05 * (points[-1][0] - points[0][0]), -np.inf
-    for bits, size, name in points if len(points) <= _MOST_LABELS else []:
-        height = max(bits, height + gap)  # Labels are pushed apart, and a line leads back to the point.
-        line = {"arrowstyle": "-", "color": "#adb5bd", "relpos": (0, 0.5)}
-        axes.annotate(plain(name), (size, bits), (size * 1.12, height), va="center", fontsize=8.5, arrowprops=line)
+    loss_axis(axes, (bits for bits, _, _ in points), "Bits per byte (lower is better)")
     low, high = axes.get_xlim()
+    to_share, height = axes.transScale + axes.transLimits, -1.0
+    for bits, size, name in points if len(points) <= _MOST_LABELS else []:
+        # The names stand beside the panel, pushed apart, and a line leads back to each point.
+        height = max(to_share.transform((size, bits))[1], height + 0.045)
+        line = {"arrowstyle": "-", "color": "#ced4da", "relpos": (0, 0.5), "linewidth": 0.7}
+        label = plain(name if len(name) <= 40 else f"...{name[-37:]}")
+        axes.annotate(
+            label, (size, bits), (1.02, height), textcoords="axes fraction", va="center", fontsize=8.5, arrowprops=line
+        )
     ticks = [step * 10.0**power for power in range(2, 13) for step in (1, 2, 5) if low <= step * 10.0**power <= high]
     axes.set_xticks(ticks[:: 1 + len(ticks) // 9] or [points[0][1]])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: describe.count(value)))
-    axes.set(xlabel="Parameters", ylabel="Bits per byte (lower is better)")
-    axes.set_title(plain(title), fontsize=10)
-    return drawing
+    axes.set_xlabel("Parameters")
+    return finish(drawing, title)
 
 
 def loss_by_step(records: Sequence[ScoreRecord], steps: Sequence[Any]) -> Figure:
@@ -83,53 +73,78 @@ def loss_by_step(records: Sequence[ScoreRecord], steps: Sequence[Any]) -> Figure
         run = record.model.name.rpartition("/")[0]
         label = f"{run} context {record.settings.ctx}, {record.settings.changes()}".removesuffix(", none")
         lines.setdefault(label.strip(), []).append((step, record.metrics.loss))
-    for (label, points), colour in zip(lines.items(), cycle(COLOURS)):
-        axes.plot(*zip(*sorted(points), strict=True), marker="o", color=colour, label=plain(label))
-    axes.set(xlabel="Step", ylabel="Loss (nats)", title=plain(records[0].text.label))
-    axes.legend(frameon=False)
-    return drawing
+    for index, (label, points) in enumerate(lines.items()):
+        axes.plot(*zip(*sorted(points), strict=True), label=plain(label), **style(index))
+    axes.set_xlabel("Step")
+    loss_axis(axes, (record.metrics.loss for record in records), "Loss (nats)")
+    return finish(drawing, records[0].text.label, axes)
 
 
 def context_curves(records: Sequence[CurveRecord]) -> Figure:
-    first = records[0]
-    drawing, (by_context, gain, by_position) = figure(3, width=4.1)
-    for index, record in enumerate(records):
-        style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)], "markersize": 4}
-        contexts, label = record.settings.ctx, _set_up(record)
-        by_context.plot(contexts, [point.loss.value for point in record.points], "o-", label=label, **style)
-        gains, margins = zip(*((point.gain.value, point.gain.margin or 0) for point in record.points), strict=True)
-        gain.errorbar(np.multiply(contexts, 1.03**index), gains, margins, fmt="o-", capsize=2, **style)
+    first, over_best, at_positions = records[0], [0.0, TOLERANCE], []
+    drawing, (by_context, excess, by_position) = figure(3, width=4.1)
+    for index, (record, label) in enumerate(zip(records, _labels(records), strict=True)):
+        by_context.plot(record.settings.ctx, [p.loss.value for p in record.points], label=plain(label), **style(index))
+        over = {ctx: found.nats for ctx, found in excesses(record).items()}
+        values, margins = [each.value for each in over.values()], [each.margin or 0 for each in over.values()]
+        excess.errorbar(_side_by_side(list(over), index, len(records)), values, margins, capsize=2, **style(index))
         bins = record.positions[1:] or record.positions
-        by_position.plot([(bin.start * bin.stop) ** 0.5 for bin in bins], [bin.loss for bin in bins], ".-", **style)
-    best = max(point.gain.value + (point.gain.margin or 0) for record in records for point in record.points)
-    low, high = gain.get_ylim()
-    if high - low > _ZOOM_NATS + best:
-        gain.set_ylim(-max(best, 0.1), max(best, 0.1) * 1.15)
-    gain.axhline(0, color="#868e96", linewidth=0.8)
-    longest, trained = first.settings.ctx[-1], first.settings.trained_ctx
-    _length_axis(by_context, first.settings.ctx, "Context (tokens)")
-    _length_axis(gain, first.settings.ctx, "Context (tokens)")
+        by_position.plot([(bin.start * bin.stop) ** 0.5 for bin in bins], [bin.loss for bin in bins], **style(index))
+        over_best += values
+        at_positions += [bin.loss for bin in bins]
+    excess.axhspan(0, TOLERANCE, color="#f1f3f5", zorder=0)
+    longest = first.settings.ctx[-1]
+    length_axis(by_context, first.settings.ctx, "Context (tokens)")
+    length_axis(excess, first.settings.ctx, "Context (tokens)")
     ticks = [longest >> shift for shift in range(0, 12, 2) if longest >> shift >= 16] or [longest]
-    _length_axis(by_position, ticks, "Position in the longest window")
-    if trained and trained < longest:
-        for axes in drawing.axes:
-            axes.axvline(trained, color="#868e96", linestyle=":", label="trained length")
-    by_context.set_ylabel("Loss of the same tokens (nats)")
-    gain.set_ylabel("Gain over the shortest context (95%)")
-    by_position.set_ylabel("Loss (nats)")
-    by_context.legend(frameon=False, fontsize=8)
+    length_axis(by_position, ticks, "Position in the longest window")
+    loss_axis(by_context, (p.loss.value for record in records for p in record.points), "Loss of the same tokens (nats)")
+    loss_axis(excess, over_best, "Over the unchanged model's best (95%)")
+    loss_axis(by_position, at_positions, "Loss (nats)")
+    _mark_trained_length(drawing.axes, records)
     metrics = first.metrics
     spans = f"{counted(metrics.spans, 'span')} of {counted(metrics.documents, 'document')}"
-    sample_size = f"{metrics.tokens_scored:,} tokens in {spans}"
-    drawing.suptitle(plain(f"{first.model.name} on {first.text.label}: {sample_size}"), fontsize=10)
-    return drawing
+    title = f"{first.model.name} on {first.text.label}: {metrics.tokens_scored:,} tokens in {spans}. Lower is better"
+    return finish(drawing, title, by_context)
+
+
+def scores_by_length(records: Sequence[TasksRecord], title: str) -> Figure:
+    drawing, (axes,) = figure(width=7.2, height=4.0)
+    for index, (record, label) in enumerate(zip(records, _labels(records), strict=True)):
+        contexts, scores, margins = zip(*((n.ctx, 100 * n.score, 100 * n.margin) for n in record.lengths), strict=True)
+        places = _side_by_side(contexts, index, len(records))
+        axes.errorbar(places, scores, margins, capsize=2, elinewidth=0.8, label=plain(label), **style(index))
+    length_axis(axes, sorted({each.ctx for record in records for each in record.lengths}), "Prompt tokens")
+    axes.set_ylim(0, min(102, axes.get_ylim()[1]))
+    axes.set_ylabel("Score (points, 95%; higher is better)")
+    _mark_trained_length([axes], records)
+    return finish(drawing, title, axes)
+
+
+def against_cache(records: Sequence[Any], points: Sequence[Sequence[float]], label: str, title: str) -> Figure:
+    """Each point has the cache's bytes a token, a value and its margin."""
+    drawing, (axes,) = figure(width=7.2, height=4.0)
+    for index, ((size, value, margin), name) in enumerate(zip(points, _labels(records), strict=True)):
+        look: dict[str, Any] = style(index) | {"linestyle": "none", "markersize": 7}
+        axes.errorbar(size, value, margin or None, capsize=2, elinewidth=0.8, label=plain(name), **look)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
+    axes.set_xlabel(describe.CACHE_COLUMN)
+    if records[0].kind == "curve":
+        loss_axis(axes, (value for _, value, _ in points), label)
+    else:
+        axes.set_ylabel(label)
+    return finish(drawing, title, axes)
 
 
 def heat_maps(records: Sequence[NeedleRecord]) -> Figure:
     first = records[0]
     contexts, depths = first.settings.ctx, first.settings.depths
-    drawing, panels = figure(len(records), max(3.9, 1.2 + 0.8 * len(contexts)), 1.5 + 0.5 * max(3, len(depths)))
-    for axes, record in zip(panels, records, strict=True):
+    width = max(3.9, 1.2 + 0.8 * len(contexts))
+    drawing, panels = figure(len(records), width, 1.5 + 0.5 * max(3, len(depths)))
+    for axes, record, label in zip(panels, records, _labels(records), strict=True):
         accuracy = np.array([cell.accuracy for cell in record.cells]).reshape(len(contexts), len(depths)).T
         axes.imshow(accuracy, cmap="RdYlBu", vmin=-0.15, vmax=1.15, aspect="auto")
         for index, cell in enumerate(record.cells):
@@ -137,13 +152,12 @@ def heat_maps(records: Sequence[NeedleRecord]) -> Figure:
             text = f"{cell.accuracy:.0%}" + ("" if cell.answer_loss is None else f"\n{cell.answer_loss:.1f}")
             axes.text(*divmod(index, len(depths)), text, ha="center", va="center", fontsize=8, color=colour)
         axes.grid(False)
-        axes.set_xticks(range(len(contexts)), map(str, contexts))
+        axes.set_xticks(range(len(contexts)), map(format_length, contexts))
         axes.set_yticks(range(len(depths)), [f"{depth:g}%" for depth in depths])
-        axes.set(xlabel="Prompt tokens", ylabel="Depth")
-        axes.set_title(f"{_set_up(record)}\neffective length: {effective_length(record)}", fontsize=9)
+        axes.set(xlabel="Prompt tokens", ylabel="Depth of the needle")
+        axes.set_title(f"{plain(label, width - 0.5)}\neffective length: {effective_length(record)}", fontsize=9)
     what = f"accuracy of {first.settings.trials} trials" + ", and the answer's loss" * (not first.model.server)
-    drawing.suptitle(plain(f"{first.model.name}, {first.settings.task_title}") + f"\n{what}", fontsize=10)
-    return drawing
+    return finish(drawing, f"{first.model.name}, {first.settings.task_title}: {what}")
 
 
 def training(history: Sequence[dict[str, float]], name: str) -> Figure:
@@ -151,10 +165,8 @@ def training(history: Sequence[dict[str, float]], name: str) -> Figure:
     series = [(rate, "learning_rate", None), (losses, "loss", "training"), (losses, "eval_loss", "validation")]
     for (axes, field, label), colour in zip(series, (COLOURS[0], *COLOURS), strict=False):
         points = [(entry["step"], entry[field]) for entry in history if field in entry]
-        style = "o-" if field == "eval_loss" else "-"
-        axes.plot(*zip(*points, strict=True), style, color=colour, label=label, markersize=4)
+        marks = "o-" if field == "eval_loss" else "-"
+        axes.plot(*zip(*points, strict=True), marks, color=colour, label=label, markersize=4)
     rate.set(xlabel="Step", ylabel="Learning rate")
     losses.set(xlabel="Step", ylabel="Loss")
-    losses.legend(frameon=False)
-    drawing.suptitle(plain(name), fontsize=10)
-    return drawing
+    return finish(drawing, name, losses)

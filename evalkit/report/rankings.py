@@ -45,13 +45,13 @@ class Family(NamedTuple):
     outdated_version: int | None  # Outdated records rank only with each other.
 
 
-def _family(record: ScoreRecord) -> Family:
+def family_of(record: ScoreRecord) -> Family:
     text, settings = record.text, record.settings
     version = record.scoring_version if why_outdated(record) else None
     return Family(text.sha256, text.limit, settings.max_windows, settings.protocol, settings.score_on, version)
 
 
-def _length(record: ScoreRecord) -> float:
+def length_of(record: ScoreRecord) -> float:
     return record.settings.window or math.inf
 
 
@@ -66,7 +66,7 @@ def rankings(records: list[ScoreRecord], names: Names) -> list[Table]:
     """The headline table comes first: whole texts before parts, then the most models, then the longest context."""
     groups: dict[tuple[Family, float, int], list[ScoreRecord]] = defaultdict(list)
     for record in records:
-        groups[_family(record), _length(record), record.settings.stride].append(record)
+        groups[family_of(record), length_of(record), record.settings.stride].append(record)
 
     def prominence(key: tuple[Family, float, int]) -> tuple[Any, ...]:
         family, length, stride = key
@@ -114,7 +114,7 @@ def _ranking(records: list[ScoreRecord], names: Names) -> Table:
     records.sort(key=lambda record: places[id(record)][0] or 0 if id(record) in places else math.inf)
     rows = [_row(record, names, *places.get(id(record), (None, None))) for record in records]
     first = records[0]
-    name = f"ranking-{digest(_family(first), first.settings.ctx, first.settings.stride)[:8]}"
+    name = f"ranking-{digest(family_of(first), first.settings.ctx, first.settings.stride)[:8]}"
     return Table(name, title_of(first), note, rows, dict(_FORMATS), [[record] for record in records])
 
 

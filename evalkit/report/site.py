@@ -1,6 +1,5 @@
 """Everything that a folder of records makes: tables, plots, the page, the cards and the README's block."""
 
-import base64
 import json
 import logging
 import os
@@ -8,24 +7,19 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
-
-import jinja2
 
 from evalkit.errors import EvalkitError
 from evalkit.records import schema
 from evalkit.records.schema import BaseRecord
 from evalkit.records.store import slug, write_atomically
 from evalkit.report import cards, describe, pictures, rankings
-from evalkit.report.comparisons import comparisons
-from evalkit.report.concepts import concept_tables
-from evalkit.report.long_context import long_context
-from evalkit.report.published import published
-from evalkit.report.table import Table, markdown_text, one_line, to_csv
-from evalkit.report.task_tables import task_tables
+from evalkit.report.contents import Contents
+from evalkit.report.page import page_data
+from evalkit.report.rendering import render
+from evalkit.report.table import Table, one_line, to_csv
 
 log = logging.getLogger(__name__)
 
@@ -37,24 +31,8 @@ _OPENINGS = {".csv": "Table,", ".tex": "% Written by `evalkit leaderboard`", ".j
 _README_BLOCK = re.compile(r"(?<=<!-- leaderboard -->\n).*?(?=<!-- /leaderboard -->)", re.DOTALL)
 
 
-@cache
-def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("evalkit.report"),
-        autoescape=lambda name: ".html" in (name or ""),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters.update(md=markdown_text, one_line=one_line)
-    environment.filters.update(command=describe.command, caveat=describe.caveat, how_it_ran=describe.how_it_ran)
-    environment.globals.update(generated=_GENERATED, ranking_note=rankings.NOTE, plots=pictures.FOLDER)
-    return environment
-
-
 def _render(template: str, **values: Any) -> str:
-    return _templates().get_template(f"{template}.jinja").render(**values)
+    return render(template, generated=_GENERATED, ranking_note=rankings.NOTE, plots=pictures.FOLDER, **values)
 
 
 @dataclass
@@ -66,48 +44,31 @@ class Site:
     failed: Sequence[dict[str, str]] = ()  # The entries that failed in this run and are not optional.
 
     def __post_init__(self) -> None:
-        scores, curves, needles = map(self._of_kind, (schema.ScoreRecord, schema.CurveRecord, schema.NeedleRecord))
-        self._names = describe.display_names(
-            [*scores, *curves, *needles, *(tasks := self._of_kind(schema.TasksRecord))]
-        )
-        self.rankings = rankings.rankings(scores, self._names)
+        self._contents = contents = Contents(self.records)
+        self._names, self.rankings, self.pictures = contents.names, contents.rankings, contents.pictures
         rows = [row | {"Reason": PUBLIC_REASON} for row in self.not_run]
-        others = (
-            *task_tables(tasks, self._names),
-            long_context(needles, curves, self._names),
-            comparisons(self._of_kind(schema.CompareRecord)),
-            published(scores),
-            *concept_tables(self._of_kind(schema.ConceptRecord)),
-            Table("not-run", "Not run", "", rows) if rows else None,
-        )
-        self.others = [table for table in others if table]
+        self.others = [*contents.by_length, *contents.others, *[Table("not-run", "Not run", "", rows)] * bool(rows)]
         self.tables = [*self.rankings[:1], *self.others, *self.rankings[1:]]
-        self._long_pictures = pictures.of_long_context([*curves, *needles])
-        headline: Any = self.rankings[0] if self.rankings else None
-        self._size_picture = headline and pictures.of_sizes([row[0] for row in headline.records], headline.title)
-        if headline and not self._size_picture.records:  # A server may not say how large its model is.
-            self._size_picture = None
-        self.pictures = [picture for picture in (self._size_picture, *self._long_pictures) if picture]
         # The README and the model cards go beside a folder named `results`, and inside a folder of any other name.
         self._home = self.out.parent if self.out.resolve().name == "results" else self.out
         self._cards_folder = self._home / "model_cards"
 
-    def _of_kind(self, kind: type) -> list[Any]:
-        return [record for record in self.records if isinstance(record, kind)]
-
     def files(self, formats: Sequence[str] = ()) -> dict[Path, str]:
-        """The content of every text file except `index.html`, which embeds the plots and so needs them drawn."""
+        """The content of every text file."""
         markdown = _render(
             "leaderboard.md", title=self.title, tables=self.tables, rankings=self.rankings, pictures=self.pictures
         )
         csvs = {name: [table for table in self.others if table.name.startswith(name)] for name in _OTHER_CSVS}
-        files = {self.out / "leaderboard.md": markdown}
+        page = _render("page.html", title=self.title, data=page_data(self._contents, self.not_run))
+        files = {self.out / "leaderboard.md": markdown, self.out / "index.html": page}
         for name, tables in {"leaderboard": self.rankings, **csvs}.items():
             if tables:
                 files[self.out / f"{name}.csv"] = to_csv(tables)
         latex, as_json = self.out / "leaderboard.tex", self.out / "leaderboard.json"
         if "latex" in formats or _is_generated(latex):
-            parts = (f"% {one_line(table.title)}\n{table.to_latex()}" for table in self.tables)
+            parts = (
+                f"% {one_line(f'{table.title}. {table.note}').strip()}\n{table.to_latex()}" for table in self.tables
+            )
             files[latex] = "\n".join([_OPENINGS[".tex"], *parts])
         if "json" in formats or _is_generated(as_json):
             listed = [{"title": table.title, "rows": table.rows} for table in self.tables]
@@ -116,30 +77,42 @@ class Site:
 
     def stale(self, formats: Sequence[str] = ()) -> list[Path]:
         """The files that are out of step with the records."""
-        changed = [path for path, content in self.files(formats).items() if _read(path) != content]
-        return changed + self._orphaned_cards()
+        files, plots = self.files(formats), self._plots(formats)
+        changed = [path for path, content in files.items() if _read(path) != content]
+        changed += [path for path, (picture, form) in plots.items() if not picture.is_drawn(self.out, form)]
+        return changed + self._orphans({*files, *plots})
 
     def write(self, formats: Sequence[str] = ()) -> None:
-        files = self.files(formats)
-        for path in (self.out / "index.html", self.out / "leaderboard.md", *(p for p in files if p.suffix == ".csv")):
-            if _read(path) and not _is_generated(path):
-                raise EvalkitError(
-                    f"{path} was not written by evalkit, and would be lost. Move it, or give another --out."
-                )
-        images = [base64.b64encode(picture.save(self.out).read_bytes()).decode() for picture in self.pictures]
-        shown = list(zip(self.pictures, images, strict=True))
-        page = _render("page.html", title=self.title, tables=self.tables, rankings=self.rankings, pictures=shown)
-        files[self.out / "index.html"] = page
+        files, plots = self.files(formats), self._plots(formats)
+        tables = [path for path in files if path.parent == self.out and path.name != "README.md"]
+        foreign = [path for path in tables if _read(path) and not _is_generated(path)]
+        if foreign := foreign + [path for path in plots if path.exists() and not pictures.is_stamped(path)]:
+            raise EvalkitError(
+                f"{foreign[0]} was not written by evalkit, and would be lost. Move it, or give another --out."
+            )
+        for picture, form in plots.values():
+            picture.save(self.out, form)
         for path, content in files.items():
             before = _read(path)
             if before != content:
                 line_end = "\r\n" if before and b"\r\n" in path.read_bytes() else "\n"
                 write_atomically(path, content.replace("\n", line_end).encode(errors="surrogateescape"))
-        for path in self._orphaned_cards() + pictures.orphans(self.out, self.pictures):
+        for path in self._orphans({*files, *plots}):
             path.unlink()
-        for path in {self.out / f"{name}.csv" for name in _OTHER_CSVS} - files.keys():
-            if _is_generated(path):
-                path.unlink()
+
+    def _plots(self, formats: Sequence[str]) -> dict[Path, tuple[pictures.Picture, str]]:
+        """A form that was once asked for is kept in step."""
+        wanted = {"png", *formats, *(path.suffix[1:] for path in pictures.written(self.out))}
+        forms = [form for form in pictures.FORMS if form in wanted]
+        return {picture.path(self.out, form): (picture, form) for picture in self.pictures for form in forms}
+
+    def _orphans(self, wanted: set[Path]) -> list[Path]:
+        """What evalkit wrote and no record calls for, as after a model is renamed."""
+        texts = {
+            *self._cards_folder.glob("*.md"),
+            *(self.out / f"{name}.csv" for name in ("leaderboard", *_OTHER_CSVS)),
+        }
+        return sorted({*filter(_is_generated, texts - wanted), *pictures.written(self.out)} - wanted)
 
     def _card_paths(self) -> dict[tuple[str, str], Path]:
         stems = {name: slug(name) for name in self._names.values()}
@@ -149,8 +122,9 @@ class Site:
 
     def _cards(self) -> dict[Path, str]:
         pictures_of = defaultdict(list)
-        for picture in self._long_pictures:
-            pictures_of[describe.identity(picture.records[0].model)].append(picture)
+        for picture in self.pictures[len(self._contents.of_sizes) :]:
+            if len(models := {describe.identity(record.model) for record in picture.records}) == 1:
+                pictures_of[models.pop()].append(picture)
         files, paths = {}, self._card_paths()
         to_results = quote(Path(os.path.relpath(self.out, self._cards_folder)).as_posix())
         for model, tables in cards.by_model(self.tables).items():
@@ -170,17 +144,13 @@ class Site:
             )
         return files
 
-    def _orphaned_cards(self) -> list[Path]:
-        others = set(self._cards_folder.glob("*.md")) - set(self._card_paths().values())
-        return [path for path in sorted(others) if _is_generated(path)]
-
     def _readme(self) -> dict[Path, str]:
         path = self._home / "README.md"
         text = _read(path) or ""
         if not self.rankings or not _README_BLOCK.search(text):
             return {}
         folder = quote(Path(os.path.relpath(self.out, self._home)).as_posix())
-        block = _render("readme.md", table=self.rankings[0], picture=self._size_picture, results=folder)
+        block = _render("readme.md", table=self.rankings[0], pictures=self._contents.of_sizes, results=folder)
         return {path: _README_BLOCK.sub(lambda _: block, text)}
 
 

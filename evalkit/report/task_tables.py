@@ -1,20 +1,20 @@
-"""The tables of `tasks`: set-ups down, and lengths across."""
+"""The tables of `tasks`."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from evalkit.records import abilities
 from evalkit.records.paired import asks_the_same
-from evalkit.records.schema import TasksRecord
+from evalkit.records.schema import Estimate, TasksRecord
 from evalkit.report import describe
+from evalkit.report.length_tables import Measure, length_tables
 from evalkit.report.rankings import Names
-from evalkit.report.table import Table
+from evalkit.report.table import LengthTable
 from evalkit.units import counted, format_length
 
 _NOTE = (
     "Each score is the mean of the tasks at that length, in points from 0 to 100, with its 95% margin. The effective "
-    "length is the longest up to which the mean is shown to keep 85% of what the unpatched model has over its control "
+    "length is the longest up to which the mean is shown to keep 85% of the unchanged model's lead over guessing "
     "at the shortest; for RULER's samples, it is the longest over 85.6."
 )
 
@@ -36,55 +36,33 @@ def effective_length(record: TasksRecord) -> int | str | None:
     return found.verdict.summary
 
 
-def task_tables(records: Sequence[TasksRecord], names: Names) -> list[Table]:
+def _other_columns(record: TasksRecord) -> dict[str, Any]:
+    first, families = abilities.first_to_fail(record)
+    fails_first = f"{', '.join(families)}, at {format_length(first)}" if first else None
+    return {"Effective length": effective_length(record), "Fails first": fails_first, "Samples": record.samples}
+
+
+def _notes(record: TasksRecord) -> list[str]:
+    notes = describe.prompting(any(task.chat for task in record.settings.tasks), record.settings)
+    return notes + ["its lengths have different tasks"] * (not abilities.has_same_tasks(record))
+
+
+_SCORES = Measure(
+    belongs_with=asks_the_same,
+    title=lambda record: f"Tasks: {tasks_title(record)}",
+    note=lambda _: _NOTE,
+    values=lambda record: {each.ctx: Estimate(value=each.score, margin=each.margin) for each in record.lengths},
+    other_columns=_other_columns,
+    notes=_notes,
+    is_loss=False,
+    has_lengths=lambda record: record.metrics.baseline,
+)
+
+
+def task_tables(records: Sequence[TasksRecord], names: Names) -> list[LengthTable]:
     """One for each set of tasks. Of a set-up's records that differ only in their goal, the fullest is shown."""
-    groups: dict[Any, dict[Any, TasksRecord]] = defaultdict(dict)
+    fullest = {}
     for record in sorted(records, key=lambda record: (record.samples, record.key)):
         set_up = record.settings.model_dump_json(exclude={"samples", "within", "seconds"})
-        groups[asks_the_same(record)][describe.identity(record.model), set_up, record.variant] = record
-    ordered = sorted(groups.values(), key=lambda group: (-len(group), tasks_title(next(iter(group.values())))))
-    return [_table(f"tasks-{number}", list(group.values()), names) for number, group in enumerate(ordered, 1)]
-
-
-def _table(name: str, records: list[TasksRecord], names: Names) -> Table:
-    records.sort(key=lambda r: (r.model.name, describe.set_up_order(r.settings), r.key))
-    columns = list(
-        dict.fromkeys(
-            _column(r, ctx)
-            for ctx, r in sorted(((n.ctx, r) for r in records for n in r.lengths), key=lambda pair: pair[0])
-        )
-    )
-    formats: dict[str, Any] = {"Effective length": "d", describe.CACHE_COLUMN: ",d", "Samples": ",d"}
-    formats |= dict.fromkeys((name for column in columns for name in (column, f"± {column}")), ".1f")
-    rows = [_row(record, columns, names) for record in records]
-    return Table(name, f"Tasks: {tasks_title(records[0])}", _NOTE, rows, formats, [[record] for record in records])
-
-
-def _column(record: TasksRecord, ctx: int) -> str:
-    """Ready samples without a nominal length have one for each tokenizer, and still belong in one column."""
-    return format_length(ctx) if record.metrics.baseline else "Score"
-
-
-def _row(record: TasksRecord, columns: list[str], names: Names) -> dict[str, Any]:
-    settings, lengths = record.settings, {_column(record, length.ctx): length for length in record.lengths}
-    row: dict[str, Any] = {
-        "Model": names[describe.identity(record.model)],
-        "Extension": describe.extension(settings),
-        "Precision": describe.precision(record.model, settings),
-    }
-    for column in columns:
-        mean = lengths.get(column)
-        row |= {column: mean and round(100 * mean.score, 2), f"± {column}": mean and round(100 * mean.margin, 2)}
-    first, families = abilities.first_to_fail(record)
-    notes = ["chat template"] * any(task.chat for task in settings.tasks) + [f"seed {settings.seed}"] * bool(
-        settings.seed
-    )
-    notes += [f"thinks for up to {settings.think} tokens"] * bool(settings.think)
-    notes += [] if abilities.has_same_tasks(record) else ["its lengths have different tasks"]
-    return row | {
-        "Effective length": effective_length(record),
-        "Fails first": f"{', '.join(families)}, at {format_length(first)}" if first else None,
-        describe.CACHE_COLUMN: describe.cache_bytes(record),
-        "Samples": record.samples,
-        "Notes": "; ".join([*notes, *describe.marks(record)]),
-    }
+        fullest[asks_the_same(record), describe.identity(record.model), set_up, record.variant] = record
+    return length_tables("tasks", list(fullest.values()), names, _SCORES)

@@ -1,9 +1,11 @@
 """One model on one text: its back end, its stored records and its unfinished work."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from evalkit.backends.choose import open_backend
@@ -11,7 +13,7 @@ from evalkit.backends.interface import Backend, Capability, SetUp, Workload
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError
 from evalkit.methods.treatments import Treatment
-from evalkit.models.names import is_address
+from evalkit.models.names import hub_id, is_address
 from evalkit.options import OF_A_SERVER, OF_ONE_MODEL, OF_THIS_MACHINE, MeasureOptions
 from evalkit.records.privacy import AnyRecord, is_withheld
 from evalkit.records.schema import SCORING_VERSION, Settings, TextInfo, digest
@@ -48,6 +50,7 @@ class Session:
         self.has_public_text = corpus.origin == "built in"
         self.runs_users_code = False  # In something other than the model and its method, such as the task.
         self.companions: list[Session] = []  # Other models that its records depend on.
+        self._given = {"model": model, "tokenizer": options.tokenizer if tokenizer is None else tokenizer}
         self.later_runs: dict[tuple[str, ...], list[float]] = {}  # By a run's scope, for its `Progress`.
 
     @property
@@ -117,7 +120,16 @@ class Session:
         if self.store:
             record = record if self.can_reuse(treatment) else self.store.beside_earlier(record)
             self.store.save(record, self._quotes_text)
+            if record.kind in ("score", "curve") and (paths := self._paths()):
+                self.store.note_paths(record, paths)
         return record
+
+    def _paths(self) -> dict[str, str]:
+        """For `evalkit show`, which reads the text again and may be run from another folder."""
+        named = {name: os.path.expanduser(each) for name, each in self._given.items() if isinstance(each, str | Path)}
+        paths = {name: path for name, path in named.items() if hub_id(path) == path and os.path.exists(path)}
+        paths |= {"data": os.path.expanduser(str(self.options.data))} if self.corpus.origin == "path" else {}
+        return {name: os.path.abspath(path) for name, path in paths.items()}
 
     @contextmanager
     def running(self, workload: Workload, scope: list[str]) -> Iterator[Runner]:

@@ -20,7 +20,7 @@ from evalkit.corpus.folders import natural_order
 from evalkit.errors import EvalkitError, first_line
 from evalkit.options import TrainOptions
 from evalkit.records.store import UNFINISHED, slug, write_atomically
-from evalkit.report import plots
+from evalkit.report import figures, plots
 from evalkit.run.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -177,7 +177,7 @@ def fit(
             trainer.progress.advance(done / options.steps, 0, resumed=True)
         with saving_to(folder):
             trainer.train(resume_from_checkpoint=last)
-    write_atomically(folder / "training.png", plots.as_png(plots.training(trainer.state.log_history, folder.name)))
+    write_atomically(folder / "training.png", figures.as_bytes(plots.training(trainer.state.log_history, folder.name)))
     return trainer.state.log_history
 
 

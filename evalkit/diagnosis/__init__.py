@@ -1,0 +1,1 @@
+"""`evalkit show`: where a model goes wrong, from a record and the text behind it."""

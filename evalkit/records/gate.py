@@ -1,0 +1,34 @@
+"""`compare --fail-above`: whether the second of two results is worse than the first by more than a limit."""
+
+from typing import NamedTuple
+
+from evalkit.errors import EvalkitError
+from evalkit.records.paired import LengthComparison
+from evalkit.records.schema import Comparison, Estimate
+from evalkit.units import format_length
+
+
+class Gate(NamedTuple):
+    fails: bool
+    message: str
+
+
+def gate(found: Comparison | LengthComparison, limit: float) -> Gate:
+    """It goes by the measured difference, at the length where that is worst. `limit` is in the printed unit."""
+    if isinstance(found, Comparison):
+        worse, unit, place = found.difference, str(found.unit), ""
+    elif found.unpaired:
+        lengths = ", ".join(map(format_length, found.unpaired))
+        raise EvalkitError(f"B has nothing to set beside A at {lengths}, so --fail-above cannot judge. Run both alike.")
+    else:
+        factor, unit = (1, "nats a token") if found.is_of_losses else (-100, "points")
+        gap = max(found.lengths, key=lambda gap: factor * gap.difference.value)
+        value, margin, place = gap.difference.value, gap.difference.margin, f" at {format_length(gap.ctx)}"
+        # Rounded, so that 3 of 100 samples are 3 points and not a hair more.
+        worse = Estimate(value=round(factor * value, 9) + 0.0, margin=margin and abs(factor) * margin)
+    fails = worse.value > limit
+    amount = f"{worse:{'.1f' if unit == 'points' else '.5f'}} {unit}{place}"
+    message = f"{'Failed' if fails else 'Passed'}: B is worse by {amount}, and the limit is {limit:g}."
+    if worse.margin is None or abs(worse.value - limit) < worse.margin:
+        message += " Other texts or samples could fall on the other side of it."
+    return Gate(fails, message)
