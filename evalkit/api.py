@@ -8,7 +8,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, overload
 
@@ -27,7 +27,7 @@ from evalkit.measures.task_cells import TaskCells
 from evalkit.measures.tasks import Tasks
 from evalkit.methods import Cache, Method
 from evalkit.methods.treatments import is_sweep
-from evalkit.models.names import is_address
+from evalkit.models.names import NumberedAddress, is_address
 from evalkit.models.saved import expand_glob, step_of
 from evalkit.outdated import why_outdated
 from evalkit.records.comparison import compare_records
@@ -340,6 +340,8 @@ def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
         servers = sum(map(is_address, model))
         if servers > 1 and options.key_env:
             raise EvalkitError("--key-env is for one server, so that no other gets its key. Run each by itself.")
+        numbers = count(1)
+        model = [NumberedAddress.of(one, next(numbers)) if servers > 1 and is_address(one) else one for one in model]
         # Beside each other, a server and a local model each take the options that are for its kind.
         own = {True: options.without(opts.OF_THIS_MACHINE), False: options.without(opts.OF_A_SERVER)}
         is_mixed = 0 < servers < len(model)

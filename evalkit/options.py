@@ -130,9 +130,8 @@ def option(default: Any, text: str, metavar: str | None = None) -> Any:
     return Field(default, description=text, title=metavar)
 
 
-def _as_in(options: type[BaseModel], name: str) -> Any:
-    field = options.model_fields[name]
-    return option(field.default, field.description or "", field.title)
+def _as_in(kind: type[BaseModel], name: str) -> Any:
+    return copy.copy(kind.model_fields[name])
 
 
 class Options(BaseModel):
@@ -355,10 +354,6 @@ def options_to_plan(command: str) -> type[MeasureOptions]:
     if command not in PLANNED:
         raise EvalkitError(f"--for cannot be {command!r}. Give one of {', '.join(PLANNED)}.")
     return PLANNED[command]
-
-
-def _as_in(kind: type[Options], name: str) -> Any:
-    return copy.copy(kind.model_fields[name])
 
 
 class EngineOptions(ModelOptions):

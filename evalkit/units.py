@@ -39,7 +39,7 @@ def parse_duration(value: str | float) -> float:
         return float(value)
     part, text = rf"{_NUMBER} ?(s|m|h)(?:ec|in|r|our)?s? ?", str(value).strip().lower()
     parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
-    if not (seconds := sum(float(number) * 60 ** "smh".index(unit) for number, unit in parts)):
+    if not 0 < (seconds := sum(float(number) * 60 ** "smh".index(unit) for number, unit in parts)) < 1e9:
         raise EvalkitError(f"{value!r} is not a time. Give a number and a unit, such as 90s, 20m or 2h.")
     return seconds
 

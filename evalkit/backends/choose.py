@@ -1,10 +1,12 @@
 """Which back end a `model` argument means."""
 
+from pathlib import Path
 from typing import Any
 
 from evalkit.backends.interface import Backend
 from evalkit.backends.local.backend import LocalBackend
-from evalkit.models.names import is_address
+from evalkit.errors import EvalkitError
+from evalkit.models.names import is_address, lacks_scheme
 from evalkit.models.spec import ModelSpec
 from evalkit.options import OF_A_SERVER, OF_THIS_MACHINE, MeasureOptions
 from evalkit.records.store import Store
@@ -19,6 +21,8 @@ def open_backend(model: Any, tokenizer: Any, options: MeasureOptions, store: Sto
 
         options.refuse(_OF_A_CHECKPOINT, "for a server")
         return ServerBackend(model, given.tokenizer, options)
+    if lacks_scheme(model) and not Path(model).exists():
+        raise EvalkitError("--model looks like a server's address. Put http:// or https:// before it.")
     options.refuse(OF_A_SERVER, "unless --model is a server's address")
     if not isinstance(model, Backend):
         return LocalBackend(ModelSpec(model, tokenizer, options, store), options)

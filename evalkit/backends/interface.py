@@ -58,6 +58,7 @@ class Workload:
     piece: int | None = None  # Read each sequence so many tokens at a time.
     second: "tuple[Backend, Workload] | None" = None  # What `compare` sets beside this model.
     shares_haystacks: bool = False  # Many prompts differ only in their last few tokens.
+    after_context: int = 0  # So many of each sequence's last tokens are no context, where that is a fixed number.
     spare_bytes: int = 0  # Of the budget, to be left unused. Only a rehearsal of a run sets it.
 
 

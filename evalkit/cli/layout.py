@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from evalkit.records.schema import PRECISION_LABELS, Settings, TokenGap
+from evalkit.records.schema import PRECISION_LABELS, ModelFacts, Settings, TokenGap
 from evalkit.report.describe import extension
 
 
-def set_up(settings: Settings) -> str:
+def set_up(settings: Settings, model: ModelFacts | None = None) -> str:
     parts = [f"BOS {'yes' if settings.bos else 'no'}", PRECISION_LABELS[settings.dtype]]
-    return ", ".join(parts if settings.is_unchanged else [*parts, extension(settings)])
+    return ", ".join(parts if settings.is_unchanged else [*parts, extension(settings, model)])
 
 
 def grid(rows: list[list[Any]], headers: list[str], side: str = "right") -> list[str]:

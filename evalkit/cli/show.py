@@ -30,7 +30,8 @@ def score(record: ScoreRecord) -> str:
     settings, metrics, run = record.settings, record.metrics, record.run
     quantized = f", quantised ({record.model.quantization})" if record.model.quantization else ""
     lines = [
-        f"{settings.protocol}, context {settings.ctx}, stride {settings.stride}, {set_up(settings)}{quantized}",
+        f"{settings.protocol}, context {settings.ctx}, stride {settings.stride}, "
+        f"{set_up(settings, record.model)}{quantized}",
         f"loss {metrics.loss:.5f}   perplexity {_number(metrics.perplexity, 3)}   "
         f"bits per byte {metrics.bits_per_byte:.4f}   word perplexity {_number(metrics.word_perplexity)}",
         f"{metrics.tokens_scored:,} tokens in {counted(metrics.windows, 'window')} (mean of window means "
@@ -91,7 +92,7 @@ def curve(record: CurveRecord) -> str:
         lines += grid(rows, headers)
     octaves = [f"{part.loss:.2f} at {part.start}-{part.stop - 1}" for part in record.positions[::-2][:6][::-1]]
     lines += [f"Loss by position: {', '.join(octaves)}", *_verdicts(record), past_trained(settings, settings.ctx[-1])]
-    return block(f"{record.model.name} on {record.text.label}: {set_up(settings)}", lines)
+    return block(f"{record.model.name} on {record.text.label}: {set_up(settings, record.model)}", lines)
 
 
 def _verdicts(record: CurveRecord) -> list[str]:
@@ -156,7 +157,9 @@ def needle(record: NeedleRecord) -> str:
     )
     style = "chat template" if settings.chat else "completion"
     style += f", thinking for up to {settings.think} tokens" if settings.think else ""
-    lines = [f"{counted(settings.trials, 'trial')} a cell, seed {settings.seed}, {style}, {set_up(settings)}"]
+    lines = [
+        f"{counted(settings.trials, 'trial')} a cell, seed {settings.seed}, {style}, {set_up(settings, record.model)}"
+    ]
     if settings.depths:
         rows = [
             [f"{depth:g}%", *(_cell(cell) for cell in record.cells if cell.depth == depth)] for depth in settings.depths

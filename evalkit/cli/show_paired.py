@@ -56,7 +56,7 @@ def against_unchanged(records: list[Any]) -> str:
 
 
 def _set_up_name(record: Any) -> str:
-    return "unchanged" if record.settings.is_unchanged else describe.extension(record.settings)
+    return "unchanged" if record.settings.is_unchanged else describe.extension(record.settings, record.model)
 
 
 def _reference(records: list[Any]) -> Any:
@@ -64,13 +64,19 @@ def _reference(records: list[Any]) -> Any:
 
 
 def _table(model: str, records: list[Any], name: Any) -> str:
-    """`score` has a record for each context, and the other commands one for all."""
-    by_context = defaultdict(list)
+    """`score` has a record for each context. Where contexts differ in their reference, each has a table of its own."""
+    by_context, by_reference = defaultdict(list), defaultdict(list)
     for record in records:
         by_context[record.settings.ctx if isinstance(record, ScoreRecord) else None].append(record)
-    rows: dict[str, dict[Any, str]] = defaultdict(dict)
-    sizes, reference = {}, records[0]
     for alike in by_context.values():
+        by_reference[name(_reference(alike) if model else alike[0])].append(alike)
+    return "\n".join(filter(None, (_against_one(model, contexts, name) for contexts in by_reference.values())))
+
+
+def _against_one(model: str, contexts: list[list[Any]], name: Any) -> str:
+    rows: dict[str, dict[Any, str]] = defaultdict(dict)
+    sizes = {}
+    for alike in contexts:
         reference = _reference(alike) if model else alike[0]
         for record in sorted(alike, key=lambda record: record is not reference):
             rows[name(record)] |= {} if record is reference else _gaps(reference, record)
@@ -91,7 +97,7 @@ def _table(model: str, records: list[Any], name: Any) -> str:
 
 def _side(label: str, side: LengthSide) -> str:
     size = f", {_bytes(side.cache_bytes_per_token)} cache bytes a token" if side.cache_bytes_per_token else ""
-    return one_line(f"{label}: {side.name}, {set_up(side.settings)}{size}")
+    return one_line(f"{label}: {side.name}, {', '.join([set_up(side.settings), *side.asking])}{size}")
 
 
 def comparison(found: LengthComparison) -> str:

@@ -122,7 +122,7 @@ def tasks(record: TasksRecord) -> str:
     style += f", graded by {' and '.join(map(repr, graders))}" if graders else ""
     haystacks = counted(sum(len(cell.haystacks) for cell in record.cells), "haystack")
     lines = [
-        one_line(f"{counted(record.samples, 'sample')} on {haystacks}, {style}, {set_up(settings)}"),
+        one_line(f"{counted(record.samples, 'sample')} on {haystacks}, {style}, {set_up(settings, record.model)}"),
         *_table(record),
         _LEGEND + ("." if record.model.server else ", and the right answer's loss in nats."),
         _effective_length(record),

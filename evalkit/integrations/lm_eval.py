@@ -30,6 +30,7 @@ from evalkit.run.runner import Runner
 log = logging.getLogger(__name__)
 
 _IDLE_WHEN_GREEDY = {"do_sample", "temperature", "top_p", "top_k", "min_p"}
+_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0}
 
 
 @register_model("evalkit")
@@ -47,6 +48,8 @@ class EvalkitLM(TemplateLM):
         self._treatment, *others = treatments = Treatments(asked)
         if others or treatments.left_out:
             raise EvalkitError("lm-eval takes one set-up. Give one value each of --extend, --cache and --weights.")
+        if self._treatment.cache.evicts and not self._treatment.cache.describe().question:
+            raise EvalkitError("lm-eval does not say where a context ends. Give the cache the setting question=yes.")
         self.local: Any = open_backend(pretrained, tokenizer, self._options, None)
         self.tokenizer = self.local.tokenizer.inner
         self._trained = self.local.known_length(self._options)
@@ -89,6 +92,8 @@ class EvalkitLM(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         """They go as prompts with a given answer, so that what several share is read once."""
+        if not all(context and targets for _, context, targets in requests):
+            raise EvalkitError("The task has a continuation that is empty, or that joins its context in one token.")
         # The last token of a continuation is only predicted, and needs no room.
         contexts = self._fitted([(context, len(targets) - 1) for _, context, targets in requests])
         asked = [
@@ -133,6 +138,9 @@ class EvalkitLM(TemplateLM):
         """The texts that end a reply, and its most tokens."""
         settings = normalize_gen_kwargs(given)
         stops, most = settings.pop("until"), settings.pop("max_gen_toks")
+        settings = {name: value for name, value in settings.items() if (name, value) not in _NEUTRAL.items()}
+        if most < 1:
+            raise EvalkitError(f"The task asks for replies of {most} tokens. Raise its max_gen_toks.")
         if unknown := ["do_sample"] if settings["do_sample"] else settings.keys() - _IDLE_WHEN_GREEDY:
             raise EvalkitError(f"evalkit decodes greedily, and the task asks for {min(unknown)}.")
         return list(filter(None, handle_stop_sequences(stops, self.tokenizer.eos_token))), most

@@ -1,6 +1,7 @@
 """`evalkit lm-eval`: lm-eval's own tasks, scores and files, with evalkit's engine as the model."""
 
 import json
+import tempfile
 from importlib.util import find_spec
 from typing import Any, Unpack
 
@@ -31,6 +32,13 @@ def lm_eval(
 
     if asked.include_path and not asked.include_path.is_dir():
         raise EvalkitError(f"--include-path takes a folder of task files, and {asked.include_path} is none.")
+    if path := asked.output_path:  # lm-eval would find out after the run, and only warn.
+        folder = path.parent if path.suffix == ".json" else path
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise EvalkitError(f"--output-path {path} cannot be written: {error.strerror}.") from error
     given = {name: getattr(asked, name) for name in EngineOptions.model_fields}
     runs = EvalkitLM(model, **given | ({} if tokenizer is None else {"tokenizer": tokenizer}))
     # RULER's tasks make their prompts with the tokenizer that this names.

@@ -49,11 +49,15 @@ class Asker:
         self._task, self.framer, self.replies, self._name = task, framer, Replies(framer), name
         self._most, self._think = max_new_tokens, think if framer.thought_marks else None
 
-    def question(self, sample: Sample) -> Question:
+    def question(self, sample: Sample, is_control: bool = False) -> Question:
         if not (sample.references and all(sample.references)):
             raise EvalkitError("A sample needs a reference, and none may be empty: their loss is measured.")
         prompt, marks = self.framer.frame(sample.prompt, sample.opening), self.framer.thought_marks
         context = self.framer.tokens_before(prompt, sample.opening, sample.question_length())
+        if is_control:
+            context = 0
+        elif not sample.context and 4 * (context or 0) < len(prompt.ids):  # Its last line is more than a question.
+            context = None
         before = marks.end + marks.then + sample.opening.lstrip() if marks else prompt.text
         aliases = [(text,) for text in sample.references] if sample.are_aliases else [sample.references]
         answers = [self.framer.answer_ids(before, alias, sample.evidence) for alias in aliases]

@@ -1,6 +1,7 @@
 """`evalkit curve`: the same target tokens, scored with more and more context before them."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -107,7 +108,7 @@ class Curve(Measure[CurveSettings, CurveRecord]):
             return [([span.request(ctx, bos_id, ctx == longest) for ctx in contexts for span in self._spans], 1)]
 
         each_span = sum((Work.of(ctx, ctx if ctx == longest else self._targets) for ctx in contexts), Work())
-        workload = session.workload(set_up, contexts[-1], self._host_bytes())
+        workload = replace(session.workload(set_up, contexts[-1], self._host_bytes()), after_context=self._targets + 1)
         return Job(session, workload, scope, each_span * self._options.spans, rounds)
 
     def _baseline_job(self) -> Job:
@@ -183,7 +184,10 @@ class Curve(Measure[CurveSettings, CurveRecord]):
                 )
                 for row, ctx in enumerate(settings.ctx)
             ],
-            positions=_by_position(results[settings.ctx[-1]]),
+            # An eviction comes after the context, whose own losses would hide its damage.
+            positions=_by_position(
+                results[settings.ctx[-1]], settings.targets if settings.cache and settings.cache.keep else None
+            ),
             span_documents=documents,
             span_starts=[span.start for span in spans],
             baseline=baseline or self._baseline(results),
@@ -191,10 +195,11 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         return [record]
 
 
-def _by_position(windows: list[Losses]) -> list[schema.PositionBin]:
-    """Bins that grow by half an octave. The loss at index i had i + 1 tokens before it."""
+def _by_position(windows: list[Losses], scored: int | None) -> list[schema.PositionBin]:
+    """Bins that grow by half an octave, of all positions or the last `scored`. Index i had i + 1 tokens before it."""
     losses = np.array(windows, np.float64)
     stop = losses.shape[1] + 1
-    edges = [1, *(edge for power in range(8, 50) if (edge := round(2 ** (power / 2))) < stop), stop]
+    first = stop - scored if scored else 1
+    edges = [first, *(edge for power in range(8, 50) if first < (edge := round(2 ** (power / 2))) < stop), stop]
     parts = [(start, end, losses[:, start - 1 : end - 1]) for start, end in pairwise(edges)]
     return [schema.PositionBin(start=start, stop=end, loss=part.mean(), tokens=part.size) for start, end, part in parts]

@@ -94,7 +94,10 @@ class Grid:
     def questions(self) -> Iterator[Asked]:
         """By length, then depth, then trial. After a length's depths comes None: its control, or its only cell."""
         for ctx, depth in product(self.layout.ctx, (*self.layout.depths, None)):
-            yield from (Asked(ctx, depth, self.asker.question(sample)) for sample in self._samples(ctx, depth))
+            yield from (
+                Asked(ctx, depth, self.asker.question(sample, depth is None and bool(self.layout.depths)))
+                for sample in self._samples(ctx, depth)
+            )
 
     def prompt_text(self, ctx: int, depth: float | None, trial: int) -> str:
         """Trials are counted from 1, and a depth of None is the control."""

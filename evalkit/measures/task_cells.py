@@ -31,6 +31,7 @@ _CONTROLS_A_HAYSTACK = 6
 # The haystacks that go to a back end together, for each rank. They are cut short at a round's tokens.
 HAYSTACKS_AT_ONCE = 16
 _MOST_QUESTIONS = 64  # On a built-in haystack.
+_MOST_MISMATCH = 6  # Between a nominal length and a true one. Tokenizers differ by less, even those of single bytes.
 _A_RECORDED_SAMPLE = 4000  # Bytes: its trial as an object, in a record that is looked at, and as JSON.
 
 
@@ -85,7 +86,7 @@ class TaskAtLength:
             forced = (len(each.answer_ids[0]) * each.sample.is_teacher_forced for each in questions)
             require_length(max(len(each.ids) + more for each, more in zip(questions, forced, strict=True)), cell.ctx)
         controls = (sample.without_context() for sample in samples[: _CONTROLS_A_HAYSTACK * (place < self.controlled)])
-        asked = (self.asker.question(each) for each in controls if each and (each.prompt or each.opening))
+        asked = (self.asker.question(each, True) for each in controls if each and (each.prompt or each.opening))
         return questions, [replace(question, context=0) for question in asked]
 
 
@@ -161,6 +162,11 @@ class TaskCells:
             if isinstance(each.task, ReadyTask):
                 sizes = [(max(lengths), sum(lengths)) for lengths in self._ready_lengths(each)]
                 prompt, whole = map(max, zip(*sizes, strict=True))
+                if each.ctx and not 1 / _MOST_MISMATCH <= prompt / each.ctx <= _MOST_MISMATCH:
+                    raise EvalkitError(
+                        f"{each.facts.name} lies in a folder named {each.ctx}, which is taken for its length, but its "
+                        f"longest prompt has {prompt:,} tokens. Rename the folder."
+                    )
                 unnamed = unnamed if each.ctx else max(unnamed, prompt)
             elif 2 * most > each.ctx:
                 raise EvalkitError(f"{each.facts.name}'s reply may have {most} tokens, too many for --ctx {each.ctx}.")

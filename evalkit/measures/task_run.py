@@ -17,7 +17,7 @@ from evalkit.records.task_scores import marks_of
 from evalkit.run import budget
 from evalkit.run.ranks import Ranks
 from evalkit.run.runner import Runner
-from evalkit.task.interface import Cell
+from evalkit.task.interface import Cell, ReadyTask
 
 # What earlier records hold, by the task, the length and the haystack's number.
 Pool = dict[tuple[TaskFacts, int, int], Haystack]
@@ -111,7 +111,8 @@ class TaskRun:
     def _stored(self, sampled: Sampled) -> Haystack | None:
         """Its next haystack, if the pool has all that is wanted of that."""
         source, most = sampled.source, sampled.source.most_samples(sampled.samples)
-        stored = self._pool.get((source.facts, source.ctx, source.number(sampled.places)))
+        ctx = 0 if isinstance(source.task, ReadyTask) else source.ctx
+        stored = self._pool.get((source.facts, ctx, source.number(sampled.places)))
         wants_controls = sampled.places < source.controlled
         if not stored or len(stored.trials) < (count := int(min(most, stored.size))):
             return None

@@ -158,9 +158,10 @@ class Tasks(Measure[TasksSettings, TasksRecord]):
 def _pool_of(records: list[TasksRecord]) -> Pool:
     """Where several have a haystack, the fullest form is kept, and of those the latest."""
     found = [
-        ((record.facts_of(cell), cell.ctx, haystack.number), haystack)
+        ((record.facts_of(cell), ctx, haystack.number), haystack)
         for record in records
         for cell in record.cells
+        for ctx in (cell.ctx, 0)  # Ready samples are looked up under 0: their cell's length is that of the longest.
         for haystack in cell.haystacks
     ]
     return dict(sorted(found, key=lambda pair: (len(pair[1].trials), pair[1].controls is not None)))

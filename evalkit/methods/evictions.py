@@ -35,8 +35,8 @@ class Eviction(Cache):
     def context_of(self, before_question: int | None, prompt: int) -> int:
         if before_question is None and not self.question:
             raise EvalkitError(
-                "An eviction must know where a prompt's context ends, and this one's last line is too long to be its "
-                "question. Give the samples a `context`, or the cache the setting question=yes."
+                "An eviction must know where a prompt's context ends, and this one's last line is too much of it to be "
+                "its question. Give the samples a `context`, or the cache the setting question=yes."
             )
         return prompt - 1 if self.question and before_question != 0 else before_question or 0
 
@@ -116,7 +116,7 @@ class SnapKv(Eviction):
     def scores(self, context: "Context") -> "Tensor":
         from torch.nn.functional import avg_pool1d
 
-        latest = (weights := context.attention(64)).shape[2]
+        latest = min((weights := context.attention(64)).shape[2:])  # A sliding layer may have fewer keys than that.
         earlier = weights[..., :-latest].mean((1, 2))
         return _with_latest_first(avg_pool1d(earlier, 5, stride=1, padding=2) if earlier.numel() else earlier, latest)
 

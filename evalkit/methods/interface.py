@@ -83,7 +83,7 @@ class Method(Plugin):
         """False where its settings leave the model as it is, as a scaling factor of 1 does."""
         return True
 
-    def remark(self, ctx: int, trained_ctx: int) -> str | None:
+    def remark(self, target: Target) -> str | None:
         """What a reader of its result at this length must know. The length is 0 if it is not known."""
         return None if self.has_effect else "no effect at this length"
 

@@ -70,13 +70,18 @@ class PositionRule(Method):
         self.require_length(target.ctx + target.reply if self.has_effect else target.ctx, trained)
         return self
 
-    def remark(self, ctx: int, trained_ctx: int) -> str | None:
-        if not (ctx and self.has_effect):
-            return super().remark(ctx, trained_ctx)
-        shown = _shown_distances(self.regions(trained_ctx), ctx - 1)
-        if np.array_equal(shown, np.arange(ctx)):
+    def remark(self, target: Target) -> str | None:
+        if not (target.ctx and target.trained_ctx and self.has_effect):
+            return super().remark(target)
+        ctx, trained = target.ctx, target.longest_distance(self.describe().method)
+        shown = _shown_distances(self.regions(trained), ctx - 1)
+        lifts_window, scales = (
+            ctx > (target.sliding_window or ctx),
+            np.any(self.query_scale(np.arange(ctx), trained) != np.float64(1)),
+        )
+        if np.array_equal(shown, np.arange(ctx)) and not (lifts_window or scales):
             return "no effect at this length"
-        return "past its reach" if shown.max() > trained_ctx else None
+        return "past its reach" if shown.max() > trained else None
 
     def calibrate(self, model: Any, forward: Callable[..., Any], trained_ctx: Any) -> Self:
         from evalkit.methods.rotation import find_layers

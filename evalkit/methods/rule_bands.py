@@ -53,7 +53,7 @@ def bands_of_layer(rule: PositionRule, own_window: int | None, trained: int, mov
         if not _hides_within(rule.regions(trained), trained):
             return []
     scales = type(rule).query_scale is not PositionRule.query_scale
-    scale, bands, start = partial(rule.query_scale, trained_ctx=trained) if scales else None, [], 0
+    scale, bands, start = (lambda i: rule.query_scale(i, trained)) if scales else None, [], 0
     for region in rule.regions(trained) if rule.has_effect else ():
         movers = mover(region.query, scale), mover(region.key, None)
         if region.chunk:
@@ -81,7 +81,9 @@ class _RuleBands:
     def __call__(self, mask: Mask, length: int) -> list[Band]:
         if mask.irregular:
             name = self.rule.describe().method
-            raise EvalkitError(f"{name} takes one sequence a row, not packed sequences, chunks or a custom mask.")
+            raise EvalkitError(
+                f"{name} cannot change a layer that attends in chunks, to packed sequences or by a custom mask."
+            )
         self.rule.require_length(min(length, self.own_window or length), self.trained)
         return self.bands
 

@@ -53,6 +53,8 @@ class Streaming(_Windowed):
     sinks: Sinks = 4
 
     def defaults(self, trained: int, wanted: int) -> dict[str, float]:
+        if self.sinks >= trained and not self.window:
+            raise EvalkitError(f"{self.sinks} sinks leave no window within {trained} tokens. Give fewer, or a window.")
         return {"window": trained - self.sinks}
 
     def regions(self, trained_ctx: int) -> list[Region]:

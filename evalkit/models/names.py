@@ -1,5 +1,6 @@
 """Short names for well-known models."""
 
+import re
 from difflib import get_close_matches
 
 _PYTHIA_SIZES = ["14m", "31m", "70m", "160m", "410m", "1b", "1.4b", "2.8b", "6.9b", "12b"]
@@ -29,6 +30,23 @@ _ALIASES = {"btlm-3b": "btlm-3b-8k-base", "mistral-7b": "mistral-7b-v0.1"}
 
 def is_address(model: object) -> bool:
     return isinstance(model, str) and model.strip().lower().startswith(("http://", "https://"))
+
+
+class NumberedAddress(str):
+    """One of a command's several servers. They may say the same of their models, and an address is not published."""
+
+    number: int
+
+    @classmethod
+    def of(cls, address: str, number: int) -> "NumberedAddress":
+        numbered = cls(address)
+        numbered.number = number
+        return numbered
+
+
+def lacks_scheme(model: object) -> bool:
+    """As in `localhost:8080/v1`, which must not be sent to the Hub as a name."""
+    return isinstance(model, str) and bool(re.fullmatch(r"([\w.-]+|\[[\w:]+\]):[0-9]+(/.*)?", model.strip()))
 
 
 def hub_id(name: str) -> str:

@@ -30,6 +30,7 @@ class LengthSide(Part):
     name: str
     key: str
     settings: Settings
+    asking: list[str]  # How it was asked, where that differs from the other side.
     cache_bytes_per_token: float | None  # At the longest length that both have.
 
 
@@ -63,19 +64,35 @@ def compare_lengths(first: LengthRecord, second: LengthRecord) -> LengthComparis
     gaps_of: Any = {"curve": _curve_gaps, "needle": _needle_gaps, "tasks": _task_gaps}[first.kind]
     if not (lengths := list(gaps_of(first, second))):
         raise EvalkitError("The records have no length with the same samples. Run both with the same --ctx and tasks.")
+    asking = _asking(first), _asking(second)
+    if asking[0].get("limits") != asking[1].get("limits"):  # The right answer is cut to that before its loss is summed.
+        lengths = [gap.model_copy(update={"answer_loss_difference": None}) for gap in lengths]
     sides = (
         LengthSide(
             name=record.model.name,
             key=record.key,
             settings=Settings(**dict(record.settings)),
+            asking=[words for name, words in own.items() if asking[0][name] != asking[1][name]],
             cache_bytes_per_token=record.run.cache_bytes_per_token(lengths[-1].ctx),
         )
-        for record in (first, second)
+        for record, own in zip((first, second), asking, strict=True)
     )
     measured = [each.ctx for each in first.lengths] if isinstance(first, TasksRecord) else first.settings.ctx
     unpaired = sorted({*measured} - {gap.ctx for gap in lengths})
     found: dict[str, Any] = {"text": first.text, "lengths": lengths, "unpaired": unpaired}
     return LengthComparison(kind=first.kind, first=next(sides), second=next(sides), **found)
+
+
+def _asking(record: LengthRecord) -> dict[str, str]:
+    if isinstance(record, CurveRecord):
+        return {}
+    parts: Any = record.settings.tasks if isinstance(record, TasksRecord) else [record.settings]
+    limits = "/".join(map(str, sorted({part.max_new_tokens for part in parts})))
+    return {
+        "chat": "chat template" if any(part.chat for part in parts) else "no chat template",
+        "limits": f"replies of up to {limits} tokens",
+        "think": f"thinking for up to {record.settings.think} tokens" if record.settings.think else "no thinking",
+    }
 
 
 def _require_same(first: Any, second: Any, **what: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalkit.methods import recorded_method
+from evalkit.methods.interface import Target
 from evalkit.models.names import hub_id, short_name
 from evalkit.options import flag_of
 from evalkit.outdated import why_outdated
@@ -15,6 +16,7 @@ from evalkit.records.schema import (
     PRECISION_LABELS,
     BaseRecord,
     Extension,
+    ModelFacts,
     ModelInfo,
     NeedleRecord,
     NeedleSettings,
@@ -49,12 +51,18 @@ def precision(model: ModelInfo, settings: Settings) -> str:
     return PRECISION_LABELS[settings.dtype] + (f", {model.quantization}" if model.quantization else "")
 
 
-def extension(settings: Settings) -> str:
-    """All that was done to the model. A user's code has its file's hash beside it, which tells edits apart."""
+def extension(settings: Settings, model: ModelFacts | None = None) -> str:
+    """All that was done to the model. A user's code has its file's hash beside it, which tells edits apart.
+
+    What a method does at a length depends on the model, so without that nothing is said of it.
+    """
 
     def title(each: Extension) -> str:
-        method, ctx = recorded_method(each) if each is settings.extension else None, _longest(settings)
-        note = each.code[:6] if each.code else method and method.remark(ctx, settings.trained_ctx or ctx)
+        method, ctx = recorded_method(each) if each is settings.extension else None, _longest(settings) if model else 0
+        target = Target(
+            ctx, settings.trained_ctx, model.rope if model else None, model.sliding_window if model else None
+        )
+        note = each.code[:6] if each.code else method and method.remark(target)
         return each.title + (f" ({note})" if note else "")
 
     return settings.changes(title)

@@ -91,7 +91,7 @@ def _row(
 
     row: dict[str, Any] = {
         "Model": names[describe.identity(record.model)],
-        "Extension": describe.extension(record.settings),
+        "Extension": describe.extension(record.settings, record.model),
         "Precision": describe.precision(record.model, record.settings),
     }
     own = {_column(record, ctx, measure): (value, gaps.get(ctx)) for ctx, value in measure.values(record).items()}

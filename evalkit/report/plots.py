@@ -23,7 +23,7 @@ def _labels(records: Sequence[Any]) -> list[str]:
     """What tells each from the others."""
     models = [record.model.name for record in records]
     precisions = [describe.precision(record.model, record.settings) for record in records]
-    changes = ["unchanged" if r.settings.is_unchanged else describe.extension(r.settings) for r in records]
+    changes = ["unchanged" if r.settings.is_unchanged else describe.extension(r.settings, r.model) for r in records]
     telling = [parts for parts in (models, precisions, changes) if len(set(parts)) > 1] or [changes]
     marks = ([mark.split(",")[0] for mark in describe.marks(record)] for record in records)
     return [", ".join([*parts, *own]) for *parts, own in zip(*telling, marks, strict=True)]

@@ -122,7 +122,7 @@ def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | No
     metrics, settings, run = record.metrics, record.settings, record.run
     why_unranked = "it scored other bytes" if metrics.lossless else "its tokenizer changes the text"
     notes = [
-        describe.extension(settings) if not settings.is_unchanged else "",
+        describe.extension(settings, record.model) if not settings.is_unchanged else "",
         "past its trained length" if settings.is_unpatched_past_trained(record.longest_context) else "",
         "no chat template" if settings.chat is False else "",
         "BOS" if settings.bos else "",

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from evalkit.backends.interface import SetUp, Work, Workload
 from evalkit.backends.requests import ScoreRequest
-from evalkit.errors import BudgetError
+from evalkit.errors import BudgetError, EvalkitError
+from evalkit.methods.treatments import is_sweep
 from evalkit.records.privacy import AnyRecord
 from evalkit.records.schema import FIRST_VERSION, Run, Settings, digest
 from evalkit.run.session import Session
@@ -60,14 +61,29 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
         if session.options.progress and session.ranks.leads and (jobs := self.jobs()):
             _tell_what_follows(jobs, later_costs())
         with session.backend.staying_loaded():
-            for missing, scope in runs:
-                for set_up, record in zip(missing, self.measure(missing, scope) if missing else [], strict=True):
-                    self.records[set_up] = session.save(record, set_up.treatment)
-                    self.saved(set_up)
-                session.forget_work(scope)
+            faults = [fault for missing, scope in runs if (fault := self._run_one(missing, scope))]
+        found = [self.records[set_up] for set_up in self.wanted if set_up in self.records]
+        if faults and all(record.settings.is_unchanged for record in found):  # type: ignore[attr-defined]
+            raise faults[0]
         for scope in self.shared_scopes() if any(missing for missing, _ in runs) else []:
             session.forget_work(scope)
-        return [self.records[set_up] for set_up in self.wanted]
+        return found
+
+    def _run_one(self, missing: list[SetUp[AnySettings]], scope: list[str]) -> EvalkitError | None:
+        """Some values of a sweep are found not to work only with the model loaded. Gives the reason for such a one."""
+        try:
+            records = self.measure(missing, scope) if missing else []
+        except EvalkitError as error:
+            settings = missing[0].settings
+            if settings.is_unchanged or isinstance(error, BudgetError) or not is_sweep(self.session.options):
+                raise
+            log.warning("Left out %s. %s", settings.changes(), error)
+            return EvalkitError(*error.args)  # A new one, since the traceback would keep its model in memory.
+        for set_up, record in zip(missing, records, strict=True):
+            self.records[set_up] = self.session.save(record, set_up.treatment)
+            self.saved(set_up)
+        self.session.forget_work(scope)
+        return None
 
     def look_up(self) -> None:
         """Put what is stored into `records`. What is missing goes into runs, for `require_budget` and `jobs`."""

@@ -118,6 +118,9 @@ def read_suite(path: Path) -> Suite:
     ]
     if entries and (unused := defaults.keys() - {"optional"}.union(*(entry.options for entry in entries))):
         raise EvalkitError(f"In {path.name}, no entry takes the default {min(unused)!r}. Remove it.")
+    keyed = {entry.options["model"] for entry in entries if entry.options.get("key_env") == defaults.get("key_env", 0)}
+    if len(keyed) > 1:
+        raise EvalkitError(f"In {path.name}, the default key_env would go to several servers. Give it in each entry.")
     return Suite(path.resolve(), title, entries)
 
 

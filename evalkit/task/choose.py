@@ -40,6 +40,8 @@ def parse_task(options: NeedleOptions) -> Task:
 def parse_tasks(options: TasksOptions) -> list[Task]:
     tasks, spool = list[Task](), Spool()
     for given in options.task:
+        if isinstance(given, str) and not given.strip():  # As a path, it would be the whole working folder.
+            raise EvalkitError("--task is empty. Give a task's name, a file or a folder.")
         names = [name.strip().lower() for name in given.split(",")] if isinstance(given, str) else []
         if names and all(name in TASKS or name in _SETS for name in names):
             kinds = (kind for name in names for kind in _SETS.get(name) or [TASKS[name]])
@@ -96,7 +98,9 @@ def _name_and_length(file: Path, is_one_of_several: bool) -> tuple[str, int | No
     """RULER keeps LENGTH/TASK/validation.jsonl, and kvpress LENGTH/test.parquet."""
     folders, stem = [folder.name for folder in file.absolute().parents[:3]], file.name.partition(".")[0]
     lengths = {folder: int(folder) for folder in folders if re.fullmatch("[1-9][0-9]{2,7}", folder)}
-    # A year is no length. RULER's are multiples of 512, or of 1,000 in its older scripts.
-    lengths = {name: n for name, n in lengths.items() if n <= LONGEST_CONTEXT and (n % 512 == 0 or n % 4000 == 0)}
+    # A year is no length. Outside RULER's own layout, only a round number is taken for one.
+    of_ruler = folders[1:2] if RULER_TASK.fullmatch(folders[0]) else []
+    lengths = {name: n for name, n in lengths.items() if name in of_ruler or n % 512 == 0 or n % 4000 == 0}
+    lengths = {name: n for name, n in lengths.items() if n <= LONGEST_CONTEXT}
     names_task = RULER_TASK.fullmatch(folders[0]) or (is_one_of_several and folders[0] not in lengths)
     return folders[0] if names_task and _SPLIT_NAME.fullmatch(stem) else stem, next(iter(lengths.values()), None)

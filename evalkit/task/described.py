@@ -88,6 +88,8 @@ def read_description(path: Path) -> Description:
     for name, source in _FOR_ONE_SOURCE.items():
         if name in given and described.source != source:
             raise EvalkitError(f'In {path.name}, {name} does nothing unless the source is "{source}". Leave it out.')
+    if (described.source, described.grader) == ("labels", "babilong"):
+        raise EvalkitError(f"In {path.name}, labels become numbers, which `babilong` cannot grade. Use `exact`.")
     wanted = {"template": {"context", "question"}, "example": {"text", "label"}}
     for key in {"rows": [], "babi": ["template"], "labels": ["template", "example"]}[described.source]:
         templates = [getattr(described, key), described.opening * (key == "template")]
@@ -129,8 +131,11 @@ def tasks_of_description(path: Path, encoding: str, has_lengths: bool, spool: Sp
             tasks.append(_stories_in_prose(file, described, facts, encoding))
         else:
             collector, read = Collector(spool, facts, described.stop), _rows if described.source == "rows" else _stories
-            for sample, haystack in read(file, described, encoding):
-                collector.add(sample, haystack)
+            for number, (sample, haystack) in enumerate(read(file, described, encoding), 1):
+                try:
+                    collector.add(sample, haystack)
+                except RowError as error:
+                    raise EvalkitError(f"{file.name}, sample {number} {error}.") from error
             tasks.append(task := collector.task())
             if not task.haystack_count():
                 raise EvalkitError(f"{file.name} has no rows.")
@@ -238,8 +243,8 @@ class Labelled(_Generated):
 
         def rounds(random: Random) -> Iterator[str]:
             """A label whose examples have run out starts them again."""
-            orders = {label: random.sample(own, len(own)) for label, own in unasked.items() if own}
-            for turn in count() if orders else ():
+            orders = {label: random.sample(own, len(own)) for label, own in unasked.items()}
+            for turn in count():
                 for label in random.sample(list(orders), len(orders)):
                     text = orders[label][turn % len(orders[label])]
                     yield _fill(self.description.example, {"text": text, "label": numbers[label]})
@@ -250,7 +255,8 @@ class Labelled(_Generated):
                 self.description.sample({"context": context, "question": q}, [numbers[label]]) for q, label in asked
             ]
 
-        return filled(make, cell, self.described.name, 1, False)
+        # The numbers are shuffled, so a label without an example could only be guessed.
+        return filled(make, cell, f"{self.described.name}, with an example of each label,", len(labels), False)
 
 
 def _labelled(path: Path, file: Path, described: Description, facts: TaskFacts, encoding: str) -> Labelled:
@@ -272,8 +278,12 @@ def _labelled(path: Path, file: Path, described: Description, facts: TaskFacts, 
         examples[label].append(text)
     tables = files_named(path, described.questions) if described.questions else [file]
     questions = [pair for table in tables for pair in pairs(table)]
+    # A question is never among its own examples. So that each label keeps one, that one is not asked.
+    asked = {text for text, _ in questions}
+    reserved = {own[0] for own in examples.values() if asked.issuperset(own)}
+    questions = [pair for pair in questions if pair[0] not in reserved]
     if len(examples) < 2 or not questions:
-        raise EvalkitError(f"{path.name} needs examples of at least two labels, and a question.")
+        raise EvalkitError(f"{path.name} needs examples of at least two labels, and a question besides.")
     if unknown := {label for _, label in questions} - examples.keys():
         raise EvalkitError(f"{file.name} has no example of the label {min(unknown)!r}, which a question has.")
     Random(0).shuffle(questions)  # Such tables are often sorted by their labels.

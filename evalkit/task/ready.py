@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import InstanceOf
 
+from evalkit.corpus.messages import RowError
 from evalkit.errors import EvalkitError
 from evalkit.records.schema import TaskFacts
 from evalkit.task.interface import Cell, ReadyTask, Sample, Task
@@ -19,6 +20,7 @@ from evalkit.task.shelf import Shelf, Spool
 _TURN_MARK = re.compile(
     r"<\|(?:im_start|start_header_id|start_of_role|start|user|User)\|>|\[INST\]|<start_of_turn>|<\uff5cUser\uff5c>"
 )
+_NARROW_GRADERS = ("choice", "exact", "number")  # They read one letter, line or number.
 
 
 class NamedRule(Task):
@@ -83,9 +85,14 @@ class Collector:
         self._hash, self._labels = hashlib.sha256(), set[str]()
 
     def add(self, sample: Sample, haystack: str | None = None) -> None:
-        are_aliases = RULES[self.facts.grader or ""].takes_aliases
-        control = sample.control and replace(sample.control, are_aliases=are_aliases)
-        sample = replace(sample, are_aliases=are_aliases, control=control)
+        rule = RULES[grader := self.facts.grader or ""]
+        references = list(sample.references)
+        if rule.takes_aliases:  # pandas writes 42 as 42.0 if its column has a fraction or a gap.
+            references += [each[:-2] for each in sample.references if re.fullmatch(r"-?[0-9]+\.0", each)]
+        if grader in _NARROW_GRADERS and not any(rule.grade(each, Asked(references)) == 1 for each in references):
+            raise RowError(f"has an answer that no reply could match under the grader `{grader}`")
+        changes: dict[str, Any] = {"are_aliases": rule.takes_aliases, "references": references}
+        sample = replace(sample, control=sample.control and replace(sample.control, **changes), **changes)
         content: list[Any] = [sample.prompt, sample.references, sample.opening, sample.details, len(sample.context)]
         self._hash.update(json.dumps(content, default=str).encode())
         self._shelf.add(sample, sample.context if haystack is None else haystack)

@@ -4,10 +4,14 @@ import re
 import string
 from collections import Counter
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from evalkit.task.grading import names_whole_words
+
+_QUOTES = "\"'*`\u201c\u201d\u2018\u2019"
+_NUMBER = re.compile(r"(?:(?<![\w-])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 
 
 class Asked(NamedTuple):
@@ -44,13 +48,18 @@ def _token_f1(reply: str, asked: Asked) -> float:
 
 
 def _set_f1(reply: str, asked: Asked) -> float:
-    items = {" ".join(_plain_words(item)) for item in re.split(r"[,;\n]|\band\b", reply)} - {""}
-    return _f1(Counter(items), Counter({" ".join(_plain_words(each)) for each in asked.references}))
+    def plain(item: str) -> str:
+        return " ".join(_plain_words(item)) or item.strip(string.punctuation + string.whitespace).lower()
+
+    wanted, items = set(map(plain, asked.references)), set[str]()
+    for item in re.split(r"[,;\n]", reply):
+        items.update(map(plain, [item] if plain(item) in wanted else re.split(r"\band\b", item)))
+    return _f1(Counter(items - {""}), Counter(wanted))
 
 
 def _exact(reply: str, asked: Asked) -> float:
     def folded(text: str) -> str:
-        return " ".join(text.casefold().split()).strip("\"'*`").removesuffix(".")
+        return " ".join(text.casefold().split()).removesuffix(".").strip(_QUOTES).removesuffix(".")
 
     return float(folded(reply.strip().partition("\n")[0]) in map(folded, asked.references))
 
@@ -60,14 +69,16 @@ def _ratio(reply: str, asked: Asked) -> float:
 
 
 def _number(reply: str, asked: Asked) -> float:
-    said = re.findall(r"\d+", reply)
-    wanted = [found[0] for reference in asked.references if (found := re.search(r"\d+", reference))]
+    def numbers(text: str) -> list[Decimal]:
+        return [Decimal(found.replace(",", "")) for found in _NUMBER.findall(text)]
+
+    said, wanted = numbers(reply), [number for reference in asked.references for number in numbers(reference)[:1]]
     return max(map(said.count, wanted), default=0) / max(1, len(said))
 
 
 def _choice(reply: str, asked: Asked) -> float:
-    # "A" and "I" are words too, so they count only where no word follows them.
-    letter = re.search(r"\b[B-HJ]\b|\b[AI]\b(?! +(?!is\b)[a-z]|')", reply)
+    # "A" and "I" are words too, so they count only where no word follows that would make them one.
+    letter = re.search(r"\b[B-HJ]\b|\b[AI]\b(?! +(?!(?:is|because|since)\b)[a-z]|')", reply)
     return float(letter is not None and letter[0] in map(str.upper, asked.references))
 
 

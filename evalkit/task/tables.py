@@ -1,6 +1,7 @@
 """Tables of ready samples, as RULER, kvpress and LongBench keep them, and chats."""
 
 import ast
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -65,7 +66,10 @@ _OWN_WORDS = {
     "passage_retrieval_zh": "Which paragraph does this sum up? Give its number.\n{}",
     "triviaqa": "{}",
 }
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?[0-9]+(?:\.[0-9]+)?""")
+_CHOICES = re.compile(r"(choices?|options?|endings)(_?[a-j0-9])?")
+_LONGEST_LABEL = 40  # An unread cell of up to so many characters is taken for an id or a tag.
+_DESCRIBE = "or describe the prompt in a .toml"
 
 
 def rows_of(path: Path, encoding: str, columns: Sequence[str] = HEADER_COLUMNS) -> Iterator[Row]:
@@ -78,18 +82,28 @@ def rows_of(path: Path, encoding: str, columns: Sequence[str] = HEADER_COLUMNS) 
 def answers_in(row: Row, columns: Sequence[str] = ANSWER_COLUMNS) -> list[str]:
     value = parsed(next((row[name] for name in columns if row.get(name) not in (None, "")), None))
     # In a CSV file, pandas writes a list in Python's notation, and an array in NumPy's, which has no commas.
-    if isinstance(value, str) and re.fullmatch(rf"\[(?:\s*(?:{_QUOTED.pattern})\s*,?)+\s*\]", value.strip()):
-        value = [ast.literal_eval(item) for item in _QUOTED.findall(value)]
+    if isinstance(value, str) and re.fullmatch(rf"\[(?:\s*(?:{_ITEM.pattern})(?=[\s,\]])\s*,?)+\s*\]", value.strip()):
+        try:
+            value = [ast.literal_eval(item) if item[0] in "'\"" else item for item in _ITEM.findall(value)]
+        except (SyntaxError, ValueError) as error:
+            raise RowError("has a list of answers with a stray backslash. Write each backslash twice") from error
     listed = value if isinstance(value, list) else [value]
-    if not listed or not all(isinstance(item, str | int | float) and str(item).strip() for item in listed):
+    is_plain = (isinstance(item, str | int) or (isinstance(item, float) and math.isfinite(item)) for item in listed)
+    if not (listed and all(is_plain) and all(str(item).strip() for item in listed)):
         raise RowError(f"has no answer in a column named {' or '.join(map(repr, columns[:3]))}, or an empty one")
-    return [tidied(str(item)).strip() for item in listed]
+    return [_whole(str(item)).strip() for item in listed]
 
 
 def text_in(row: Row, column: str) -> str:
     if not isinstance(value := row.get(column), str | int | float | None):
         raise RowError(f"has {type(value).__name__} data in {column!r}, not text")
-    return "" if value is None else tidied(str(value))
+    return "" if value is None or value != value else _whole(str(value))  # pandas writes a gap as NaN.
+
+
+def _whole(text: str) -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise RowError("has half of a character, as when a text is cut inside an emoji")
+    return tidied(text)
 
 
 def tasks_of_table(path: Path, name: str, known: dict[str, Any], encoding: str, spool: Spool) -> list[Rows]:
@@ -98,23 +112,43 @@ def tasks_of_table(path: Path, name: str, known: dict[str, Any], encoding: str, 
     `known` has the `TaskFacts` that do not come from the rows.
     """
     collectors: dict[str, Collector] = {}
+    first_columns: dict[str, list[str]] = {}
     for number, row in enumerate(rows_of(path, encoding), 1):
         try:
-            task = (text_in(row, "task") or text_in(row, "dataset")).strip() or name
-            sample = _sample(row, task)
+            task = _own_name(row) or name
+            sample, columns = _sample(row, task)
+            kind, suite = _kind(row, task, sample)
             if task not in collectors:
-                kind, suite = _kind(row, task, sample)
                 scoring = {"family": kind.family, "grader": kind.grader, "max_new_tokens": kind.max_new_tokens}
                 facts = TaskFacts(name=task, suite=suite, chat=True, **known, **scoring)
-                collectors[task] = Collector(spool, facts, kind.stop)
-            if _own_limit(row) not in (None, collectors[task].facts.max_new_tokens):
+                collectors[task], first_columns[task] = Collector(spool, facts, kind.stop), columns
+            collector = collectors[task]
+            if len(columns) != len(first := first_columns[task]):
+                raise RowError(
+                    f"has {_listed(columns)}, but its task's first row has {_listed(first)}. Fill them alike"
+                )
+            if _own_limit(row) not in (None, collector.facts.max_new_tokens):
                 raise RowError("has another max_new_tokens than the first row of its task. Give them all one value")
+            if collector.facts.grader == "choice" and kind.grader != "choice":  # The earlier letters were no choices.
+                collector.facts = collector.facts.model_copy(update={"grader": kind.grader})
+            collector.add(sample)
         except RowError as error:
             raise EvalkitError(f"{path.name}, row {number} {error}.") from error
-        collectors[task].add(sample)
     if not collectors:
         raise EvalkitError(f"{path.name} has no rows.")
     return [collector.task() for collector in collectors.values()]
+
+
+def _listed(columns: list[str]) -> str:
+    return "only " * (len(columns) == 1) + " and ".join(map(repr, columns))
+
+
+def _own_name(row: Row) -> str:
+    """It is published in records and tables, so it must not be an instruction or a sentence."""
+    column = "task" if text_in(row, "task").strip() else "dataset"
+    if (name := text_in(row, column).strip()) and (len(name) > 64 or len(name.split()) > 3):
+        raise RowError(f"has a sentence in {column!r}, where a task's name belongs. Rename the column, {_DESCRIBE}")
+    return name
 
 
 def _own_limit(row: Row) -> int | None:
@@ -127,8 +161,10 @@ def _own_limit(row: Row) -> int | None:
 
 def _kind(row: Row, task: str, sample: Sample) -> tuple[Kind, str | None]:
     """How the task is scored, and the suite that it is from."""
-    plain, suite = re.sub(r"[-_]e$", "", task.lower()), None
-    if (ruler := RULER_TASK.fullmatch(task.lower())) or "outputs" in row:
+    # A user's own file may well be named `qa`, so a name alone does not make it a suite's.
+    plain, suite = re.sub(r"[-_]e$", "", task.lower()) if _own_name(row) or "answers" in row else "", None
+    ruler = RULER_TASK.fullmatch(task.lower())
+    if "outputs" in row or (ruler and task.lower() != "qa" and (_own_name(row) or "answer_prefix" in row)):
         words = [ruler[1]] if ruler else re.split(r"[^a-z]+", task.lower())
         kind, suite = next((RULER_KINDS[word] for word in RULER_KINDS if word in words), RULER_KINDS["niah"]), RULER
     elif plain in _LONGBENCH_KINDS:
@@ -145,21 +181,38 @@ def _kind(row: Row, task: str, sample: Sample) -> tuple[Kind, str | None]:
     return kind._replace(max_new_tokens=_own_limit(row) or kind.max_new_tokens), suite
 
 
-def _sample(row: Row, task: str) -> Sample:
+def _sample(row: Row, task: str) -> tuple[Sample, list[str]]:
+    """Also gives the columns that its prompt is made of."""
     if column := next((name for name in (*CHAT_COLUMNS, "prompt") if holds_messages(row.get(name))), None):
-        return _chat(row, column)
-    context, opening, answers = text_in(row, "context"), text_in(row, "answer_prefix"), answers_in(row)
-    question = next(filter(None, (text_in(row, name) for name in ("question", "input", "prompt"))), "")
-    if not (context or question).strip():
-        raise RowError("has no prompt. Give a `context` and a `question`, an `input`, or `messages`")
+        sample, columns = _chat(row, column), [column]
+    else:
+        filled = [name for name in ("context", "input", "prompt", "question") if text_in(row, name).strip()]
+        if not filled:
+            raise RowError("has no prompt. Give a `context` and a `question`, an `input`, or `messages`")
+        columns = list(dict.fromkeys([filled[0], filled[-1]]))
+        sample = _from_texts(row, task, columns)
+    # A prompt that lacks its document or its choices would still get a score.
+    length = max(_LONGEST_LABEL, sum(len(str(row[name])) for name in columns))
+    for name in sorted(row.keys() - {*columns, *ANSWER_COLUMNS, "answer_prefix", "all_classes"}):
+        is_prompts = name in ("context", "question") or _CHOICES.fullmatch(name)
+        if row[name] not in (None, "", []) and (is_prompts or len(str(row[name])) > length):
+            raise RowError(f"has a column {name!r}, which its prompt would lack. Remove that, {_DESCRIBE}")
+    return sample, columns
+
+
+def _from_texts(row: Row, task: str, columns: list[str]) -> Sample:
+    opening, answers, texts = text_in(row, "answer_prefix"), answers_in(row), [text_in(row, name) for name in columns]
+    context, question = texts if len(texts) == 2 else (texts[0], "") if columns == ["context"] else ("", texts[0])
     if not context:  # As RULER keeps them: the last line is the question, unless a template follows it.
         earlier, _, last = question.rpartition("\n")
         control = Sample(last, answers, opening) if earlier and last.rstrip().endswith(("?", ".")) else None
         return Sample(question, answers, opening, control=control)
-    if "answer_prefix" not in row and "max_new_tokens" not in row:  # kvpress's rows hold their whole prompt.
+    if "answer_prefix" not in row:  # kvpress's rows hold their whole prompt.
         wording = _OWN_WORDS.get(
             re.sub(r"[-_]e$", "", task.lower()), "Answer in as few words as you can.\nQuestion: {}"
         )
+        if not question and "{}" in wording and task.lower().removesuffix("_e") not in _LONGBENCH_OTHERS:
+            raise RowError(f"has a `context`, but no `question` or `input`. Give it one, {_DESCRIBE}")
         question, opening = "\n\n" + wording.replace("{}", question.removesuffix("Answer:").strip()) + "\n", "Answer:"
     return Sample(context + question, answers, opening, context=context)
 

@@ -53,12 +53,15 @@ class CacheLayout:
         for module in model.modules() if rounding or evictor else ():
             interface.configure(module, rounding=rounding, evictor=evictor)
 
-    def parts(self, cache: Cache) -> list[CachePart]:
+    def parts(self, cache: Cache, after_context: int) -> list[CachePart]:
+        """`after_context` tokens come after an eviction, and all stay."""
         rounding, evictor = cache.rounding(), cache.evictor(self._evicts_sliding)
         bits: dict[int | None, float] = defaultdict(float)
         for slides, numbers, kept in self._layers:
             share = evictor.share if evictor and (self._evicts_sliding or not slides) else 1
             bits[kept] += numbers * cache.stored_bits * share
+            if share < 1 and after_context:
+                bits[min(after_context, kept or after_context)] += numbers * cache.stored_bits * (1 - share)
             if rounding and rounding.group:
                 bits[min(rounding.group, kept or rounding.group)] += numbers * (PLAIN_BITS - cache.stored_bits)
         return [CachePart(bytes_a_token=each / 8, most_tokens=kept) for kept, each in bits.items()]

@@ -109,7 +109,7 @@ class Engine:
 
     @property
     def cache_parts(self) -> list[CachePart]:
-        return self._layout.parts(self._cache) if self._layout else []
+        return self._layout.parts(self._cache, self.workload.after_context) if self._layout else []
 
     def _stage(self, loaded: Loaded) -> Staged:
         """The checks run in F32, so they need room to widen a block of weights."""

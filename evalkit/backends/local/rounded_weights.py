@@ -15,7 +15,8 @@ from evalkit.models.limits import decoder_layers, text_config
 # Takes a weight as it is stored, and the dtype that is wanted.
 RoundWeight = Callable[[Tensor, torch.dtype], Tensor]
 _VALUES_AT_ONCE = 2**18  # So that a large weight needs no large temporaries.
-_STAYS_EXACT = re.compile(r"(^|[._])(gate|router)(\.|$)|lora_")
+_LEAST_SHARE = 0.8  # Of the layers' matrices. Convolutions and a state-space layer's own are far less than the rest.
+_STAYS_EXACT = re.compile(r"(^|[._])(?<!up_)(gate|router)(\.|$)|lora_")
 
 
 def roundings(model: nn.Module, kind: str) -> dict[str, RoundWeight]:
@@ -25,12 +26,18 @@ def roundings(model: nn.Module, kind: str) -> dict[str, RoundWeight]:
     """
     inside = {module for layer in decoder_layers(model) for module in layer.modules()}
     found: dict[str, RoundWeight] = {}
+    sizes: dict[str, int] = {}
     for prefix, module in model.named_modules():
         if module in inside and not _STAYS_EXACT.search(prefix):
             axes = _input_axes(module, getattr(text_config(model), "hidden_size", None)).items()
             found |= {f"{prefix}.{name}": partial(_rounded, GGML_TYPES[kind], axis) for name, axis in axes}
+            sizes |= {name: each.numel() for name, each in module.named_parameters(prefix, False) if each.ndim > 1}
     if not found:
         raise EvalkitError(f"--weights would change nothing: {type(model).__name__} has no layers of linear weights.")
+    if (share := sum(sizes.get(name, 0) for name in found) / sum(sizes.values())) < _LEAST_SHARE:
+        raise EvalkitError(
+            f"--weights knows the layout of only {share:.0%} of {type(model).__name__}'s layers' weights."
+        )
     return found
 
 
@@ -38,6 +45,8 @@ def _input_axes(module: nn.Module, width: int | None) -> dict[str, int]:
     """Blocks run along the axis that a product sums over."""
     if isinstance(module, nn.Linear | Conv1D):
         return {"weight": -2 if isinstance(module, Conv1D) else -1}
+    if hasattr(module, "moe_num_experts") and hasattr(module, "v1"):  # DBRX lays its experts end to end.
+        return {"w1": -1, "v1": -1, "w2": -2}
     stacks = {name: weight.shape for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3}
     if not hasattr(module, "num_experts"):
         return {}

@@ -20,6 +20,7 @@ from evalkit.backends.server.programs import Completion, identify, public_name
 from evalkit.backends.server.tokenizer import ServerTokenizer
 from evalkit.errors import EvalkitError, NoTokenizerError
 from evalkit.methods.treatments import Treatment
+from evalkit.models.names import NumberedAddress
 from evalkit.models.spec import named_tokenizer
 from evalkit.models.tokens import Tokenizer
 from evalkit.options import MeasureOptions
@@ -43,11 +44,12 @@ class ServerBackend(Backend):
         self._connection = Connection(address, options.key_env, options.timeout)
         with _in_known_form():
             self._program = program = identify(self._connection, options.served_model)
-            self._deployment, self._outages = program.describe(), self._connection.outages
+            self._deployment = program.describe()
             self.tokenizer, tokenizer_name = self._choose_tokenizer(tokenizer, options)
             self.capabilities = self._try_it()
             source, words = public_name(program.model), self.tokenizer
-            name = options.name or f"{source} on {program.name}"
+            number = f" (server {address.number})" if isinstance(address, NumberedAddress) else ""
+            name = options.name or f"{source} on {program.name}{number}"
             self.info = ModelInfo(
                 name=name,
                 source=source,
@@ -136,11 +138,12 @@ class ServerBackend(Backend):
                 raise
 
     def require_unchanged(self) -> None:
-        if self._outages != self._connection.outages and not self._connection.closed.is_set():
+        """A model can be replaced between two requests, without any outage."""
+        if not self._connection.closed.is_set():
             with _in_known_form():
-                self._outages, deployment = self._connection.outages, self._program.describe()
+                deployment = self._program.describe()
             if deployment != self._deployment:
-                raise EvalkitError("The server came back with another model or context, so there is no record.")
+                raise EvalkitError("The server now has another model or context, so there is no record.")
 
     def describe_run(self, seconds: float) -> Run:
         how = f"{self._lanes} at once, as {'token ids' if self._program.takes_ids else 'text'}"

@@ -31,6 +31,7 @@ class Deployment(NamedTuple):
     parameters: int | None = None
     version: str | None = None
     slots: int | None = None  # The requests that it works on together, if that is few.
+    weights: str | None = None  # Whatever it tells of its file, such as a hash, or a path and a size.
 
 
 class Program:
@@ -57,7 +58,8 @@ class Program:
         return card
 
     def describe(self) -> Deployment:
-        return Deployment(self._card().get("max_model_len"))
+        card = self._card()
+        return Deployment(card.get("max_model_len"), weights=card.get("root"))
 
     def complete(self, prompt: str | list[int], most: int) -> Completion:
         answer = self._ask("completions", {"prompt": prompt, "max_tokens": most} | _NO_PENALTIES | self.extras)
@@ -159,7 +161,8 @@ class LlamaServer(Program):
         settings = self.connection.ask(self.connection.root.join("props").copy_add_param("model", self.model))
         meta, ctx = self._card().get("meta") or {}, settings["default_generation_settings"]["n_ctx"]
         version, slots = settings.get("build_info"), settings.get("total_slots")
-        return Deployment(ctx, meta.get("n_ctx_train"), meta.get("n_params"), version, slots)
+        weights = f"{settings.get('model_path')} {meta.get('size')}"
+        return Deployment(ctx, meta.get("n_ctx_train"), meta.get("n_params"), version, slots, weights)
 
     def complete(self, prompt: str | list[int], most: int) -> Completion:
         # With this one sampler, no penalty that the server was started with applies.
@@ -202,13 +205,17 @@ class Ollama(Program):
         loaded = {each["name"]: each for each in self.connection.ask(root.join("api/ps"))["models"]}
         trained = facts.get(f"{facts.get('general.architecture')}.context_length")
         version = self.connection.ask(root.join("api/version"))["version"]
-        ctx = loaded.get(self.model, {}).get("context_length")
-        return Deployment(ctx, trained, facts.get("general.parameter_count"), version, 1)
+        own, parameters = loaded.get(self.model, {}), facts.get("general.parameter_count")
+        return Deployment(own.get("context_length"), trained, parameters, version, 1, own.get("digest"))
 
     def complete(self, prompt: str | list[int], most: int) -> Completion:
-        settings = _NO_PENALTIES | {"top_k": 1, "repeat_penalty": 1, "num_predict": most}
+        # The Modelfile's own stop strings would end a reply as if the model had.
+        settings = _NO_PENALTIES | {"top_k": 1, "repeat_penalty": 1, "num_predict": most, "stop": []}
         whole = {"raw": True, "truncate": False, "shift": False, "stream": False}
         answer = self._ask("api/generate", {"prompt": prompt, "options": settings} | whole)
+        if answer.get("done") is False and answer["response"] and most > 1:
+            # It gives up on a reply that repeats one token some 30 times, and then has no counts. That is cut off.
+            return Completion(self.complete(prompt, 1).read, answer["response"], None, most, False)
         counts = answer.get("eval_count", 0), answer["done_reason"] == "stop"
         return Completion(answer["prompt_eval_count"], answer["response"], None, *counts)
 
@@ -248,7 +255,8 @@ def identify(connection: Connection, wanted: str | None) -> Program:
         is_ollama = not kind and isinstance(connection.ask(connection.root.join("api/ps"))["models"], list)
     kind = kind or (Ollama if is_ollama else Program)
     found = [id for id in cards if wanted in (None, id, public_name(id), id.removesuffix(":latest"))]
-    if wanted in cards or (wanted and not found and kind is Program):  # Some serve more than they list.
+    # Some serve more than they list. But one that lists a single model may answer with that, whatever is asked for.
+    if wanted in cards or (wanted and not found and kind is Program and len(cards) != 1):
         return kind(connection, wanted)
     if len(found) != 1:
         listed = f"has {', '.join(map(public_name, list(cards)[:20]))}" if cards else "lists no model"
