@@ -154,12 +154,18 @@ class Ollama(OpenAi):
     """With `cuts` it is an older one, which knows no `truncate` and does not tell its context."""
 
     owner, model_id, takes_ids, penalty = "library", "tiny:latest", False, "repeat_penalty"
+    digest, stop = "first", ()  # Its model's hash, and the stop strings of its Modelfile.
+    gives_up = False  # On a reply, as it does after some 30 equal tokens.
 
     def api_version(self, _):
         return {"version": "0.24.0"}
 
     def api_ps(self, _):
-        return {"models": [{"name": self.model_id} | ({} if self.cuts else {"context_length": self.ctx})]}
+        return {
+            "models": [
+                {"name": self.model_id, "digest": self.digest} | ({} if self.cuts else {"context_length": self.ctx})
+            ]
+        }
 
     def api_show(self, _):
         return {"model_info": {"general.architecture": "llama", "llama.context_length": 8192}}
@@ -170,4 +176,8 @@ class Ollama(OpenAi):
         most = body["options"]["num_predict"]
         ids = self.read(body["prompt"] if body.get("raw") else f"User: {body['prompt']}\nModel:", most)
         written, text, reason = self.write(ids, most, body["options"])
+        if self.gives_up and len(written) > 1:
+            return {"response": text, "done": False}
+        if found := [text.index(stop) for stop in body["options"].get("stop", self.stop) if stop in text]:
+            text, reason = text[: min(found)], "stop"
         return {"response": text, "done_reason": reason, "prompt_eval_count": len(ids), "eval_count": len(written)}

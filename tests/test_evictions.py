@@ -1,5 +1,7 @@
 """Caches that evict, against a real cache from which keys are taken out."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from evalkit import EvalkitError, Sample
 from evalkit.backends.local.prefix_cache import PrefixCache, read_together
 from evalkit.kernels.eviction import evicting_after
 from evalkit.methods import parse_cache
+from evalkit.methods.evictions import eviction_from_function
 from tests.conftest import ROOT
 from tests.test_cache import CAPACITY, body_of, plainly, went_on
 from tests.tiny import TEXTS, tiny_model, tiny_tokenizer
@@ -188,3 +191,30 @@ def test_an_eviction_is_refused_where_it_has_no_meaning(checkpoint, tmp_path):
     ]:
         with pytest.raises(EvalkitError, match=cause):
             getattr(evalkit, measure)(checkpoint, **options)
+
+
+def test_a_curve_counts_the_targets_that_stay_and_bins_only_what_the_eviction_touched(checkpoint):
+    options = {"data": [" ".join(TEXTS)], "ctx": "32,128", "spans": 2, "targets": 15}
+    full, evicted = evalkit.curve(checkpoint, cache=["full", "random:keep=0.25"], **options)
+    shares = [evicted.run.cache_bytes_per_token(ctx) / full.run.cache_bytes_per_token(ctx) for ctx in (32, 128)]
+    assert shares == pytest.approx([(16 + 16 / 4) / 32, (16 + 112 / 4) / 128])
+    assert [(part.start, part.stop, part.loss) for part in evicted.positions] == [
+        (113, 128, pytest.approx(evicted.points[-1].loss.value))
+    ]
+
+
+def test_snapkv_takes_a_layer_with_fewer_keys_than_it_has_queries(checkpoint):
+    options = {"data": [" ".join(TEXTS)], "ctx": "96,160", "spans": 2, "targets": 16, "extend": "window:window=32"}
+    # All that it sees are among the latest, so it keeps what a score by position does.
+    latest = eviction_from_function(lambda context: torch.arange(context.keys.shape[1]))()
+    snap, plain = evalkit.curve(checkpoint, cache=["snapkv", latest], **options)
+    assert snap.points[-1].span_nats == pytest.approx(plain.points[-1].span_nats, abs=1e-4)
+
+
+def test_a_prompt_of_one_line_is_never_left_whole_unseen(checkpoint, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"input": " ".join(TEXTS[1].split()), "outputs": ["x"]}))
+    options = {"task": str(rows), "max_new_tokens": 2}
+    with pytest.raises(EvalkitError, match="question=yes"):
+        evalkit.tasks(checkpoint, cache="random:keep=0.1", **options)
+    full, evicted = evalkit.tasks(checkpoint, cache=["full", "random:keep=0.1,question=yes"], **options)
+    assert abs(full.cells[0].answer_loss - evicted.cells[0].answer_loss) > 1e-3

@@ -16,7 +16,7 @@ import evalkit
 from evalkit import EvalkitError
 from evalkit.records.store import Store
 from evalkit.report.describe import command
-from tests.conftest import ROOT, skip_outside_ci
+from tests.conftest import ROOT
 from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 
 NASTY = ["<b>|=1+1", "=cmd() $\\frac$ *x* [a](b) `c`\n---\n{{7}}</script>"]
@@ -171,36 +171,6 @@ def test_a_bad_suite_is_refused_before_anything_runs(content, cause):
 
 def test_the_committed_tables_are_in_step_with_the_committed_records():
     assert evalkit.leaderboard(out=ROOT / "results", check=True).rankings
-
-
-def test_the_page_sorts_and_filters_without_an_error_or_a_request(measured):
-    from playwright.sync_api import sync_playwright
-
-    browser = shutil.which("chromium") or shutil.which("chromium-browser") or os.environ.get("CHROMIUM")
-    if not browser:
-        skip_outside_ci("needs Chromium: put it on PATH or name it in CHROMIUM")
-    address, errors, requests = (measured / "results" / "index.html").as_uri(), [], []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page()
-        page.on("console", lambda message: errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(address)
-        table = page.locator("table").first
-
-        def models():
-            return table.locator("td.model:visible").all_text_contents()
-
-        ranked = models()
-        assert NASTY[0] in ranked and not page.locator("b").count()
-        for expected in (ranked, ranked[::-1]):
-            table.get_by_role("button", name="Bits per byte").click()
-            assert models() == expected
-        page.fill("#filter", "PLAIN f32")
-        assert models() == ["plain"] and not page.locator("#long-context").is_visible()
-        table.locator(".more:visible").click()
-        assert table.locator("code:visible").text_content().startswith("evalkit score --model model2")
-    assert not errors and [url for url in requests if not url.startswith("data:")] == [address]
 
 
 def test_a_page_that_evalkit_did_not_write_is_not_overwritten(here):

@@ -21,6 +21,7 @@ STORIES = "1 Ann went to the shed.\n2 Where is Ann? \tshed\t1\n3 Ann went to the
 STORIES += "1 Bob went to the loft.\n2 Where is Bob?\tloft\t1\n1 Cy went to the yard.\n2 Where is Cy?\tyard\t1\n"
 BABI = 'source = "babi"\npath = "stories.txt"\ngrader = "babilong"\nmax_new_tokens = 20\nchat = false\n'
 BABI += 'template = "\\n<context>\\n{context}\\n</context>\\n\\nQuestion: {question}"\n'
+FILLER = " Zq" * 70
 
 
 class Saying(Reader):
@@ -42,9 +43,10 @@ def write(name, rows):
     return name
 
 
-def write_ruler(start="", end=""):
-    for length, task in ((n, task) for n in (512, 1024) for task in ("niah_single_1", "qa_1")):
-        rows = [{"input": f"{start}Text {n} of {length}.\nWhich?{end}", "outputs": ["Cat", "dog"]} for n in range(3)]
+def write_ruler(start="", end="", lengths=(512, 1024)):
+    for length, task in ((n, task) for n in lengths for task in ("niah_single_1", "qa_1")):
+        texts = (f"{start}Text {n} of {length}.{FILLER}\nWhich?{end}" for n in range(3))
+        rows = [{"input": text, "outputs": ["Cat", "dog"]} for text in texts]
         write(f"private/ruler/{length}/{task}/validation.jsonl", [row | {"answer_prefix": " It is"} for row in rows])
     return "private/ruler"
 
@@ -61,7 +63,7 @@ def test_rulers_folder_gives_its_lengths_its_rule_and_its_mean(cli):
     ]
     assert ([length.score for length in record.lengths], record.metrics.effective_ctx) == ([1, 0.75], 512)
     assert [task.max_new_tokens for task in record.settings.tasks[:2]] == [128, 32]
-    assert {"Text 0 of 512.\nWhich? It is", "Which? It is"} <= set(model.prompts)
+    assert {f"Text 0 of 512.{FILLER}\nWhich? It is", "Which? It is"} <= set(model.prompts)
     (row,) = evalkit.leaderboard().others[0].rows
     assert (row["512"], row["1k"], row["Effective length"]) == (100, 75, 512)
     published = "".join(path.read_text() for path in Path("results").glob("[!.]*.*"))
@@ -225,3 +227,95 @@ def test_babilongs_grader_gives_its_published_scores(task, published, wikitext):
     labels = {row["target"] for row in rows}
     grades = [RULES["babilong"].grade(row["output"], Asked([row["target"]], row["question"], labels)) for row in rows]
     assert round(100 * np.mean(grades), 1) == published
+
+
+ROW = {"context": "Ann is in the shed.", "question": "Where is Ann?", "answer": "shed"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([ROW | {"choice_A": "shed", "choice_B": "loft"}], "'choice_a', which its prompt would lack"),
+        ([ROW | {"options": ["shed", "loft"]}], "'options', which"),
+        ([{"document": TEXTS[0], "question": "Where?", "answer": "shed"}], "'document', which"),
+        (
+            [{"context": "Shed.", "messages": [{"role": "user", "content": "Where?"}], "answer": "x"}],
+            "'context', which",
+        ),
+        ([{"context": "Ann is in.", "query": "Where?", "answer": "shed"}], "no `question`"),
+        ([ROW, ROW | {"context": None}], "row 2 has only 'question', but"),
+        ([ROW, {"context": "Total", "answer": 13510.5}], "row 2"),
+        ([ROW | {"task": "Find the patient's diagnosis"}], "a sentence in 'task'"),
+        ([ROW | {"answer": float("nan")}], "no answer"),
+        ([ROW | {"answer": "['C:\\Users\\x']"}], "backslash"),
+        ([ROW | {"context": "Cut \ud83d"}], "half of a character"),
+        ([ROW | {"dataset": "passage_count"}], "no reply could match"),
+    ],
+)
+def test_a_row_that_would_be_asked_or_graded_wrongly_is_refused(rows, cause):
+    with pytest.raises(EvalkitError, match=cause):
+        evalkit.tasks(Saying(str), task=write("rows.jsonl", rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "reply", "score"),
+    [
+        ("rows", [{"input": "Ann is in the shed.", "question": "Where is Ann?", "target": "shed"}], "shed", 1),
+        ("rows", [ROW | {"max_new_tokens": 20}], "shed", 1),
+        ("rows", [ROW | {"answer": "C"}, ROW], "shed", 0.5),
+        ("rows", [ROW | {"answer": 42.0}], "42", 1),
+        ("rows", [ROW | {"answer": "[1234 5678]"}], "5678", 1),
+        ("qa", [ROW | {"answer": "7"}], "17", 0),
+    ],
+)
+def test_rows_of_other_shapes_get_their_whole_prompt_and_a_grader_that_fits(name, rows, reply, score):
+    model = Saying(lambda _: f" {reply}")
+    assert evalkit.tasks(model, task=write(f"{name}.jsonl", rows)).lengths[0].score == score
+    assert any("shed.\n\n" in prompt and "Where is Ann?\nAnswer:" in prompt for prompt in model.prompts)
+
+
+@pytest.mark.parametrize(
+    ("grader", "reply", "answers", "grade"),
+    [
+        ("number", "3.5", ["3.5"], 1),
+        ("number", "3.9", ["3.5"], 0),
+        ("number", "1,500", ["1500"], 1),
+        ("number", "-5", ["5"], 0),
+        ("number", "Paragraphs 3-5", ["Paragraph 5"], 0.5),
+        ("exact", '"Paris".', ["Paris"], 1),
+        ("exact", "\u201cParis\u201d", ["Paris"], 1),
+        ("set-f1", "A, B", ["A", "B"], 1),
+        ("set-f1", "salt and pepper, oil and rice", ["salt and pepper", "oil", "rice"], 1),
+        ("choice", "Answer: A because of that", ["A"], 1),
+    ],
+)
+def test_graders_read_numbers_quotations_and_lists_whole(grader, reply, answers, grade):
+    assert RULES[grader].grade(reply, Asked(answers)) == grade
+
+
+def test_a_folders_name_is_a_length_only_if_the_prompts_agree():
+    assert evalkit.tasks(Saying(str), task=write_ruler(lengths=(500, 1000))).settings.ctx == (500, 1000)
+    with pytest.raises(EvalkitError, match="folder named 131072"):
+        evalkit.tasks(Saying(str), task=write("131072/mine.jsonl", [ROW]))
+    with pytest.raises(EvalkitError, match="--task is empty"):
+        evalkit.tasks(Saying(str), task="")
+
+
+def test_more_samples_of_rows_add_to_the_earlier_ones(checkpoint, caplog):
+    caplog.set_level("INFO")
+    task = write("rows.jsonl", [ROW | {"context": "Ann is in. " * count} for count in range(1, 5)])
+    grown = [evalkit.tasks(checkpoint, task=task, samples=count, max_new_tokens=2) for count in (2, 4)][1]
+    fresh = evalkit.tasks(checkpoint, task=task, samples=4, max_new_tokens=2, out=None)
+    assert "2 samples came from earlier" in caplog.text
+    assert grown.cells[0].answer_loss == pytest.approx(fresh.cells[0].answer_loss, abs=1e-4)
+
+
+def test_every_label_has_an_example_or_the_length_is_refused():
+    write("table.jsonl", [{"text": f"text {number}", "label": f"kind {number % 30}"} for number in range(60)])
+    write("small.jsonl", [{"text": f"text {number}", "label": f"kind {number % 3}"} for number in range(9)])
+    for name in ("table", "small"):
+        description = 'source = "labels"\ntemplate = "{context}{question}\\nlabel:"\ngrader = "exact"\n'
+        Path(f"{name}.toml").write_text(f'{description}path = "{name}.jsonl"\nmax_new_tokens = 4')
+    with pytest.raises(EvalkitError, match="an example of each label"):
+        evalkit.tasks(Saying(str), task="table.toml", ctx=200)
+    assert evalkit.tasks(Saying(str), task="small.toml", ctx=200, samples=50).samples == 6

@@ -150,7 +150,7 @@ def test_busy_slow_and_restarted_servers_are_waited_for(local, caplog):
 
         record = restart_midway(4096)
         assert answers(record)[:2] == expected[:2] and "outage" in record.run.plan and "Trying again" in caplog.text
-        with pytest.raises(EvalkitError, match="came back with another"):
+        with pytest.raises(EvalkitError, match="now has another"):
             restart_midway(2048)
 
 
@@ -206,6 +206,7 @@ def test_mistakes_get_a_message(local, tmp_path):
             (vllm.url, {"key_env": "sk-pasted"}, "that one holds no key"),
             (vllm.url.replace("//", "//me:secret@"), {}, "without a password"),
             ("http://", {}, "not valid"),
+            (vllm.url.removeprefix("http://"), {}, "Put http://"),
             (local, {"concurrency": 2}, "unless --model is a server"),
             ([vllm.url, ollama.url], {"key_env": "A"}, "for one server"),
         ]:
@@ -215,6 +216,31 @@ def test_mistakes_get_a_message(local, tmp_path):
             assert evalkit.needle_prompt(address, at=(200, 0, 1), **GRID).startswith("<s>user: ")
     with pytest.raises(EvalkitError, match="cannot be reached"):
         evalkit.needle(vllm.url, **GRID)
+
+
+def test_ollamas_stop_strings_loops_and_replaced_models_do_not_change_a_score_unseen(local):
+    with Ollama(MODEL, TOKENIZER) as server:
+        expected = answers(evalkit.needle(server.url, tokenizer=local, **GRID))
+        server.stop = list("abcdefghijklmnopqrstuvwxyz")
+        assert answers(evalkit.needle(server.url, tokenizer=local, **GRID)) == expected
+        server.gives_up = True
+        assert answers(evalkit.needle(server.url, tokenizer=local, **GRID)) == expected
+        server.prompts = []
+        server.after_each = lambda: len(server.prompts) == 4 and setattr(server, "digest", "another")
+        with pytest.raises(EvalkitError, match="now has another model"):
+            evalkit.needle(server.url, tokenizer=local, **GRID)
+
+
+def test_two_servers_of_one_model_are_told_apart_and_keep_their_keys_apart(local):
+    with Vllm(MODEL, TOKENIZER) as first, Vllm(MODEL, TOKENIZER) as second, OpenAi(MODEL, TOKENIZER) as plain:
+        records = evalkit.needle([first.url, second.url], **GRID)
+        with pytest.raises(EvalkitError, match="has tiny"):
+            evalkit.needle(plain.url, tokenizer=local, served_model="large", **GRID)
+    assert [record.model.name for record in records] == ["tiny on vLLM (server 1)", "tiny on vLLM (server 2)"]
+    assert len(evalkit.load()) == 2
+    Path("suite.toml").write_text(f'defaults = {{ key_env = "K" }}\nscore = ["{first.url}", "{second.url}"]')
+    with pytest.raises(EvalkitError, match="several servers"):
+        evalkit.leaderboard("suite.toml")
 
 
 def test_a_models_path_is_not_its_name():

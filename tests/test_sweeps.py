@@ -14,7 +14,7 @@ from evalkit.backends.local.linear import Keep, Weight
 from evalkit.models.checkpoint import Checkpoint
 from evalkit.report import describe
 from tests.simulated_cuda import simulated
-from tests.tiny import TEXTS
+from tests.tiny import TEXTS, save, tiny_model
 
 SPANS = {"data": [" ".join(TEXTS)], "ctx": "32,128", "spans": 6, "targets": 8}
 GRID = {"ctx": "128,192", "depths": "0,60", "trials": 3, "max_new_tokens": 3}
@@ -132,3 +132,32 @@ def test_a_comparison_gives_the_divergence_by_position(checkpoint, cli):
         assert part.difference.value == pytest.approx((second["loss"] - first["loss"])[inside].mean(), abs=1e-5)
     weighted = sum(part.kl.value * part.tokens for part in found.divergence.by_position) / len(first)
     assert weighted == pytest.approx(found.divergence.kl.value)
+
+
+def test_a_value_that_fails_only_once_the_model_is_loaded_is_left_out(caplog):
+    model = save("chunked", tiny_model("llama4_text"))
+    records = evalkit.score(model, data=TEXTS[1:2], ctx=64, extend=["window:window=8,32", "none"])
+    assert [record.settings.extension.window for record in records] == [32, None]
+    assert "Left out window:window=8." in caplog.text
+    with pytest.raises(EvalkitError, match="in chunks"):
+        evalkit.score(model, data=TEXTS[1:2], ctx=64, extend=["window:window=4,8", "none"])
+
+
+def test_each_contexts_differences_stand_under_their_own_reference(checkpoint, texts_file, cli):
+    out = cli("score", "--model", checkpoint, "--data", texts_file, "--ctx=64,128", "--extend=yarn,ntk")[1]
+    assert out.count("against yarn:factor=1") == 1 == out.count("against yarn:factor=2")
+
+
+def test_a_remark_allows_for_a_lifted_window_and_for_scaled_queries(checkpoint):
+    def remark(model, ctx, extend):
+        record = evalkit.score(model, data=TEXTS[1:2], ctx=ctx, extend=extend, out=None)
+        return describe.extension(record.settings, record.model).partition(" (")[2].rstrip(")")
+
+    sliding = save("sliding", tiny_model("mistral"))
+    assert remark(checkpoint, 64, "window:window=64") == "no effect at this length"
+    assert remark(sliding, 64, "window:window=64") == remark(checkpoint, 128, "rerope:window=128") == "past its reach"
+
+
+def test_answers_that_were_cut_at_other_lengths_are_not_compared_by_their_loss(checkpoint):
+    found = evalkit.compare(*(evalkit.needle(checkpoint, **GRID | {"max_new_tokens": most}) for most in (2, 8)))
+    assert found.lengths[0].answer_loss_difference is None and found.second.asking == ["replies of up to 8 tokens"]

@@ -1,0 +1,93 @@
+"""The tables by length, and the figures."""
+
+import csv
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.records.store import Store
+from tests.conftest import ROOT
+from tests.long_results import long_results
+
+
+@pytest.fixture
+def site(tmp_path_factory):
+    shutil.copytree(long_results(tmp_path_factory.getbasetemp()), ".", dirs_exist_ok=True)
+    return evalkit.leaderboard()
+
+
+def test_each_cell_is_the_records_value_and_its_mark_is_what_compare_says(site):
+    tables, marked = [table for table in site.others if table.name != "not-run"], set()
+    assert [table.name for table in tables[:3]] == ["tasks-1", "long-context-loss-1", "long-context-needles-1"]
+    for table in tables:
+        for row, (record,) in zip(table.rows, table.records, strict=True):
+            if record.settings.is_unchanged:
+                continue
+            (unchanged,) = (r for (r,) in table.records if r.settings.is_unchanged and r.model == record.model)
+            for gap in evalkit.compare(unchanged, record).lengths:
+                column, factor = str(gap.ctx), 1 if record.kind == "curve" else 100
+                assert row[column] == pytest.approx(factor * gap.second, abs=0.006)
+                assert row[f"Δ {column}"] == pytest.approx(factor * gap.difference.value, abs=0.006)
+                mark = "↓↑"[gap.difference.value > 0] if gap.difference.is_significant else ""
+                assert table.shown(row, column).lstrip("0123456789. ±") == mark
+                marked.add(bool(mark))
+    assert marked == {True, False}
+    with Path("results/long-context.csv").open(encoding="utf-8") as file:
+        assert {"128", "± 128", "Δ 128", "± Δ 128"} <= set(next(csv.reader(file)))
+    latex = Path("results/leaderboard.tex").read_text()
+    assert "arrow$" in latex and all(line.isascii() for line in latex.splitlines() if not line.startswith("%"))
+
+
+def test_a_row_is_paired_only_with_a_run_that_differs_in_nothing_else(site):
+    evalkit.curve(
+        "model0",
+        name="plain",
+        data="texts.jsonl",
+        ctx="32,64,128",
+        spans=6,
+        targets=8,
+        dtype="bf16-native",
+        extend="yarn",
+    )
+    (row,) = (row for row in evalkit.leaderboard().others[1].rows if row["Precision"] == "BF16 native")
+    assert row["Δ 128"] is None and "no unchanged run" in row["Notes"]
+
+
+def test_figures_come_in_each_form_and_follow_the_records(site):
+    evalkit.leaderboard(format="svg,pdf")
+    names = {path.stem for path in Path("results/plots").iterdir()}
+    assert len(list(Path("results/plots").iterdir())) == 3 * len(names) and names == evalkit.plot().keys()
+    assert all(any(kind in name for name in names) for kind in ("-size", "-curve-", "-needle-", "-tasks-", "-cache-"))
+    assert all(ElementTree.parse(path).getroot().tag.endswith("svg") for path in Path("results/plots").glob("*.svg"))
+    assert b"/Type3" not in Path("results/plots/loss-by-size.pdf").read_bytes() and evalkit.leaderboard(check=True)
+    for path in Path("results").glob("*-tasks-*.json"):
+        path.unlink()
+    evalkit.leaderboard()
+    assert not list(Path("results/plots").glob("*tasks*"))
+    Path("results/plots/loss-by-size.svg").unlink()
+    with pytest.raises(EvalkitError, match=r"loss-by-size\.svg"):
+        evalkit.leaderboard(check=True)
+
+
+@pytest.mark.parametrize("name", ["plots/loss-by-size.png", "leaderboard.json"])
+def test_a_file_that_evalkit_did_not_write_is_kept(name, site):
+    Path("results", name).write_text("Mine")
+    with pytest.raises(EvalkitError, match="would be lost"):
+        evalkit.leaderboard(format="json")
+
+
+def test_legends_are_off_the_data_and_a_collapsed_line_leaves_room_for_the_rest():
+    curves = [record for record in Store(ROOT / "results").records() if record.kind == "curve"]
+    (figure,) = (each for name, each in evalkit.plot(curves).items() if name.startswith("pythia-160m-curve"))
+    figure.draw_without_rendering()
+    axes, legend = figure.axes[0], figure.legends[0].get_window_extent()
+    assert not any(legend.overlaps(panel.get_tightbbox()) for panel in figure.axes)
+    low, high = axes.dataLim.intervaly
+    bottom, near = (axes.transData.transform((1024, loss))[1] for loss in (low, low + 0.2))
+    assert high - low > 3 and near - bottom > 0.15 * axes.bbox.height
+    looks = [(line.get_color(), line.get_marker()) for line in axes.lines if line.get_marker() != "None"]
+    assert len({colour for colour, _ in looks}) == len({marker for _, marker in looks}) == len(looks) > 1
