@@ -118,7 +118,7 @@ def test_what_has_changed_or_gone_is_named_and_the_documents_still_show(texts):
 
 
 def test_a_record_never_makes_code_run_by_itself(checkpoint, texts):
-    Path("method.py").write_text("from pathlib import Path\nPath('ran').touch()\ndef idle(model, ctx):\n    pass\n")
+    Path("method.py").write_text("from pathlib import Path\nPath('ran').touch()\ndef idle(*_):\n    pass\n")
     record = evalkit.score(checkpoint, data=texts, ctx=32, extend="method.py:idle")
     Path("ran").unlink()
     assert "--extend" in evalkit.show(record).notes[0] and not Path("ran").exists()
@@ -155,7 +155,7 @@ def test_failed_trials_come_with_their_replies_and_lead_to_their_prompts(checkpo
 def test_a_curves_spans_are_named(checkpoint, texts):
     record = evalkit.curve(checkpoint, data=texts, ctx="16,64", spans=2, targets=8)
     found = evalkit.show(record)
-    assert {span.document_name for span in found.spans} == {"a.txt", "c.txt"}
+    assert [span.document_name for span in found.spans] == ["a.txt"] * 2  # The others are too short.
     assert np.mean([span.losses[64] for span in found.spans]) == pytest.approx(record.points[1].loss.value)
 
 
