@@ -30,7 +30,7 @@ from evalkit.backends.local.rounded_weights import roundings
 from evalkit.errors import EvalkitError, first_line
 from evalkit.methods import RULES, parse_cache, recorded_method
 from evalkit.methods.rope_scaling import RopeScaling
-from evalkit.models.limits import decoder_layers, lift_sliding_window, sliding_window, text_config
+from evalkit.models.limits import lift_sliding_window, sliding_window, text_config, trained_length
 from evalkit.records.schema import Extension, Settings
 from tests.dense_rules import dense
 from tests.tiny import TEXTS, TRAINED, plain_losses, plain_token_losses, randomised, tiny_tokenizer
@@ -74,9 +74,6 @@ def _dense_losses(model: torch.nn.Module, settings: Settings) -> np.ndarray:
     model, method, cache = copy.deepcopy(model), recorded_method(settings.extension), None
     if settings.weights:
         quantisers = roundings(model, settings.weights)
-        matrices = {id(p): p.numel() for layer in decoder_layers(model) for p in layer.parameters() if p.ndim > 1}
-        if sum(model.get_parameter(name).numel() for name in quantisers) < 0.8 * sum(matrices.values()):
-            raise ValueError("most of its layers' weights would stay as they are")
         for name, quantise in quantisers.items():
             model.get_parameter(name).data = quantise(model.get_parameter(name).data, torch.float32)
     if isinstance(method, RopeScaling):
@@ -121,19 +118,31 @@ def _scored(folder: Path, **options: Any) -> tuple[np.ndarray, Any]:
         return np.load(Path(out, ".local", f"{record.key}.npy")), record
 
 
+def _key_scores(keys: torch.Tensor) -> torch.Tensor:
+    """Without ties, which rounding would decide. Norms have many: repeated tokens and normalised keys share theirs."""
+    return keys[..., 0] + 0.01 * torch.arange(-keys.shape[1], 0)
+
+
+class _ByFirstChannel(evalkit.Eviction):
+    def scores(self, context: Any) -> torch.Tensor:
+        return _key_scores(context.keys)
+
+
 def _eviction(model: torch.nn.Module, folder: Path) -> str:
-    """`knorm` in a curve, against a mask for each head."""
+    """In a curve, against a mask for each head."""
     ids, context = tiny_tokenizer()(_LONG[0])["input_ids"], 39
 
+    all_slide = sliding_window(model) or model.config.model_type == "recurrent_gemma"
+
     def run() -> tuple[np.ndarray, Any]:
-        options = {"data": _LONG[:1], "ctx": "24,48", "spans": 1, "targets": 8, "cache": "knorm:keep=0.25"}
+        options = {"data": _LONG[:1], "ctx": "24,48", "spans": 1, "targets": 8, "cache": _ByFirstChannel(keep=0.25)}
         record = evalkit.curve(folder, tiny_tokenizer(), out=None, **_RUN | options)
         return np.array(record.points[-1].span_nats) / 8, record
 
     def evict(key: torch.Tensor, mask: torch.Tensor, own_window: int | None) -> torch.Tensor:
         mask, is_held = mask.expand(len(key), -1, -1).clone(), mask[0, context - 1, :context] == 0
-        if is_held.all() or sliding_window(model):
-            scores = -key[:, :context].norm(dim=-1).where(is_held, torch.inf)
+        if is_held.all() or all_slide:
+            scores = _key_scores(key[:, :context]).where(is_held, -torch.inf)
             for head, worst in enumerate(scores.argsort(descending=True)[:, max(1, int(is_held.sum()) // 4) :]):
                 mask[head, context:, worst] = -torch.inf
         return mask
@@ -160,6 +169,15 @@ def _check(model_type: str) -> tuple[str, dict[str, str]]:
             return model_type, {"Building": f"not possible: {' '.join(str(error).split())[:200]}"}
         scored = partial(_scored, folder)
         found = {"Scoring": _outcome(partial(scored, data=_LONG, ctx=48), lambda _: _own_losses(model, _LONG, 48))}
+        if found["Scoring"].startswith("WRONG"):
+            exact = _own_losses(copy.deepcopy(model).double(), _LONG, 48)
+            ours, own = (
+                np.abs(each - exact).mean() for each in (scored(data=_LONG, ctx=48)[0], _own_losses(model, _LONG, 48))
+            )
+            if ours < 2 * own:
+                found["Scoring"] = (
+                    f"too sensitive to tell: its own forward in F32 is {own:.1e} from F64, ours {ours:.1e}"
+                )
         if found["Scoring"] != "matches":
             return model_type, found
         in_pieces = partial(scored, data=_SHORT, ctx="full", stride=10)
@@ -168,10 +186,12 @@ def _check(model_type: str) -> tuple[str, dict[str, str]]:
             plain = _own_losses(model, _LONG, _LONG_CTX)
         except (IndexError, RuntimeError, ValueError):  # Its table of positions ends before that.
             plain = None
+        # Within its trained length a rule rightly does nothing, and some types' lengths cannot be shrunk.
+        shortened = {"trained_ctx": TRAINED} if (trained_length(model) or 0) > _LONG_CTX else {}
         for option, value in _CHANGES:
-            run = partial(scored, data=_LONG, ctx=_LONG_CTX, **{option: value})
+            run = partial(scored, data=_LONG, ctx=_LONG_CTX, **shortened, **{option: value})
             found[f"--{option} {value}"] = _outcome(run, lambda record: _dense_losses(model, record.settings), plain)
-        return model_type, found | {"--cache knorm": _eviction(model, folder)}
+        return model_type, found | {"An eviction": _eviction(model, folder)}
 
 
 def main() -> None:

@@ -56,6 +56,8 @@ def dense(model, rule, trained, cache=None, evict=None):
     def copies(module, arguments, keywords):
         own = torch.arange(arguments[0].shape[1], device=arguments[0].device)
         positions = [own, *(each for _, *pair in regions_of(rule, own, trained)[1] for each in pair)]
+        if len(positions) == 1:  # Left to the model, since RoBERTa's positions do not start at 0.
+            return arguments, keywords | {"attention_mask": torch.ones_like(arguments[0])}
         positions = torch.stack([each.to(positions[-1].dtype) for each in positions])
         ids = arguments[0].expand(len(positions), -1)
         return (ids,), keywords | {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
@@ -70,7 +72,8 @@ def dense(model, rule, trained, cache=None, evict=None):
         key, value = (part.repeat_interleave(sharing, 1) for part in (key, value))
         scores = query[0] @ held_key.repeat_interleave(sharing, 0).mT
         scores = scores.where(distances >= held_from, query[0] @ key[0].mT) if held_from else scores
-        own_window = others.get("sliding_window") or getattr(module.config, "attention_chunk_size", None)
+        chunk = getattr(module, "use_rope", True) and getattr(module.config, "attention_chunk_size", None)
+        own_window = others.get("sliding_window") or chunk
         if not (own_window and own_window <= trained):
             near, far = regions_of(rule, i, trained)
             mask = mask.masked_fill(~sum((where for where, _, _ in far), near), -torch.inf)

@@ -161,3 +161,12 @@ def test_a_remark_allows_for_a_lifted_window_and_for_scaled_queries(checkpoint):
 def test_answers_that_were_cut_at_other_lengths_are_not_compared_by_their_loss(checkpoint):
     found = evalkit.compare(*(evalkit.needle(checkpoint, **GRID | {"max_new_tokens": most}) for most in (2, 8)))
     assert found.lengths[0].answer_loss_difference is None and found.second.asking == ["replies of up to 8 tokens"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "cause"),
+    [("granite_swa", {"extend": "yarn"}, "for each layer"), ("mistral", {"cache": "kivi"}, "no layer sees more")],
+)
+def test_a_change_that_would_be_idle_is_refused(model_type, options, cause):
+    with pytest.raises(EvalkitError, match=cause):
+        evalkit.score(save("model", tiny_model(model_type)), data=TEXTS[1:2], ctx=100, **options)

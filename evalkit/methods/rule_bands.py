@@ -37,6 +37,8 @@ def install_rule(model: nn.Module, rule: PositionRule, layers: dict[str, Layer],
             f"{rule.describe().method} would change no layer of {type(model).__name__}: those with RoPE see only "
             "nearby tokens, and those that see far have no positions."
         )
+    if rule.has_effect and not any(map(bands_of, layers.values())):
+        raise EvalkitError(f"{rule.describe().method} would change no layer: each has a shorter window of its own.")
     for name, layer in layers.items():
         if bands := bands_of(layer):
             configure(model.get_submodule(name), bands=_RuleBands(rule, bands, layer.window, trained))

@@ -68,7 +68,7 @@ def picks_keys(model: nn.Module) -> bool:
 def idle_modules(model: nn.Module) -> list[nn.Module]:
     """The parts of a multimodal model that read pictures or sound, and that text never reaches."""
     config = getattr(model, "config", None)
-    parts = [getattr(config, name, None) for name in ("vision_config", "audio_config")]
+    parts = [getattr(config, name, None) for name in ("vision_config", "audio_config", "perceiver_config")]
     kinds = tuple(type(part) for part in parts if hasattr(part, "model_type"))
     if not kinds or isinstance(text_config(model), kinds):
         return []

@@ -63,6 +63,8 @@ def apply_config(model: nn.Module, max_positions: int) -> None:
     """Compute the frequencies again, after the config's RoPE settings were changed."""
     text_config(model).max_position_embeddings = max_positions
     for module in rotary_modules(model):
+        if _settings(module) != _settings(model):  # As in Granite SWA, whose layers' modules have copies of the config.
+            raise EvalkitError(f"{type(model).__name__} keeps RoPE settings for each layer, so it cannot be scaled.")
         _adopt(module, _fresh(module))
 
 

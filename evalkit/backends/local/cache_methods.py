@@ -47,6 +47,9 @@ class CacheLayout:
         # Beside layers that see everything, sliding ones hold too little to be worth an eviction. kvpress leaves them.
         self._evicts_sliding = all(slides for slides, _, _ in self._layers)
 
+    def keeps_more_than(self, tokens: int) -> bool:
+        return any(kept is None or kept > tokens for _, _, kept in self._layers)
+
     def install(self, cache: Cache, model: nn.Module) -> None:
         rounding = cache.rounding(getattr(text_config(model), "model_type", ""))
         evictor = cache.evictor(self._evicts_sliding)

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from evalkit.errors import EvalkitError
 from evalkit.kernels.rounding import GGML_TYPES, Round
-from evalkit.models.limits import decoder_layers, text_config
+from evalkit.models.limits import decoder_layers, idle_modules, text_config
 
 # Takes a weight as it is stored, and the dtype that is wanted.
 RoundWeight = Callable[[Tensor, torch.dtype], Tensor]
@@ -24,7 +24,9 @@ def roundings(model: nn.Module, kind: str) -> dict[str, RoundWeight]:
 
     So do routers and adapters, which quantisers leave too.
     """
-    inside = {module for layer in decoder_layers(model) for module in layer.modules()}
+    kinds, idle = set(map(type, decoder_layers(model))), set(idle_modules(model))  # HRM has two stacks of one kind.
+    layers = (module for stack in model.modules() if isinstance(stack, nn.ModuleList) for module in stack)
+    inside = {module for layer in layers if type(layer) in kinds and layer not in idle for module in layer.modules()}
     found: dict[str, RoundWeight] = {}
     sizes: dict[str, int] = {}
     for prefix, module in model.named_modules():

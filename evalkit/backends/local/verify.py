@@ -137,9 +137,11 @@ class Verifier:
         if not self.layout or self.layout.has_attender:
             raise EvalkitError(f"{flag} lives in evalkit's attention, which this {kind} does not run on.")
         self.require_reachable(fast_paths, flag)
+        if (rounding := cache.rounding()) and rounding.group and not self.layout.keeps_more_than(rounding.group):
+            raise EvalkitError(f"{flag} keeps the latest {rounding.group} tokens exact, and no layer sees more.")
         if cache.evicts and generates and not (fast_paths.stores_keys and fast_paths.cache >= CacheSupport.PIECES):
             raise EvalkitError(f"{flag} needs evalkit's own cache, read in pieces, which this {kind} cannot use.")
-        if fast_paths.branches and (rounding := cache.rounding()) and rounding.group:
+        if fast_paths.branches and rounding and rounding.group:
             reason = "reading a haystack's questions together: the cache rounds keys in groups of tokens"
             return replace(fast_paths, branches=False, dropped=(*fast_paths.dropped, reason))
         return fast_paths
