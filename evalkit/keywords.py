@@ -192,7 +192,7 @@ class LeaderboardKeywords(TypedDict, total=False):
     format: str | float | Iterable[Any]
     """Besides Markdown, CSV and PNG: tables as latex or json, and figures as svg or pdf."""
     check: bool
-    """Run and write nothing; fail if a table or card is out of step with the records."""
+    """Run and write nothing; fail if a table, figure or card is out of step with the records."""
     force: bool
     """Run every entry again."""
 

@@ -411,7 +411,9 @@ class LeaderboardOptions(Options):
     format: Annotated[tuple[Literal["latex", "json", "svg", "pdf"], ...], BeforeValidator(_items)] = option(
         (), "Besides Markdown, CSV and PNG: tables as latex or json, and figures as svg or pdf.", "FORM[,FORM]"
     )
-    check: bool = option(False, "Run and write nothing; fail if a table or card is out of step with the records.")
+    check: bool = option(
+        False, "Run and write nothing; fail if a table, figure or card is out of step with the records."
+    )
     force: bool = option(False, "Run every entry again.")
 
 

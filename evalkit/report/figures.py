@@ -70,17 +70,16 @@ def length_axis(axes: Axes, ticks: Sequence[int], label: str) -> None:
 
 
 def loss_axis(axes: Axes, values: Iterable[float], label: str) -> None:
-    """Linear, unless that would flatten most of the values. See `compression`."""
+    """Linear, unless that would flatten most of the values. See `Compression`."""
     losses = list(values)
     if not (found := compression(losses)):
         axes.set_ylabel(label)
         return
-    low, width = found
+    low, width, ticks = found
     forward, inverse = lambda y: np.arcsinh((y - low) / width), lambda t: low + width * np.sinh(t)
     axes.set_yscale("function", functions=(forward, inverse))
-    top, decimals = forward(max(losses)), 1 - math.floor(math.log10(2 * width))
-    ticks = sorted({round(tick, decimals - (tick - low > 10 * width)) for tick in inverse(np.linspace(0, top, 6))})
-    axes.set_yticks(ticks, [f"{tick + 0.0:g}" for tick in ticks])
+    top = forward(max(losses))
+    axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_ylim(min(axes.dataLim.ymin, inverse(-0.08 * top)), inverse(1.06 * top))
     axes.set_ylabel(f"{label}\nthe scale tightens upwards")
 

@@ -56,7 +56,8 @@ def _table(table: Table, behind: list[list[int]]) -> dict[str, Any]:
             sign = -1 if table.is_loss else 1
             found["gains"] = [sign * table.direction(row, column) for column in columns]
         rows.append(found)
-    described = [{"name": column, "isNumber": column in table.formats} for column in columns]
+    lengths = table.lengths if isinstance(table, LengthTable) else {}
+    described = [{"name": name, "isNumber": name in table.formats, "isLength": name in lengths} for name in columns]
     return {"id": table.name, "title": table.title, "note": table.note, "columns": described, "rows": rows}
 
 

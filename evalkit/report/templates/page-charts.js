@@ -14,20 +14,20 @@ function look(index) {
   return { colour, line, marker };
 }
 
+const extent = values => [Math.min, Math.max].map(pick => values.reduce((a, b) => pick(a, b)));
+
 /** Maps values to pixels after `warp`, with a little room at both ends. */
 function scale(values, warp, from, to) {
-  const warped = values.map(warp);
-  const low = warped.reduce((a, b) => Math.min(a, b)), high = warped.reduce((a, b) => Math.max(a, b));
-  const room = (high - low) * 0.06 || 0.5;
+  const [low, high] = extent(values.map(warp)), room = (high - low) * 0.06 || 0.5;
   const place = value => from + ((warp(value) - low + room) / (high - low + 2 * room)) * (to - from);
   const holds = value => warp(value) >= low - room && warp(value) <= high + room;
   return Object.assign(place, { low, high, holds });
 }
 
-function evenTicks({ low, high }) {
-  const rough = (high - low) / 4 || 0.25, power = 10 ** Math.floor(Math.log10(rough));
+function evenTicks(values) {
+  const [low, high] = extent(values), rough = (high - low) / 6 || 0.25, power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find(times => times * power >= rough);
-  return [...Array(8).keys()].map(count => +((Math.floor(low / step) + count) * step).toPrecision(10));
+  return [...Array(9).keys()].map(count => +((Math.floor(low / step) + count) * step).toPrecision(10));
 }
 
 /** Those that lie at least `gap` pixels from the one before. */
@@ -37,13 +37,12 @@ function spaced(ticks, place, gap) {
 }
 
 function axes(spec, points, width) {
-  const [low, stretch] = spec.compression ?? [];
+  const [low, stretch, rungs] = spec.compression ?? [];
   const warp = stretch ? value => Math.asinh((value - low) / stretch) : value => value;
   const x = scale(points.map(([at]) => at), Math.log2, EDGE.left, width - EDGE.right);
-  const y = scale(points.flatMap(([, value, margin]) => [value - margin, value + margin]), warp, HEIGHT - EDGE.bottom, EDGE.top);
-  const digits = distance => (Math.abs(distance) < 0.5 ? 2 : 1);
-  const tightening = () => [0, 1, 2, 3, 4, 5].map(step => stretch * Math.sinh(y.low + (step * (y.high - y.low)) / 5));
-  const heights = stretch ? tightening().map(distance => +(low + distance).toFixed(digits(distance))) : evenTicks(y);
+  const ends = points.flatMap(([, value, margin]) => [value - margin, value + margin]);
+  const y = scale(ends, warp, HEIGHT - EDGE.bottom, EDGE.top);
+  const heights = rungs?.filter(y.holds).length > 1 ? rungs : evenTicks(ends);
   const rounds = [...Array(13).keys()].flatMap(power => [1, 2, 5].map(times => times * 10 ** power)).filter(x.holds);
   const places = spec.ticks ?? (rounds.length > 1 ? rounds : [2 ** x.low, 2 ** x.high]).map(at => [at, compact.format(at)]);
   const marks = [

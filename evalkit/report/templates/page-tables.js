@@ -51,12 +51,14 @@ function command(record, id) {
 function body(table, row) {
   const id = `${table.id}.${row.records.map(number => data.records[number].key).join(".")}.${row.texts[table.named]}`;
   const isOpen = state().get("open") === id, toggle = () => go({ open: isOpen ? "" : id });
-  const cells = table.columns.map(({ name, isNumber }, at) => {
-    const text = row.texts[at], gain = row.gains?.[at];
+  const cells = table.columns.map(({ name, isNumber, isLength }, at) => {
+    const text = row.texts[at], gain = row.gains?.[at], isWords = row.values[at] === null;
     if (at === table.named) return html("th", { scope: "row" }, modelLink(text));
-    const kinds = [isNumber && row.values[at] !== null ? "number" : isNumber ? "number words" : "words", text.length > 18 && "long", ["", "–"].includes(text) && "empty", gain && (gain > 0 ? "better" : "worse")];
+    const kinds = { number: isNumber, length: isLength, words: isWords, long: text.length > 18, empty: ["", "–"].includes(text), better: gain > 0, worse: gain < 0 };
     const title = gain ? `${gain > 0 ? "Better" : "Worse"} than the unchanged model` : null;
-    return html("td", { class: kinds.filter(Boolean).join(" "), "data-column": name, title }, text);
+    // A method's settings have no spaces, so a line may break after their commas.
+    const parts = isWords ? text.split(/(?<=[:,])/).map(part => [part, html("wbr")]) : text;
+    return html("td", { class: Object.keys(kinds).filter(kind => kinds[kind]).join(" "), "data-column": name, title }, parts);
   });
   const opener = row.records.length > 0 && button(`open.${id}`, toggle, "Command", { "aria-expanded": isOpen, class: "opener" });
   const details = () => html("td", { colspan: cells.length + 1 }, row.records.map(number => command(data.records[number], id)));
