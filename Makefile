@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 EVERYTHING := .[adapters,concepts,gguf,lm-eval,dev]
 
-.PHONY: install demo test lint check keywords leaderboard bench sweep lowest gpu-check clean
+.PHONY: install demo test test-slow lint check keywords leaderboard bench sweep lowest gpu-check clean
 
 install: $(READY)
 
@@ -19,6 +19,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -38,7 +41,7 @@ bench: $(READY)
 
 sweep: $(READY)
 	$(BIN)/python -m benchmarks.architectures
-	CROSS_ALL=1 $(BIN)/python -m pytest --quiet tests/test_crossed.py tests/test_protocols.py
+	CROSS_ALL=1 $(BIN)/python -m pytest --quiet -m "" tests/test_crossed.py
 
 lowest:
 	$(PYTHON) -m venv --clear .venv-lowest

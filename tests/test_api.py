@@ -45,6 +45,7 @@ Mine(alpah=2)  # wrong
 """
 
 
+@pytest.mark.slow
 def test_mypy_rejects_misspelt_options_and_fields_and_wrong_values():
     Path("program.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "mypy", "--no-error-summary", Path("program.py").resolve()]

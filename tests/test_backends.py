@@ -26,6 +26,7 @@ print(json.dumps([loss, found.accuracy, found.control_accuracy, len(evalkit.lead
 """
 
 
+@pytest.mark.slow
 def test_a_back_end_of_40_lines_runs_score_and_needle_without_torch():
     assert len((ROOT / "tests/copying_backend.py").read_text().splitlines()) <= 40
     tiny_tokenizer().save_pretrained("tokenizer")

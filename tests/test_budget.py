@@ -125,6 +125,7 @@ def test_two_gpus_hold_what_one_cannot(config_only):
     assert one.streamed_layers and not two.streamed_layers
 
 
+@pytest.mark.slow
 def test_an_impossible_budget_is_refused_before_the_weights_with_one_that_works(config_only):
     folder = config_only("mistral-7b")
     tiny_tokenizer().save_pretrained(folder)
@@ -137,6 +138,7 @@ def test_an_impossible_budget_is_refused_before_the_weights_with_one_that_works(
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from Linux")
+@pytest.mark.slow
 def test_pythia_160m_keeps_to_1_gib_in_f32(from_hub, tmp_path):
     from benchmarks.processes import run_measured
 
@@ -230,6 +232,7 @@ def test_weights_that_stay_in_memory_are_not_views_of_their_file(tmp_path, monke
     assert "widened" in evalkit.score(folder, data=TEXTS).run.plan and not mappings
 
 
+@pytest.mark.slow
 def test_importing_evalkit_changes_no_global_state():
     code = """
 import os, pkgutil, importlib, logging, torch, transformers, transformers.modeling_utils, accelerate, matplotlib.figure

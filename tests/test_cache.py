@@ -192,6 +192,7 @@ def test_gemma_4_with_layers_of_two_widths_that_share_keys():
 
 
 @pytest.mark.parametrize(("model_type", "extend"), [("mistral", "none"), ("llama", "self-extend")])
+@pytest.mark.slow
 def test_a_cache_that_slides_reads_about_as_little_as_a_whole_one(model_type, extend, tmp_path, monkeypatch):
     grid = {"ctx": "500,900", "trials": 2, "max_new_tokens": 1, "out": None, "extend": ["none", extend]}
     folder, plans, hidden, read = (

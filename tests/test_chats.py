@@ -71,6 +71,7 @@ def test_the_loss_is_that_of_a_masked_forward_pass(options):
 
 
 @pytest.mark.parametrize("with_lora", [False, True])
+@pytest.mark.slow
 def test_smollm2s_loss_is_that_of_a_masked_forward_pass(with_lora, from_hub):
     name = from_hub("smollm2-135m-instruct")
     model, tokenizer = (

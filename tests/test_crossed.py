@@ -65,6 +65,7 @@ def all_losses(measure, model, **options):
     return [losses(measure, model, *set_up, **options) for set_up in SET_UPS[measure]]
 
 
+@pytest.mark.slow
 def test_a_tight_budget_a_resume_and_two_ranks_agree_with_the_plain_run(checkpoint, monkeypatch, tmp_path):
     subprocess.run([*launcher(2), "-m", __name__, checkpoint, tmp_path], cwd=ROOT, check=True)
     for measure, set_ups in SET_UPS.items():

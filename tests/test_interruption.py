@@ -133,6 +133,7 @@ def test_a_killed_run_goes_on_under_two_ranks(checkpoint):
     assert_same(record, evalkit.score(checkpoint, data=LONG, stride=8, out=None))
 
 
+@pytest.mark.slow
 def test_more_ranks_than_windows(checkpoint):
     Path("short.txt").write_text(TEXTS[1])
     (printed,) = on_ranks(2, "score", "--model", checkpoint, "--data", "short.txt")
@@ -140,6 +141,7 @@ def test_more_ranks_than_windows(checkpoint):
     assert alone.windows == 1 and printed["metrics"] == pytest.approx(alone.model_dump(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_two_runs_share_one_folder(checkpoint, texts_file):
     runs = [
         subprocess.Popen([*COMMAND, "score", "--model", checkpoint, "--data", texts_file, "--ctx", ctx])

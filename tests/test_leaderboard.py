@@ -130,6 +130,7 @@ def test_the_readme_block_follows_the_records_and_hand_written_cards_stay(here):
     assert Path("model_cards/mine.md").exists() and not Path("model_cards/plain.md").exists()
 
 
+@pytest.mark.slow
 def test_a_suite_runs_what_it_lacks_and_then_needs_nothing(tmp_path, texts_file, monkeypatch):
     save(tmp_path / "model")
     Path("suite.toml").write_text(

@@ -146,6 +146,7 @@ def test_a_fast_path_that_fails_is_named_and_recorded(monkeypatch, caplog):
     assert record.run.dropped[0] in caplog.text and "full speed" not in caplog.text + record.run.plan
 
 
+@pytest.mark.slow
 def test_an_error_inside_a_model_is_not_blamed_on_the_context_and_debug_shows_where(checkpoint, texts_file):
     Path("broken.py").write_text(
         "import torch\nclass Broken(torch.nn.Module):\n    def forward(self, ids):\n"

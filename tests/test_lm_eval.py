@@ -70,7 +70,9 @@ def test_what_it_cannot_do_is_refused(checkpoint, folder):
     for options, cause in [
         ({"tasks": "choosng"}, "no task 'choosng'"),
         ({"tasks": "rolling", "extend": "yarn"}, "Give --extend a --ctx"),
-        ({"tasks": "rolling", "cache": "knorm"}, "has neither"),
+        ({"tasks": "rolling", "cache": "knorm:question=yes"}, "has neither"),
+        ({"tasks": "writing", "cache": "knorm"}, "question=yes"),
+        ({"tasks": "writing", "output_path": __file__}, "cannot be written"),
         ({"tasks": "writing", "ctx": 9}, "leaves none"),
         ({"tasks": "writing", "extend": "none,yarn"}, "one set-up"),
         ({"tasks": "writing", "metadata": "{"}, "--metadata"),

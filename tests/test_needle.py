@@ -181,6 +181,7 @@ def test_answers_and_losses_equal_plain_greedy_decoding(model_type, extend):
     assert record.metrics.cut_off and any(trial.answer for cell in record.cells for trial in cell.trials)
 
 
+@pytest.mark.slow
 def test_under_dynamic_rope_a_cell_does_not_depend_on_the_rest_of_the_grid():
     model = tiny_model()
     whole, alone = (

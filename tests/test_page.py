@@ -177,6 +177,7 @@ def test_what_was_not_run_is_said_in_a_visitors_words(page):
     assert "absent" in said and "planned" in said and "--" not in said and "Unknown" not in said
 
 
+@pytest.mark.parametrize("page", [1280], indirect=True)
 @pytest.mark.parametrize("count", [0, 1, 120])
 def test_pages_of_no_old_and_many_records_open_in_every_view(count, page, folder):
     shutil.copytree(FIXTURES, "results") if count == 1 else Path("results").mkdir()

@@ -183,6 +183,7 @@ def test_a_config_alone_will_do_and_what_was_assumed_is_said(verb, config_only, 
 
 
 @pytest.mark.parametrize("verb", PLANNED)
+@pytest.mark.slow
 def test_the_rough_count_is_near_the_real_one(verb, from_hub, wikitext, monkeypatch):
     options = {"for_": verb, "ctx": "512,2k"} | {"needle": {"trials": 3}, "tasks": {}}.get(verb, {"limit": 9})
     counted = evalkit.plan(from_hub("pythia-14m"), **options)
@@ -218,6 +219,7 @@ def test_the_time_follows_the_work_and_the_plan(config_only, checkpoint, monkeyp
 
 
 @pytest.mark.parametrize("verb", [*PLANNED, "compare"])
+@pytest.mark.slow
 def test_the_context_that_a_refusal_names_is_the_longest_round_one_that_is_accepted(verb, checkpoint):
     run, options = getattr(evalkit, verb), LONG.get(verb, LONG["score"] | {"against": "dtype=bf16"}) | {"out": None}
     options["memory"] = refusal_of(run, checkpoint, memory="1MiB", **options).enough - 33 * MIB
@@ -230,6 +232,7 @@ def test_the_context_that_a_refusal_names_is_the_longest_round_one_that_is_accep
     )
 
 
+@pytest.mark.slow
 def test_a_remedy_holds_for_every_model_of_the_command(checkpoint):
     models, options = (
         [checkpoint, save("wide", tiny_model(intermediate_size=256, num_hidden_layers=3))],

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from pathlib import Path
 
 import numpy as np
@@ -76,12 +75,13 @@ def test_a_stride_does_not_fit_disjoint_chunks(checkpoint):
         evalkit.score(checkpoint, data=TEXTS, protocol="gptq", stride=8)
 
 
+@pytest.mark.slow
 def test_llama_perplexitys_own_result(wikitext, from_hub):
     record = evalkit.score(from_hub("gpt2"), protocol="llama-cpp", ctx=1024, split="validation", limit=8)
     assert record.metrics.loss == pytest.approx(math.log(22.360), abs=1e-3)
 
 
-@pytest.mark.skipif("CROSS_ALL" not in os.environ, reason="scores a whole split: `make sweep` runs it")
+@pytest.mark.slow
 def test_lm_evals_own_result(wikitext, from_hub):
     metrics = evalkit.score(from_hub("pythia-14m"), protocol="lm-eval").metrics
     assert (metrics.words_scored, metrics.bytes_scored) == (241_335, 1_290_527)

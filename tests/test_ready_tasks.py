@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,7 @@ def test_rulers_folder_gives_its_lengths_its_rule_and_its_mean(cli):
     (row,) = evalkit.leaderboard().others[0].rows
     assert (row["512"], row["1k"], row["Effective length"]) == (100, 75, 512)
     published = "".join(path.read_text() for path in Path("results").glob("[!.]*.*"))
-    assert "private" not in published.replace("private settings", "") and "concatenated" not in published
+    assert not re.search("private(?! text| settings)", published) and "concatenated" not in published
     assert "concatenated" in evalkit.load()[0].cells[0].haystacks[0].trials[0].answer
 
     assert evalkit.tasks(model, task="private/ruler", ctx="1k", samples=2).samples == 4
@@ -94,7 +95,8 @@ KVPRESS = [
 
 
 @pytest.mark.parametrize("name", ["4096/test-00000-of-00001.parquet", "4096/rows.csv", "4096/rows.jsonl"])
-def test_kvpress_rows_are_grouped_by_task_and_share_their_contexts(name):
+def test_kvpress_rows_are_grouped_by_task_and_share_their_contexts(name, monkeypatch):
+    monkeypatch.setattr("evalkit.measures.task_cells._MOST_MISMATCH", 4096)  # These rows are tiny.
     Path("4096").mkdir()
     pd.DataFrame(KVPRESS).to_parquet("rows.parquet")
     frame = pd.read_parquet("rows.parquet")  # Its lists are now arrays, which a CSV file has without commas.
@@ -165,9 +167,8 @@ def test_labels_become_numbers_whose_examples_come_in_rounds():
 
     (cell,) = evalkit.tasks(model := Saying(label), task="shots.toml", ctx=200, samples=27).cells
     *examples, asked = model.prompts[0].splitlines()
-    assert (cell.score, cell.control, cell.samples) == (1, 0, 27) and not any(
-        each.startswith(asked) for each in examples
-    )
+    assert (cell.score, cell.control, cell.samples) == (1, 0, 27 - 3)  # Each label keeps an example that is not asked.
+    assert not any(each.startswith(asked) for each in examples)
     assert all({each[-1] for each in examples[at : at + 3]} == set("012") for at in range(0, len(examples) - 2, 3))
 
 

@@ -153,8 +153,9 @@ def test_weights_equal_a_model_that_gguf_has_rounded(model_type, name, turned, t
         ("llama", {}, 2 * 128 * 2),
         ("llama", {"cache": "q4_0"}, 2 * 128 * 4.5 / 8),
         ("llama", {"cache": "kivi"}, 2 * 128 * (3 + 13 * 32 / 128) / 8),
-        ("llama", {"cache": "knorm:keep=0.25", "extend": "streaming:window=28"}, 2 * 128 * 2 / 4 / 4),
-        ("gemma3_text", {"cache": "knorm:keep=0.25"}, 128 * 2 * (1 / 4 + 12 / 128)),
+        # The four targets stay, and so does the token before them.
+        ("llama", {"cache": "knorm:keep=0.25", "extend": "streaming:window=28"}, 2 * 128 * 2 * (27 / 4 + 5) / 128),
+        ("gemma3_text", {"cache": "knorm:keep=0.25"}, 128 * 2 * (123 / 4 + 5 + 12) / 128),
         ("mistral", {"extend": "rerope"}, 2 * 128 * 2),
         ("mamba", {}, np.nan),
     ],

@@ -157,7 +157,7 @@ def test_doubling_the_length_at_most_doubles_the_working_memory(rule):
 def test_defaults_come_from_the_trained_length_and_idle_or_stretched_rules_are_marked(checkpoint):
     names = ["window", "streaming", "lm-infinite", "rerope", "leaky-rerope", "dual-chunk", "string"]
     records = evalkit.score(checkpoint, data=TEXTS[1:2], ctx=[2000, 8192], trained_ctx=2048, extend=names, out=None)
-    assert [describe.extension(record.settings) for record in records] == [
+    assert [describe.extension(record.settings, record.model) for record in records] == [
         *("window:window=2048 (no effect at this length)", "window:window=2048"),
         *("streaming:sinks=4,window=2044 (no effect at this length)", "streaming:sinks=4,window=2044"),
         *("lm-infinite:sinks=10,window=2048 (no effect at this length)", "lm-infinite:sinks=10,window=2048"),

@@ -274,11 +274,12 @@ def llama_server(file, *flags):
             process.kill()
 
 
-def test_a_real_llama_server_gives_the_local_models_outcomes(from_hub, tmp_path):
+@pytest.mark.parametrize("trials", [1, pytest.param(10, marks=pytest.mark.slow)])
+def test_a_real_llama_server_gives_the_local_models_outcomes(trials, from_hub, tmp_path):
     if not shutil.which("llama-server"):
         skip_outside_ci("needs llama-server on PATH, as from conda-forge's llama.cpp")
     write_gguf(model := from_hub("smollm2-135m-instruct"), file := tmp_path / "smollm2.gguf", half=True)
-    grid = {"task": "multi-key", "ctx": 192, "depths": "10,40,70,100", "trials": 10, "max_new_tokens": 8}
+    grid = {"task": "multi-key", "ctx": 192, "depths": "10,40,70,100", "trials": trials, "max_new_tokens": 8}
     with llama_server(file, "--ctx-size", 1024, "--repeat-penalty", 2, "--temp", 1.5) as url:
         served = evalkit.needle(url, **grid)
         with pytest.raises(EvalkitError, match=r"context has 1024 tokens.*--ctx-size"):
@@ -287,4 +288,5 @@ def test_a_real_llama_server_gives_the_local_models_outcomes(from_hub, tmp_path)
             evalkit.score(url, data=TEXTS, ctx=48)
     file.unlink()
     outcomes = [[score for _, score in answers(record)] for record in (served, evalkit.needle(model, **grid))]
-    assert sum(mine == other for mine, other in zip(*outcomes, strict=True)) >= 38 and 0 < sum(outcomes[1]) < 40
+    assert sum(mine == other for mine, other in zip(*outcomes, strict=True)) >= 0.95 * 4 * trials
+    assert sum(outcomes[1]) > 0 and (trials == 1 or sum(outcomes[1]) < 4 * trials)

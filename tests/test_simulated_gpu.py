@@ -155,6 +155,7 @@ def check_branches_against_the_cpu(gpu, tmp_path):
         assert [t.answer_loss for t in got] == pytest.approx([t.answer_loss for t in expected], rel=tolerance)
 
 
+@pytest.mark.slow
 def test_questions_on_one_haystack_are_the_cpus(tmp_path):
     check_branches_against_the_cpu(simulated(), tmp_path)
 
@@ -183,10 +184,12 @@ def check_treatments_against_the_cpu(gpu, options, checkpoint):
 
 
 @pytest.mark.parametrize("options", TREATMENTS)
+@pytest.mark.slow
 def test_rules_caches_and_rounded_weights_are_the_cpus(options, checkpoint):
     check_treatments_against_the_cpu(simulated(), options, checkpoint)
 
 
+@pytest.mark.slow
 def test_curves_comparisons_and_whole_documents_are_the_cpus(checkpoint, monkeypatch):
     def measured():
         text = {"data": [" ".join(TEXTS)], "out": None}
@@ -201,6 +204,7 @@ def test_curves_comparisons_and_whole_documents_are_the_cpus(checkpoint, monkeyp
         assert measured() == pytest.approx(expected, abs=1e-4) and gpu.counts["launches"]
 
 
+@pytest.mark.slow
 def test_over_two_gpus_the_stream_crosses_once_each_way_and_each_has_its_own_cache(tmp_path):
     folder = save(tmp_path / "model", tiny_model(num_hidden_layers=6))
     expected, two = token_losses(folder), {"device": "cuda:0,cuda:1"}
@@ -260,6 +264,7 @@ def narrow_mistral(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("verb", "memory"), [("score", "8GiB"), ("needle", "16GiB")])
+@pytest.mark.slow
 def test_mistral_7b_keeps_to_its_budget_at_32k(verb, memory, mistral, tmp_path):
     options = (
         {"data": token_ids(tmp_path, 32768)} if verb == "score" else {"depths": 100, "trials": 1, "max_new_tokens": 2}
@@ -276,6 +281,7 @@ def test_mistral_7b_keeps_to_its_budget_at_32k(verb, memory, mistral, tmp_path):
 
 
 @pytest.mark.parametrize("extend", ["none", "self-extend"])
+@pytest.mark.slow
 def test_new_tokens_are_decoded_together_and_move_little_more_than_weights_and_cache(extend, narrow_mistral):
     grid = {"ctx": "16k", "depths": 100, "trials": 2, "max_new_tokens": 3, "dtype": "bf16", "extend": extend}
     seen = observe("needle", narrow_mistral, {}, **grid)
@@ -286,6 +292,7 @@ def test_new_tokens_are_decoded_together_and_move_little_more_than_weights_and_c
     assert counts["_flash_attention_forward"] == rows * 4 * (1 + (extend != "none"))
 
 
+@pytest.mark.slow
 def test_a_cache_that_does_not_fit_moves_to_the_host_as_far_as_that_has_room(tmp_path):
     model = hollow_model("llama-3.1-8b", tmp_path, num_hidden_layers=4, num_key_value_heads=32)
     grid = {"ctx": "32k", "depths": 100, "trials": 1, "max_new_tokens": 2, "dtype": "bf16", "memory": "5.25GiB"}
@@ -310,6 +317,7 @@ def test_two_models_that_fit_together_are_both_kept_on_the_device(narrow_mistral
     assert observe("compare", narrow_mistral, {}, **options).batches[0]["upload bytes"] < 32 * MIB
 
 
+@pytest.mark.slow
 def test_an_estimate_that_is_too_high_is_corrected_by_the_first_batch(narrow_mistral, tmp_path, monkeypatch):
     live_working = estimate.Footprint.live_working
     monkeypatch.setattr(estimate.Footprint, "live_working", lambda *given: 4 * live_working(*given))

@@ -51,6 +51,7 @@ def test_a_short_window_or_a_list_of_every_candidate_scores_near_the_control(fla
     assert record.metrics.effective_ctx is None
 
 
+@pytest.mark.slow
 def test_a_window_shows_as_the_effective_length(real_tokenizer, cli):
     record = evalkit.tasks(Reader(real_tokenizer, sees=1100), ctx="512,1k,4k")
     assert (record.metrics.effective_ctx, [length.score for length in record.lengths][:2]) == (1024, [1, 1])
@@ -58,6 +59,7 @@ def test_a_window_shows_as_the_effective_length(real_tokenizer, cli):
     assert "1024 | retrieval, tracing" in " ".join(evalkit.leaderboard().others[0].to_markdown().split())
 
 
+@pytest.mark.slow
 def test_every_tokenizer_and_length_gets_the_same_questions(real_tokenizer):
     def answers(tokenizer, ctx):
         record = evalkit.tasks(Reader(tokenizer), ctx=ctx, samples=6, out=None)

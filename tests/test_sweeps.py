@@ -93,7 +93,8 @@ def test_records_are_paired_at_each_length_and_their_commands_repeat_them(measur
     full, evicted, whole = sorted(evalkit.load(), key=lambda record: describe.set_up_order(record.settings))
     found, same = evalkit.compare(full, evicted), evalkit.compare(full, whole)
     assert [gap.ctx for gap in found.lengths] == list(full.settings.ctx)
-    assert found.second.cache_bytes_per_token == pytest.approx(found.first.cache_bytes_per_token / 10)
+    kept = 0.1 + 0.9 * 9 / 128 if measure == "curve" else 0.1
+    assert found.second.cache_bytes_per_token == pytest.approx(found.first.cache_bytes_per_token * kept)
     for gap, none in zip(found.lengths, same.lengths, strict=True):
         assert gap.difference.value == pytest.approx(gap.second - gap.first, abs=1e-5)
         assert abs((none.answer_loss_difference or none.difference).value) < 1e-3

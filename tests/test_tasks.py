@@ -116,10 +116,12 @@ def test_samples_go_to_the_tasks_that_need_them():
 
 
 @pytest.mark.parametrize(
-    ("model", "correlation", "within"), [("mixed", 0.15, 5), ("strong", 0.4, 5), ("even", 0.8, 10)]
+    ("model", "correlation", "within", "runs"),
+    # The last is the hardest case. It lies so near the bound that fewer runs could not tell.
+    [("mixed", 0.15, 5, 150), ("strong", 0.4, 5, 150), pytest.param("even", 0.8, 10, 1000, marks=pytest.mark.slow)],
 )
-def test_the_interval_covers_with_shared_haystacks_and_stopping_by_the_data(model, correlation, within):
-    mean, cells, _ = covered(MODELS[model], correlation, within, runs=150)
+def test_the_interval_covers_with_shared_haystacks_and_stopping_by_the_data(model, correlation, within, runs):
+    mean, cells, _ = covered(MODELS[model], correlation, within, runs)
     assert mean >= 0.92 and cells >= 0.92
 
 
@@ -145,6 +147,7 @@ def clock(monkeypatch):
     return now
 
 
+@pytest.mark.slow
 def test_a_time_is_used_and_kept(clock):
     options = {"ctx": "1k,2k", "task": "dense-keys,graph", "out": None}
     record = evalkit.tasks(Stored(), time="1m", **options)
@@ -155,6 +158,7 @@ def test_a_time_is_used_and_kept(clock):
     assert [length.ctx for length in evalkit.tasks(Stored(), time=5, **options).lengths] == [1024] and clock[0] == 5
 
 
+@pytest.mark.slow
 def test_a_margin_that_the_time_cut_short_is_taken_up_again(clock):
     runs = (evalkit.tasks(Stored(), ctx="1k", task="dense-keys", within=4, time=12) for _ in count())
     first, last = next(runs), next(record for record in runs if not record.metrics.ran_out_of_time)

@@ -173,6 +173,7 @@ def test_json_in_pieces_equals_json_read_whole(rows, read_ahead, indent):
 @pytest.mark.parametrize(
     "shape", [lambda rows: rows, lambda rows: {"data": rows}, lambda rows: {"text": ["a" * 999] * 9000}]
 )
+@pytest.mark.slow
 def test_a_json_file_is_never_in_memory_whole(shape):
     write("a.json", json.dumps(shape([{"text": "a" * 999}] * 9000)))
     tracemalloc.start()
@@ -248,6 +249,7 @@ def test_ready_ids_count_the_bytes_of_the_real_text(checkpoint):
     assert evalkit.score(checkpoint, data="ids.npy", out=None).metrics.bytes_scored == 2 * len(text.encode()) - 1
 
 
+@pytest.mark.slow
 def test_a_shard_of_100_million_tokens_is_read_in_parts(checkpoint):
     ids = np.random.default_rng(0).integers(2, 500, 128)
     write("shard.bin", np.array([20240520, 1, 10**8, *[0] * 253], "<i4").tobytes() + ids.astype("<u2").tobytes())

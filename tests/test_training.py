@@ -95,6 +95,7 @@ def test_a_model_that_adds_to_its_head_or_loss_trains_on_its_own(model_type, cha
 
 
 @pytest.mark.parametrize("model_type", ["gpt_neox", "mixtral"])  # Some of their tensors are saved under other names.
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(model_type, tmp_path, monkeypatch):
     model = save(tmp_path / "model", tiny_model(model_type, attention_dropout=0.2))
     unbroken, rate = evalkit.train(model, name="unbroken", **SHORT_RUN), recipe.learning_rate
@@ -157,6 +158,7 @@ def test_it_never_evaluates_on_text_that_it_trains_on():
     assert next(training.texts()) + next(validation.texts()) == DOCUMENTS[0]
 
 
+@pytest.mark.slow
 def test_scoring_never_imports_training(checkpoint, texts_file):
     call = f"evalkit.score({checkpoint!r}, data={texts_file!r})"
     code = f"import sys, evalkit; {call}; print('evalkit.training' in sys.modules)"
@@ -221,6 +223,7 @@ def test_embeddings_are_the_encoders_own_and_stop_when_there_are_enough(from_hub
     np.testing.assert_allclose(embedded, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_concept_model_is_trained_scored_and_tabled(cli, from_hub):
     from_hub("sentence-transformers/all-MiniLM-L6-v2")
     trained = evalkit.train(concepts=True, **SHORT_RUN | {"ctx": 4})
