@@ -42,6 +42,11 @@ def test_each_cell_is_the_records_value_and_its_mark_is_what_compare_says(site):
     assert "arrow$" in latex and all(line.isascii() for line in latex.splitlines() if not line.startswith("%"))
 
 
+def test_a_record_that_only_repeats_a_length_of_another_gets_no_row(site):
+    evalkit.tasks("model0", name="plain", task="copying", ctx=512, samples=2)
+    assert [row["Extension"] for row in evalkit.leaderboard().others[0].rows] == ["none", "cache q4_0:rotate=yes"]
+
+
 def test_a_row_is_paired_only_with_a_run_that_differs_in_nothing_else(site):
     evalkit.curve(
         "model0",

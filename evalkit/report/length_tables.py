@@ -48,7 +48,9 @@ def length_tables(name: str, records: Sequence[LengthRecord], names: Names, meas
 
 
 def _table(name: str, title: str, records: Sequence[LengthRecord], names: Names, measure: Measure) -> LengthTable:
-    records = sorted(records, key=lambda r: (r.model.name, describe.set_up_order(r.settings), r.key))
+    records = sorted(
+        _without_parts(records, measure), key=lambda r: (r.model.name, describe.set_up_order(r.settings), r.key)
+    )
     unchanged = defaultdict(list)
     for record in (record for record in records if record.settings.is_unchanged):
         unchanged[_conditions(record)].append(record)
@@ -61,6 +63,18 @@ def _table(name: str, title: str, records: Sequence[LengthRecord], names: Names,
     note = measure.note(records[0]) + f" {_MARKS}" * any(not record.settings.is_unchanged for record in records)
     behind: list[list[Any]] = [[record] for record in records]
     return LengthTable(name, title, note, rows, formats, behind, lengths, measure.is_loss, not measure.is_loss)
+
+
+def _without_parts(records: Sequence[LengthRecord], measure: Measure) -> list[LengthRecord]:
+    """Leaves out a record that only repeats some lengths of another, as the baseline of a method's run does."""
+    alike = defaultdict(list)
+    for record in records:
+        alike[_conditions(record), record.settings.changes(repr)].append((record, measure.values(record)))
+
+    def is_part(own: dict[int, Estimate], other: dict[int, Estimate]) -> bool:
+        return own.keys() < other.keys() and all(abs(own[ctx].value - other[ctx].value) < 1e-4 for ctx in own)
+
+    return [r for group in alike.values() for r, own in group if not any(is_part(own, other) for _, other in group)]
 
 
 def _conditions(record: LengthRecord) -> tuple[Any, ...]:

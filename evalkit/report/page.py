@@ -35,7 +35,7 @@ def page_data(contents: Contents, not_run: list[dict[str, str]]) -> dict[str, An
     shown += [laid_out(table, "reach", _by_length(table)) for table in contents.by_length]
     for table in contents.by_length:
         if (costs := _costs(table)).rows:
-            shown.append(laid_out(costs, "cost", _by_length(costs) + _against_cache(table, costs)))
+            shown.append(laid_out(costs, "cost", _by_length(costs, is_difference=True) + _against_cache(costs)))
     shown += [laid_out(table, "cost" if table.name == "comparisons" else "repeat", []) for table in contents.others]
     models = {contents.names.get(describe.identity(record.model)): record for record in records.values()}
     return {
@@ -115,11 +115,15 @@ def _leaders(ranking: Table) -> str:
     return f"At this length, no model is shown to beat {_listed(leaders)}."
 
 
-def _chart(x: str, y: str, points: list[list[Any]], is_loss: bool, ticks: Any = None) -> list[dict[str, Any]]:
+def _chart(
+    x: str, y: str, points: list[list[Any]], is_loss: bool, is_difference: bool = False, ticks: Any = None
+) -> list[dict[str, Any]]:
     """`points` has a list for each row of the table, of (x, y, margin). A single point makes no chart."""
-    values = [point[1] for own in points for point in own]
-    scale = compression(values) if is_loss else None
-    return [{"x": x, "y": y, "points": points, "compression": scale, "ticks": ticks}] * (len(values) > 1)
+    values, in_view = [point[1] for own in points for point in own], [0.0] * is_difference
+    scale, y = compression(values + in_view) if is_loss else None, f"Difference in {y.lower()}" if is_difference else y
+    return [{"x": x, "y": y, "points": points, "compression": scale, "ticks": ticks, "inView": in_view}] * (
+        len(values) > 1
+    )
 
 
 def _by_size(ranking: Table) -> list[dict[str, Any]]:
@@ -127,21 +131,20 @@ def _by_size(ranking: Table) -> list[dict[str, Any]]:
     return _chart("Parameters", "Bits per byte (lower is better)", points, True)
 
 
-def _by_length(table: LengthTable) -> list[dict[str, Any]]:
+def _by_length(table: LengthTable, is_difference: bool = False) -> list[dict[str, Any]]:
     lengths = table.lengths.items()
     points = [[(ctx, *table.point(row, name)) for name, ctx in lengths if row[name] is not None] for row in table.rows]
-    label = "Difference in " + table.quantity.lower() if table.name.endswith("costs") else table.quantity
     ticks = [[ctx, name] for name, ctx in lengths]
-    return _chart("Length in tokens", label, points, table.is_loss, ticks) if len(lengths) > 1 else []
+    return _chart("Length in tokens", table.quantity, points, table.is_loss, is_difference, ticks) * (len(lengths) > 1)
 
 
-def _against_cache(table: LengthTable, costs: LengthTable) -> list[dict[str, Any]]:
+def _against_cache(costs: LengthTable) -> list[dict[str, Any]]:
     records: list[Any] = [record for (record,) in costs.records]
     if not any(record.settings.cache for record in records) or not (found := costs.against_cache(records)):
         return []
     by_record = {id(record): [point] for record, point in found.values}
     points = [by_record.get(id(record), []) for record in records]
-    return _chart(describe.CACHE_COLUMN, f"Difference in {found.label.lower()}", points, table.is_loss)
+    return _chart(describe.CACHE_COLUMN, found.label, points, costs.is_loss, is_difference=True)
 
 
 def _costs(table: LengthTable) -> LengthTable:

@@ -40,7 +40,7 @@ function axes(spec, points, width) {
   const [low, stretch, rungs] = spec.compression ?? [];
   const warp = stretch ? value => Math.asinh((value - low) / stretch) : value => value;
   const x = scale(points.map(([at]) => at), Math.log2, EDGE.left, width - EDGE.right);
-  const ends = points.flatMap(([, value, margin]) => [value - margin, value + margin]);
+  const ends = points.flatMap(([, value, margin]) => [value - margin, value + margin]).concat(spec.inView);
   const y = scale(ends, warp, HEIGHT - EDGE.bottom, EDGE.top);
   const heights = rungs?.filter(y.holds).length > 1 ? rungs : evenTicks(ends);
   const rounds = [...Array(13).keys()].flatMap(power => [1, 2, 5].map(times => times * 10 ** power)).filter(x.holds);

@@ -37,7 +37,7 @@ function labelsOf(table, rows) {
 }
 
 function command(record, id) {
-  const code = html("code", {}, record.command);
+  const code = html("code", {}, record.command.split(/(?<= )(--[a-z-]+)/).map((part, at) => (at % 2 ? html("span", {}, part) : part)));
   async function copy({ target }) {
     getSelection().selectAllChildren(code);
     // Browsers keep the clipboard from pages on plain HTTP. The text is then selected, ready for the keys.
