@@ -184,7 +184,7 @@ def _check(model_type: str) -> tuple[str, dict[str, str]]:
         found["Through its cache"] = _outcome(in_pieces, lambda _: _own_losses(model, _SHORT, TRAINED))
         try:
             plain = _own_losses(model, _LONG, _LONG_CTX)
-        except (IndexError, RuntimeError, ValueError):  # Its table of positions ends before that.
+        except IndexError, RuntimeError, ValueError:  # Its table of positions ends before that.
             plain = None
         # Within its trained length a rule rightly does nothing, and some types' lengths cannot be shrunk.
         shortened = {"trained_ctx": TRAINED} if (trained_length(model) or 0) > _LONG_CTX else {}

@@ -22,7 +22,9 @@ def _workloads() -> dict[str, tuple[str, list[tuple]]]:
         return " ".join(words[start : start + length])
 
     items = [(span(30), [span(5) for _ in range(4)]) for _ in range(_SHOTS + _QUESTIONS)]
-    lettered = [text + "".join(map("\n{}. {}".format, "ABCD", choices)) + "\nAnswer:" for text, choices in items]
+    lettered = [
+        text + "".join(map("\n{}. {}".format, "ABCD", choices, strict=False)) + "\nAnswer:" for text, choices in items
+    ]
     shots = "".join(f"{question} {random.choice('ABCD')}\n\n" for question in lettered[:_SHOTS])
     examples = "".join(f"{text} {choices[0]}\n\n" for text, choices in items[:_SHOTS])
     pairs = [(text, f" {choice}") for text, choices in items[_SHOTS:] for choice in choices]
@@ -55,7 +57,7 @@ def lm_eval_requests(given: Namespace) -> None:
                 found.append(getattr(model, kind)(requests, disable_tqdm=True))
                 seconds.append(time.perf_counter() - start)
             if kind == "generate_until":
-                agreement = f"{sum(map(str.__eq__, *found))} of {len(requests)} texts"
+                agreement = f"{sum(map(str.__eq__, *found, strict=True))} of {len(requests)} texts"
             else:
                 tokens = [len(ours.tok_encode(each[-1])) for each in arguments]
                 gaps = np.abs(np.subtract(*np.array(found, float))).reshape(len(tokens), -1).max(1)

@@ -10,7 +10,10 @@ import logging
 from collections.abc import Iterator, Sequence
 from itertools import chain, count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, overload
+from typing import Any, Literal, Unpack, overload
+
+lazy import pandas as pd
+lazy from torch import nn
 
 from evalkit import options as opts
 from evalkit.backends.interface import Backend
@@ -32,30 +35,25 @@ from evalkit.models.saved import expand_glob, step_of
 from evalkit.outdated import why_outdated
 from evalkit.records.comparison import compare_records
 from evalkit.records.paired import LengthComparison, LengthRecord, compare_lengths
-from evalkit.records.privacy import AnyRecord
 from evalkit.records.schema import Comparison, CurveRecord, NeedleRecord, ScoreRecord, TasksRecord
 from evalkit.records.store import Store, read_record
 from evalkit.report import pictures
 from evalkit.run.command import Command
 from evalkit.run.lifecycle import Measure
 from evalkit.run.ranks import is_follower
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from torch import nn
+lazy from evalkit.measures.token_losses import token_table
 
 log = logging.getLogger(__name__)
 
-AnyOptions = TypeVar("AnyOptions", bound=opts.MeasureOptions)
 # A short name, a Hub id, a folder, `file.py:factory`, a server's address, a live model or a back end.
-Model: TypeAlias = "str | Path | nn.Module | Backend"
-Models: TypeAlias = "Model | Sequence[Model]"
-Extend: TypeAlias = str | Method
-Extends: TypeAlias = Extend | Sequence[Extend]
-Caching: TypeAlias = str | Cache
-Cachings: TypeAlias = Caching | Sequence[Caching]
-Ctx: TypeAlias = int | str | None
-Ctxs: TypeAlias = Ctx | Sequence[int | str]
+type Model = "str | Path | nn.Module | Backend"
+type Models = "Model | Sequence[Model]"
+type Extend = str | Method
+type Extends = Extend | Sequence[Extend]
+type Caching = str | Cache
+type Cachings = Caching | Sequence[Caching]
+type Ctx = int | str | None
+type Ctxs = Ctx | Sequence[int | str]
 
 
 @overload
@@ -231,10 +229,8 @@ def token_losses(
     cache: Caching = "full",
     weights: str = "saved",
     **options: Unpack[ScoreKeywords],
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """A row for each token that `score` scores with these options. If that score is stored, nothing is run."""
-    from evalkit.measures.token_losses import token_table
-
     asked = opts.ScoreOptions.parse({**options, "ctx": ctx, "extend": extend, "cache": cache, "weights": weights})
     if len(models := _models(model, asked)) > 1:
         raise EvalkitError("Token losses are those of one model. Call `token_losses` for each.")
@@ -329,7 +325,7 @@ def _is_list(model: Any) -> bool:
     return isinstance(model, list | tuple) and len(model) > 1
 
 
-def _models(model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
+def _models[AnyOptions: opts.MeasureOptions](model: Any, options: AnyOptions) -> list[tuple[Any, AnyOptions]]:
     """Each model that a list or a glob names, with its options."""
     if isinstance(model, list | tuple):
         if not model:
@@ -386,6 +382,6 @@ def _record(given: Any) -> Any:
     return record
 
 
-def _one_or_list(records: list[AnyRecord], options: opts.ModelOptions) -> AnyRecord | list[AnyRecord]:
+def _one_or_list[AnyRecord](records: list[AnyRecord], options: opts.ModelOptions) -> AnyRecord | list[AnyRecord]:
     """A sweep gives a list, however many of its values could run."""
     return records[0] if len(records) == 1 and not is_sweep(options) else records

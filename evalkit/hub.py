@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+lazy from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
 from evalkit.errors import first_line
 
 _TIMEOUT_SECONDS = 5
@@ -17,8 +19,6 @@ class HubError(Exception):
 
 def fetch(repo: str, filename: str, revision: str | None = None, repo_type: str = "model") -> Path:
     """The file's place in the cache, under `snapshots/<commit>/`."""
-    from huggingface_hub import hf_hub_download
-
     try:
         return Path(hf_hub_download(repo, filename, revision=revision, repo_type=repo_type))
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
@@ -27,8 +27,6 @@ def fetch(repo: str, filename: str, revision: str | None = None, repo_type: str 
 
 def look_up(repo: str, filename: str, revision: str | None) -> HubError | None:
     """Why the Hub would not give a model's file; None if it would. It is asked once, and nothing is fetched."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
     try:
         get_hf_file_metadata(hf_hub_url(repo, filename, revision=revision), timeout=_TIMEOUT_SECONDS)
     except Exception as error:
@@ -37,8 +35,6 @@ def look_up(repo: str, filename: str, revision: str | None) -> HubError | None:
 
 
 def _explained(error: Exception, filename: str, revision: str | None) -> HubError:
-    from huggingface_hub import errors
-
     if isinstance(error, errors.GatedRepoError):
         return HubError("it is gated: accept its terms on the Hub, then run `hf auth login`")
     if isinstance(error, errors.RevisionNotFoundError):

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict
+from typing import Any, Literal, Required, TypedDict
 
-if TYPE_CHECKING:
-    from evalkit.task.interface import Task
+lazy from evalkit.task.interface import Task
 
 
 class TextKeywords(TypedDict, total=False):
@@ -108,7 +107,7 @@ class PromptKeywords(MeasureKeywords, total=False):
 class NeedleKeywords(PromptKeywords, total=False):
     ctx: int | str | Iterable[int | str] | None
     """Prompt lengths, as in 2k,4k,8k."""
-    task: "str | Path | Task"
+    task: str | Path | Task
     """passkey (default), catalogue, multi-key, multi-value, multi-query, chain, any task of `evalkit tasks`' suite,
     a file of your own needles or of RULER's samples, or your own class, as file.py:Name:setting=value."""
     depths: float | str | Iterable[float | str]
@@ -122,7 +121,7 @@ class NeedleKeywords(PromptKeywords, total=False):
 class TasksKeywords(PromptKeywords, total=False):
     ctx: int | str | Iterable[int | str] | None
     """Lengths, each of a prompt with its reply, as in 1k,4k,16k."""
-    task: "str | Path | Task | Sequence[str | Path | Task]"
+    task: str | Path | Task | Sequence[str | Path | Task]
     """suite (default), one of its families or tasks, a file, folder or glob of ready samples, a .toml description,
     or your own class, as file.py:Name:setting=value. Repeat it for several."""
     within: float | str | None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from difflib import get_close_matches
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -86,9 +86,6 @@ class Plugin(BaseModel):
         return plugin
 
 
-AnyPlugin = TypeVar("AnyPlugin", bound=Plugin)
-
-
 def split_settings(given: str) -> tuple[str, str]:
     """A flag's value as its name, or `file.py:name`, and its settings."""
     parts = re.fullmatch(r"(.*?\.py:[^:]*|[^:]*)(?::(.*))?", given, re.DOTALL)
@@ -96,7 +93,7 @@ def split_settings(given: str) -> tuple[str, str]:
     return parts[1], parts[2] or ""
 
 
-def choose(
+def choose[AnyPlugin: Plugin](
     given: object, flag: str, base: type[AnyPlugin], built_in: Mapping[str, type[AnyPlugin]], for_functions: Any = None
 ) -> AnyPlugin:
     """The plugin that a flag names: `NAME[:SETTINGS]` or `file.py:Class[:SETTINGS]`, or in Python the object itself.

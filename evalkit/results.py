@@ -3,7 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args, overload
+from typing import Any, Literal, get_args, overload
+
+lazy import pandas as pd
+lazy from matplotlib.figure import Figure
 
 from evalkit.errors import EvalkitError
 from evalkit.models.saved import step_of
@@ -22,10 +25,7 @@ from evalkit.records.statistics import Resampled
 from evalkit.records.store import Store, read_record
 from evalkit.report import describe, pictures
 from evalkit.suite.lock import Lock
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.figure import Figure
+lazy from evalkit.report.contents import Contents
 
 Kind = Literal["score", "curve", "needle", "tasks", "compare", "concepts"]
 
@@ -61,13 +61,11 @@ def load(path: str | Path = "results", *, kind: Kind | None = None) -> list[Any]
     return [store.whole(record) for record in found if kind in (None, record.kind)]
 
 
-def table(records: Record | Iterable[Record] | str | Path = "results") -> "pd.DataFrame":
+def table(records: Record | Iterable[Record] | str | Path = "results") -> pd.DataFrame:
     """A tidy DataFrame: a row for each score, point of a curve, cell, side of a comparison or concept model.
 
     It takes records, or what `load` takes. `docs/python.md` lists the columns.
     """
-    import pandas as pd
-
     given = _records(records, "table")
     names = describe.display_names(given)
     rows = [
@@ -85,13 +83,11 @@ def table(records: Record | Iterable[Record] | str | Path = "results") -> "pd.Da
     return frame.astype(dict.fromkeys(switches, "boolean"))
 
 
-def plot(records: Record | Iterable[Record] | str | Path = "results") -> dict[str, "Figure"]:
+def plot(records: Record | Iterable[Record] | str | Path = "results") -> dict[str, Figure]:
     """The matplotlib figures that these records make, by the names of their files in a leaderboard's `plots/`.
 
     It takes what `table` takes, and writes nothing.
     """
-    from evalkit.report.contents import Contents
-
     given = _records(records, "plot")
     wanted, steps = Contents(given).pictures, [step_of(record.model.source) for record in given]
     if len(given) > 1 and None not in steps and {record.kind for record in given} == {"score"}:

@@ -54,7 +54,7 @@ def python_value(text: str) -> Any:
     """Numbers, booleans and other Python literals are read as such. Anything else stays a string."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
         return text
 
 
@@ -63,7 +63,7 @@ def explained(culprit: str) -> Iterator[None]:
     """Users' code can raise anything. This makes one message of it, and `--debug` shows the traceback."""
     try:
         yield
-    except (EvalkitError, MemoryError):
+    except EvalkitError, MemoryError:
         raise
     except Exception as error:
         raise EvalkitError(f"{culprit} failed: {type(error).__name__}: {first_line(error)}.") from error

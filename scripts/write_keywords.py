@@ -21,10 +21,9 @@ _HEADER = '''"""The calls' keywords, for editors and type checkers. `make keywor
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict
+from typing import Any, Literal, Required, TypedDict
 
-if TYPE_CHECKING:
-    from evalkit.task.interface import Task
+lazy from evalkit.task.interface import Task
 '''
 # The calls spell these out in their own signatures: they are positional, or decide whether a list comes back.
 _IN_SIGNATURES = {
@@ -63,7 +62,7 @@ def class_text(kind: type[options.Options]) -> str:
     for name, annotation in inspect.get_annotations(kind).items():
         if name not in inherited and name not in _IN_SIGNATURES.get(kind.__name__, ()):
             field, hint = kind.model_fields[name], " | ".join(accepted(annotation))
-            hint = f"Required[{hint}]" if field.is_required() else repr(hint) if "Task" in hint else hint
+            hint = f"Required[{hint}]" if field.is_required() else hint
             for key in _ALIASES.get(name, [name]):
                 lines += [f"    {key}: {hint}", *textwrap.wrap(f'"""{field.description}"""', 116, **_INDENT)]
     return "\n".join(lines)

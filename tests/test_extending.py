@@ -153,7 +153,7 @@ def test_weights_change_in_a_copy_or_not_at_all():
     assert token_losses(model, extend=Halving()) == each_token_of(by_hand)
     with pytest.raises(EvalkitError, match="needs_weights = True"):
         token_losses(model, extend=type("Lean", (Halving,), {"needs_weights": False})())
-    assert all(map(torch.equal, model.parameters(), tiny_model().parameters()))
+    assert all(map(torch.equal, model.parameters(), tiny_model().parameters(), strict=True))
 
 
 def test_settings_that_may_be_secret_are_not_published_and_still_tell_rows_apart(checkpoint):

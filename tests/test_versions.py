@@ -20,7 +20,7 @@ from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 def is_within(old, new):
     if isinstance(old, dict):
         return all(is_within(value, new[name]) for name, value in old.items() if name != "effective_ctx")
-    return all(map(is_within, old, new)) and len(old) == len(new) if isinstance(old, list) else old == new
+    return all(map(is_within, old, new, strict=False)) and len(old) == len(new) if isinstance(old, list) else old == new
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.json")), ids=lambda path: path.stem[:32])

@@ -10,6 +10,7 @@ from evalkit.models.names import is_address, lacks_scheme
 from evalkit.models.spec import ModelSpec
 from evalkit.options import OF_A_SERVER, OF_THIS_MACHINE, MeasureOptions
 from evalkit.records.store import Store
+lazy from evalkit.backends.server.backend import ServerBackend
 
 _OF_A_CHECKPOINT = ("revision", "model_arg", *OF_THIS_MACHINE)
 
@@ -17,8 +18,6 @@ _OF_A_CHECKPOINT = ("revision", "model_arg", *OF_THIS_MACHINE)
 def open_backend(model: Any, tokenizer: Any, options: MeasureOptions, store: Store | None) -> Backend:
     given = options.model_copy(update={"tokenizer": options.tokenizer if tokenizer is None else tokenizer})
     if is_address(model):
-        from evalkit.backends.server.backend import ServerBackend
-
         options.refuse(_OF_A_CHECKPOINT, "for a server")
         return ServerBackend(model, given.tokenizer, options)
     if lacks_scheme(model) and not Path(model).exists():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from evalkit import host
 from evalkit.backends.requests import Batch, Divergences, GenerateRequest, Reply, ScoreRequest, Scores
@@ -18,8 +18,6 @@ from evalkit.models.tokens import Tokenizer
 from evalkit.options import MeasureOptions
 from evalkit.outdated import why_outdated
 from evalkit.records.schema import BaseRecord, ModelFacts, ModelInfo, Run, RunDtype, Settings
-
-AnySettings = TypeVar("AnySettings", bound=Settings, covariant=True)
 
 
 class Capability(Enum):
@@ -35,7 +33,7 @@ class Capability(Enum):
 
 
 @dataclass(frozen=True)
-class SetUp(Generic[AnySettings]):
+class SetUp[AnySettings: Settings]:
     """One way to run a model: the settings that its record keeps, and the objects that those settings name."""
 
     settings: AnySettings
@@ -56,7 +54,7 @@ class Workload:
     memory: int | None  # The budget for the whole process, in bytes.
     host_bytes: int  # The part of it that the measure needs for its text and results.
     piece: int | None = None  # Read each sequence so many tokens at a time.
-    second: "tuple[Backend, Workload] | None" = None  # What `compare` sets beside this model.
+    second: tuple[Backend, Workload] | None = None  # What `compare` sets beside this model.
     shares_haystacks: bool = False  # Many prompts differ only in their last few tokens.
     after_context: int = 0  # So many of each sequence's last tokens are no context, where that is a fixed number.
     spare_bytes: int = 0  # Of the budget, to be left unused. Only a rehearsal of a run sets it.
@@ -78,10 +76,10 @@ class Work:
         """One sequence, whose first `known` tokens were read before."""
         return cls(1, length - known, (length**2 - known**2) / 2, predictions, reply, reply * (length + reply / 2))
 
-    def __add__(self, other: "Work") -> "Work":
-        return Work(*map(operator.add, vars(self).values(), vars(other).values()))
+    def __add__(self, other: Work) -> Work:
+        return Work(*map(operator.add, vars(self).values(), vars(other).values(), strict=True))
 
-    def __mul__(self, times: float) -> "Work":
+    def __mul__(self, times: float) -> Work:
         return Work(*(count * times for count in vars(self).values()))
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+lazy from tabulate import tabulate
+
 from evalkit.records.schema import PRECISION_LABELS, ModelFacts, Settings, TokenGap
 from evalkit.report.describe import extension
 
@@ -12,8 +14,6 @@ def set_up(settings: Settings, model: ModelFacts | None = None) -> str:
 
 
 def grid(rows: list[list[Any]], headers: list[str], side: str = "right") -> list[str]:
-    from tabulate import tabulate
-
     return tabulate(rows, headers, disable_numparse=True, stralign=side, preserve_whitespace=True).splitlines()
 
 

@@ -1,4 +1,4 @@
-"""The commands. Their work is imported only when they are called, so that `--help` answers at once."""
+"""The commands. Their work is imported lazily, so that `--help` answers at once."""
 
 import logging
 import os
@@ -17,6 +17,11 @@ from evalkit.cli import flags
 from evalkit.cli.flags import only, with_options
 from evalkit.errors import FAILURE_FILE, EvalkitError
 from evalkit.run.ranks import is_follower
+lazy from evalkit import api
+lazy from evalkit.cli import show
+lazy from evalkit.host import ran_out
+lazy from evalkit.integrations import lm_eval_run
+lazy from evalkit.records.gate import gate
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +57,6 @@ def _start(
 
 def _print(records: Iterable[Any], as_json: bool, form: str) -> list[Any]:
     """Each as soon as it is there. `form` names the function of `show.py` that turns one into text."""
-    from evalkit.cli import show
-
     printed = []
     for record in records:
         printed.append(record)
@@ -74,8 +77,6 @@ def _print_paired(records: Iterable[Any], as_json: bool, form: str) -> list[Any]
 @with_options(options.ScoreOptions)
 def score(model: flags.Models, json: flags.Json = False, **given: Any) -> None:
     """Measure a model's loss, perplexity and bits per byte on a text."""
-    from evalkit import api
-
     records = _print_paired(api.score_records(model, None, options.ScoreOptions.parse(given)), json, "score")
     if len(model) > 1 and not json:
         _print([records], False, "ranked")
@@ -85,8 +86,6 @@ def score(model: flags.Models, json: flags.Json = False, **given: Any) -> None:
 @with_options(options.CurveOptions)
 def curve(model: flags.Models, json: flags.Json = False, **given: Any) -> None:
     """Score the same tokens with more and more context, to see how much of it helps."""
-    from evalkit import api
-
     _print_paired(api.plotted_records(api.Curve, model, None, options.CurveOptions.parse(given)), json, "curve")
 
 
@@ -94,8 +93,6 @@ def curve(model: flags.Models, json: flags.Json = False, **given: Any) -> None:
 @with_options(options.NeedleOptions)
 def needle(model: flags.Models, json: flags.Json = False, show_prompt: flags.ShowPrompt = None, **given: Any) -> None:
     """Hide a fact in a long prompt and ask for it, at each length and depth."""
-    from evalkit import api
-
     if show_prompt is not None:
         print(api.needle_prompt(str(only("model", model)), at=flags.parse_trial(show_prompt), **given), end="")
     else:
@@ -106,8 +103,6 @@ def needle(model: flags.Models, json: flags.Json = False, show_prompt: flags.Sho
 @with_options(options.TasksOptions)
 def tasks(model: flags.Models, json: flags.Json = False, show_prompt: flags.ShowSample = None, **given: Any) -> None:
     """Say how much context a model can really use, by a suite of tasks or by other people's."""
-    from evalkit import api
-
     if show_prompt is not None:
         print(api.task_prompt(str(only("model", model)), at=flags.parse_sample(show_prompt), **given), end="")
         return
@@ -133,8 +128,6 @@ def compare(
     limit = flags.parse_limit(str(only("fail_above", fail_above))) if fail_above else None
     (found,) = _print([evalkit.compare(*subjects, **given)], json, "comparison")
     if limit is not None:
-        from evalkit.records.gate import gate
-
         fails, message = gate(found, limit)
         if not is_follower():
             print(message, file=sys.stderr)
@@ -154,8 +147,6 @@ def show_worst(records: flags.Shown, model: flags.LostModel = None, json: flags.
 @with_options(options.LmEvalOptions)
 def lm_eval(model: flags.Model, json: flags.Json = False, **given: Any) -> None:
     """Run lm-eval's tasks on evalkit's engine, with its budget and methods."""
-    from evalkit.integrations import lm_eval_run
-
     results = lm_eval_run.lm_eval(only("model", model), **given)
     if not is_follower():
         print(lm_eval_run.as_text(results, json))
@@ -209,8 +200,6 @@ def main() -> None:
     except EvalkitError as error:
         _fail(str(error))
     except MemoryError:
-        from evalkit.host import ran_out
-
         _fail(str(ran_out("while the text or the results were handled")))
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""

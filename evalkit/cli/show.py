@@ -1,7 +1,7 @@
 """Results as text for a terminal."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evalkit.cli.layout import block, diverging_token, grid, loss, past_trained, set_up
 from evalkit.records import schema
@@ -11,13 +11,14 @@ from evalkit.records.schema import PRECISION_LABELS, CurveRecord, NeedleRecord, 
 from evalkit.records.statistics import ENOUGH_DOCUMENTS, interval_scope
 from evalkit.report.describe import display_names
 from evalkit.units import counted, format_duration, format_size
-
-if TYPE_CHECKING:
-    from evalkit.backends.local.memory.preview import PlanReport, RunPlan
-    from evalkit.diagnosis.findings import Findings
-    from evalkit.records.paired import LengthComparison
-    from evalkit.report.site import Site
-    from evalkit.report.table import Table
+lazy from evalkit.backends.local.memory.preview import PlanReport, RunPlan
+lazy from evalkit.cli import show_findings, show_paired, show_tasks
+lazy from evalkit.diagnosis.findings import Findings
+lazy from evalkit.records.paired import LengthComparison
+lazy from evalkit.report.concepts import concept_tables
+lazy from evalkit.report.rankings import NOTE, rankings
+lazy from evalkit.report.site import Site
+lazy from evalkit.report.table import Table
 
 _MOST_TITLES = 10
 
@@ -54,18 +55,16 @@ def score(record: ScoreRecord) -> str:
     return block(f"{record.model.name} on {record.text_label}", lines)
 
 
-def _table(table: "Table") -> str:
+def _table(table: Table) -> str:
     note = f"{table.note}\n" if table.name.startswith("ranking") and table.note else ""
     return f"{table.title}\n\n{table.to_text()}\n{note}"
 
 
 def ranked(records: list[ScoreRecord]) -> str:
-    from evalkit.report.rankings import NOTE, rankings
-
     return "\n".join(["", *map(_table, rankings(records, display_names(records))), NOTE])
 
 
-def leaderboard(site: "Site") -> str:
+def leaderboard(site: Site) -> str:
     apart = [f"{table.title} ({counted(len(table.rows), 'row')})" for table in site.rankings[1:]]
     heading = f"Only one text and context rank together, so the page has {counted(len(apart), 'more ranking')}:"
     others = [block(heading, apart[:_MOST_TITLES])] if apart else []
@@ -182,20 +181,14 @@ def needle(record: NeedleRecord) -> str:
 
 
 def tasks(record: schema.TasksRecord) -> str:
-    from evalkit.cli import show_tasks  # Its tables' module takes long to import.
-
     return show_tasks.tasks(record)
 
 
 def paired(records: list[Any]) -> str:
-    from evalkit.cli import show_paired
-
     return show_paired.against_unchanged(records)
 
 
-def findings(found: "Findings") -> str:
-    from evalkit.cli import show_findings
-
+def findings(found: Findings) -> str:
     return show_findings.findings(found)
 
 
@@ -207,10 +200,8 @@ def _side(label: str, side: schema.Side) -> str:
     )
 
 
-def comparison(found: "schema.Comparison | LengthComparison") -> str:
+def comparison(found: schema.Comparison | LengthComparison) -> str:
     if not isinstance(found, schema.Comparison):
-        from evalkit.cli import show_paired
-
         return show_paired.comparison(found)
     better = "B is worse" if found.difference.value > 0 else "B is better"
     verdict = better if found.difference.is_significant else "no significant difference"
@@ -243,13 +234,11 @@ def comparison(found: "schema.Comparison | LengthComparison") -> str:
 
 
 def concepts(record: schema.ConceptRecord) -> str:
-    from evalkit.report.concepts import concept_tables
-
     (table,) = concept_tables([record])
     return block(table.title, [*table.to_text().splitlines(), table.note])
 
 
-def _run_plan(run: "RunPlan") -> str:
+def _run_plan(run: RunPlan) -> str:
     extension = "" if run.extension == "none" else f", {run.extension}"
     longest = f" (the longest input has {run.longest_input:,} tokens)" if run.longest_input != run.ctx else ""
     lines = [
@@ -264,7 +253,7 @@ def _run_plan(run: "RunPlan") -> str:
     return block(f"{run.model} ({run.parameters / 1e6:,.0f}M parameters) on {run.device}", lines)
 
 
-def plan(report: "PlanReport") -> str:
+def plan(report: PlanReport) -> str:
     tokens = f"{report.tokens:,}" if report.tokens_are_counted else f"about {float(f'{report.tokens:.2g}'):,.0f}"
     total = f"`{report.command}` reads {tokens} tokens in {counted(len(report.runs), 'run')}"
     total += f", and writes at most {report.reply_tokens:,}." if report.reply_tokens else "."

@@ -162,7 +162,7 @@ def _has_more(documents: Iterator[Named]) -> bool:
         return True
 
 
-def _hash_document(digest: "hashlib._Hash", document: Document, name: str) -> int:
+def _hash_document(digest: hashlib._Hash, document: Document, name: str) -> int:
     """Add the document to the hash, and return its size in bytes."""
     try:
         data = as_bytes(document)

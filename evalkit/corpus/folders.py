@@ -59,7 +59,7 @@ def saved_splits(pattern: str) -> list[str]:
 def _json_list(file: Path, name: str) -> list:
     try:
         return list(json.loads(file.read_bytes())[name])
-    except (OSError, ValueError, KeyError, TypeError):  # It is not the file that `datasets` writes under this name.
+    except OSError, ValueError, KeyError, TypeError:  # It is not the file that `datasets` writes under this name.
         return []
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+lazy from datasets import load_dataset
+
 from evalkit import hub
 from evalkit.corpus.documents import Named
 from evalkit.corpus.messages import Row
@@ -36,8 +38,6 @@ def stream_data_set(name: str, split: str | None, default_split: str) -> tuple[s
     except hub.HubError as error:
         if not error.lacks_file:
             raise EvalkitError(f"{name} is no file here, and no data set: {error}. Check the name.") from error
-    from datasets import load_dataset
-
     try:
         splits = load_dataset(repo, configuration or None, streaming=True)
     except Exception as error:

@@ -66,7 +66,7 @@ class _Member(NamedTuple):
     holds_objects: bool
 
     @classmethod
-    def read(cls, scanner: "_Scanner") -> "_Member":
+    def read(cls, scanner: _Scanner) -> _Member:
         opening = scanner.peek()
         are_objects = (isinstance(item, dict) for item in scanner.contents())
         first = next(are_objects, None)
@@ -100,7 +100,7 @@ def _rows_of_object(path: Path, encoding: str, members: dict[Any, _Member], want
 
 
 @contextmanager
-def _scanning(path: Path, encoding: str) -> Iterator["_Scanner"]:
+def _scanning(path: Path, encoding: str) -> Iterator[_Scanner]:
     with open_text(path, encoding) as file:
         yield _Scanner(file, path, encoding)
 

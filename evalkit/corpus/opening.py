@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+lazy import pyarrow
+
 from evalkit.errors import EvalkitError, first_line
 
 
 def _open_zstd(path: Path) -> Any:
-    import pyarrow
-
     return pyarrow.CompressedInputStream(str(path), "zstd")
 
 

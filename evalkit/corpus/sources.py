@@ -11,6 +11,7 @@ from functools import partial
 from itertools import dropwhile, tee
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+lazy from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -144,8 +145,6 @@ def _joined(read: Reader, view: View, name: str, first_windows_only: bool) -> li
 
 def _python_docs() -> list[Named]:
     """The language reference that ships with Python. It differs between versions, and so does its hash."""
-    from pydoc_data.topics import topics
-
     return [Named(name, topics[name]) for name in sorted(topics)]
 
 

@@ -10,6 +10,10 @@ from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
+lazy import pyarrow
+lazy import pyarrow.ipc
+lazy from pyarrow.parquet import ParquetFile
+
 from evalkit.corpus.json_files import json_lines, json_values
 from evalkit.corpus.messages import Row
 from evalkit.corpus.opening import format_suffix, open_bytes, open_text, wrong_encoding
@@ -48,9 +52,6 @@ def table_suffix_of(start: str, columns: Sequence[str]) -> str | None:
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
     try:
         with ExitStack() as stack:
             raw = stack.enter_context(open_bytes(path))
@@ -70,8 +71,6 @@ def parquet_rows(path: Path) -> Iterator[Row]:
 
 def _arrow_rows(path: Path) -> Iterator[Row]:
     """`datasets` writes Arrow's stream format, and pandas its file format, which is the stream after 8 bytes."""
-    import pyarrow.ipc
-
     try:
         with open_bytes(path) as file:
             if file.read(8) != b"ARROW1\0\0":

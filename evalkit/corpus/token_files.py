@@ -62,10 +62,10 @@ def _mapper(path: Path) -> Callable[[], np.ndarray]:
         promised, found = int.from_bytes(start[8:12], "little"), (path.stat().st_size - _HEADER_BYTES) // int(dtype[-1])
         if promised != found:
             raise ValueError(f"its header promises {promised:,} tokens, but it has {found:,}")
-        return partial(np.memmap, path, dtype, "r", offset=_HEADER_BYTES)
+        return lambda: np.memmap(path, dtype, "r", offset=_HEADER_BYTES)
     # Without a header the ids' width is guessed. No vocabulary has 2**20 tokens, so a 32-bit id's high half is < 16.
     halves = np.frombuffer(start[: len(start) // 2 * 2], "<u2")
     is_wide = len(halves) >= 8 and (halves[1::2] < 16).all()
     if is_wide and not np.frombuffer(start[: len(start) // 4 * 4], "<u4")[1::2].any():
-        return partial(np.memmap, path, "<i8", "r")
-    return partial(np.memmap, path, "<u4" if is_wide else "<u2", "r")
+        return lambda: np.memmap(path, "<i8", "r")
+    return lambda: np.memmap(path, "<u4" if is_wide else "<u2", "r")

@@ -55,5 +55,5 @@ def _section(pieces: Pieces, count: int, darkest: float) -> dict[str, Any]:
         (text, None, "") if index is None else (text, shades[index], format(values[index], digits))
         for text, index in pieces.with_gaps(count)
     )
-    bits = values.sum() / np.log(2) / max(1, (pieces.stops - pieces.starts).sum())
+    bits = values.sum() / np.log(2) / max(1, int((pieces.stops - pieces.starts).sum()))
     return {"name": pieces.sides[0].name, "mean": format(bits, digits), "parts": parts}

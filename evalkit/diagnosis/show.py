@@ -27,6 +27,10 @@ from evalkit.records.schema import (
 from evalkit.records.store import Store, read_record
 from evalkit.report import describe
 from evalkit.report.grids import CONTROL, grid_of
+lazy from evalkit.diagnosis import coloured, sources
+lazy from evalkit.diagnosis.pieces import Pieces, pieces_of
+lazy from evalkit.diagnosis.tokens import likeliest_after, worst_tokens
+lazy from evalkit.measures.token_losses import scored_documents
 
 _OF_THE_TOKENS = set(ShowOptions.model_fields) - {"top", "out", "progress"}
 _WITHHELD = "The record's quotations are private, and its `.local` folder is not here. Show it where it was made."
@@ -122,12 +126,6 @@ def _tokens(
     records: Any, stores: Any, model: Any, tokenizer: Any, asked: ShowOptions, order: list[int], notes: list[str]
 ) -> tuple[list[HardToken], list[str]]:
     """Also gives the documents' names, and writes the page."""
-    # Imported late: the other kinds of record are shown at once, without them.
-    from evalkit.diagnosis import coloured, sources
-    from evalkit.diagnosis.pieces import Pieces, pieces_of
-    from evalkit.diagnosis.tokens import likeliest_after, worst_tokens
-    from evalkit.measures.token_losses import scored_documents
-
     models = list(model) if isinstance(model, list | tuple) else [model]
     if len(models) not in (1, len(records)):
         raise EvalkitError("Give --model once, or once for each record.")
@@ -140,7 +138,7 @@ def _tokens(
     scores = [sources.reopened(record, own, tokenizer, store, asked) for record, own, store in sides]
 
     def documents() -> Iterator[Pieces]:
-        return map(pieces_of, zip(*map(scored_documents, scores, losses), strict=True))
+        return map(pieces_of, zip(*map(scored_documents, scores, losses, strict=True), strict=True))
 
     worst = worst_tokens(documents(), asked.top)
     if asked.html:
@@ -160,8 +158,6 @@ def _tokens(
 
 def _of_curve(record: CurveRecord, store: Store, asked: ShowOptions, notes: list[str]) -> dict[str, Any]:
     """The spans that lose most at the longest context, against their own best."""
-    from evalkit.diagnosis import sources
-
     try:
         names = sources.document_names(record, store, asked)
     except EvalkitError as error:

@@ -5,10 +5,16 @@ import tempfile
 from importlib.util import find_spec
 from typing import Any, Unpack
 
+lazy from lm_eval import simple_evaluate
+lazy from lm_eval.loggers import EvaluationTracker
+lazy from lm_eval.tasks import TaskManager
+lazy from lm_eval.utils import handle_non_serializable, make_table
+
 from evalkit.errors import EvalkitError, first_line
 from evalkit.keywords import LmEvalKeywords
 from evalkit.options import EngineOptions, LmEvalOptions
 from evalkit.run.ranks import is_follower
+lazy from evalkit.integrations.lm_eval import EvalkitLM
 
 
 def lm_eval(
@@ -24,12 +30,6 @@ def lm_eval(
     asked = LmEvalOptions.parse({**options, "extend": extend, "cache": cache, "weights": weights})
     if not find_spec("lm_eval"):
         raise EvalkitError("This needs lm-eval. Install evalkit with its `lm-eval` extra.")
-    from lm_eval import simple_evaluate
-    from lm_eval.loggers import EvaluationTracker
-    from lm_eval.tasks import TaskManager
-
-    from evalkit.integrations.lm_eval import EvalkitLM
-
     if asked.include_path and not asked.include_path.is_dir():
         raise EvalkitError(f"--include-path takes a folder of task files, and {asked.include_path} is none.")
     if path := asked.output_path:  # lm-eval would find out after the run, and only warn.
@@ -58,7 +58,7 @@ def lm_eval(
                 evaluation_tracker=tracker,
                 **own,
             )
-    except (EvalkitError, MemoryError):
+    except EvalkitError, MemoryError:
         raise
     except Exception as error:  # Its tasks fetch data and run code of their own, which can raise anything.
         raise EvalkitError(f"lm-eval failed with {type(error).__name__}: {first_line(error)}.") from error
@@ -72,8 +72,6 @@ def lm_eval(
 
 
 def as_text(results: dict[str, Any], as_json: bool) -> str:
-    from lm_eval.utils import handle_non_serializable, make_table
-
     if as_json:
         return json.dumps(
             {name: results[name] for name in results if name != "samples"}, default=handle_non_serializable

@@ -61,7 +61,7 @@ class CausalWindow:
     def is_plain(self, queries: int) -> bool:
         return self.allowed is None and (self.window is None or self.window >= self.offset + queries)
 
-    def from_key(self, first: int) -> "CausalWindow":
+    def from_key(self, first: int) -> CausalWindow:
         """The same, for keys whose `first` earliest ones have been left out."""
         allowed = self.allowed
 

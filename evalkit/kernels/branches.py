@@ -56,7 +56,7 @@ class Branches:
     def new_positions(self) -> Sequence[int]:
         return tuple(self._positions[-self.rows :].tolist())
 
-    def next_layer(self, layer: int | None) -> "BranchLayer":
+    def next_layer(self, layer: int | None) -> BranchLayer:
         return BranchLayer(self, self.trunk.next_layer(layer))
 
     def advance(self, tokens: int) -> None:

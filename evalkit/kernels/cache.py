@@ -118,7 +118,7 @@ class KeyValueCache:
         self._calls = 0
         self._bookmark: tuple[int, dict[tuple[int, int | None, str], Tensor]] = 0, {}
 
-    def next_layer(self, layer: int | None) -> "LayerCache":
+    def next_layer(self, layer: int | None) -> LayerCache:
         self._calls += 1
         return LayerCache(self, self._calls, layer, self.length)
 

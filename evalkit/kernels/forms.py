@@ -19,7 +19,7 @@ class Form(NamedTuple):
     sinks: int | None = None
 
     @classmethod
-    def pair_of(cls, band: Band) -> tuple["Form", "Form"]:
+    def pair_of(cls, band: Band) -> tuple[Form, Form]:
         return cls(True, band.move_keys, band.rounding, band.sinks), cls(False, None, band.rounding, band.sinks)
 
     @property

@@ -19,14 +19,14 @@ class Mask:
     first_key: int = 0  # The position of the first key that the cache still holds.
     real: Tensor | None = None  # [batch, positions]: False at padding.
     irregular: bool = False  # It is more than a window and padding: chunks, say, or packed sequences.
-    for_token_at: "Callable[[int], Mask] | None" = None  # The same layer's mask for one new token of one sequence.
+    for_token_at: Callable[[int], Mask] | None = None  # The same layer's mask for one new token of one sequence.
 
     ndim = 4  # With a static cache, `generate` makes the mask itself, and the model takes it for a finished one.
 
-    def contiguous(self) -> "Mask":
+    def contiguous(self) -> Mask:
         return self
 
-    def __getitem__(self, index: Any) -> "Mask":
+    def __getitem__(self, index: Any) -> Mask:
         """Gemma 4 cuts its masks to the positions whose logits are wanted. evalkit always asks for all of them."""
         if not all(part in (slice(None), slice(0, None)) for part in (index if isinstance(index, tuple) else [index])):
             raise TypeError("A part of a mask's description cannot be taken.")

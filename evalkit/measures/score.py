@@ -64,7 +64,7 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
         windows: Any = [None] if protocol.in_pieces else contexts
         self.wanted, self.left_out = treatments.each(self._set_up, windows), treatments.left_out
 
-    def rehearsed(self, changes: dict[str, Any]) -> "Score":
+    def rehearsed(self, changes: dict[str, Any]) -> Score:
         """The same model and text under other options, to ask whether those would fit."""
         model = Rehearsed(None, lambda _, __, options, ___: self.session.backend.with_options(options))
         return Score(model, None, self._options.model_copy(update=changes), self.session.corpus)

@@ -40,7 +40,7 @@ class TaskAtLength:
     task: Task
     facts: TaskFacts
     ctx: int
-    cells: "TaskCells"
+    cells: TaskCells
 
     @property
     def controlled(self) -> int:

@@ -193,7 +193,7 @@ class TaskRun:
 
 def _graded(haystack: Waiting, replies: list[list[Reply]]) -> Haystack:
     source, count, first = haystack.sampled.source, len(haystack.questions), haystack.questions[0]
-    trials = list(map(source.asker.trial, (*haystack.questions, *haystack.controls), replies))
+    trials = list(map(source.asker.trial, (*haystack.questions, *haystack.controls), replies, strict=True))
     # From the first sample alone, so that it is the same however many of the questions were taken.
     written = len(replies[0][0].ids) + len(replies[0][0].thought)
     sample, asked = first.sample, haystack.size * (_QUESTION_TOKENS + len(first.answer_ids[0]))

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.backends.requests import ScoreRequest
+from evalkit.backends.requests import ScoreRequest, Scores
 from evalkit.corpus.documents import as_bytes
 from evalkit.measures.protocols import protocol_of
 from evalkit.measures.windows import Window
 from evalkit.models.tokens import Encoded, Reading
 from evalkit.records.schema import ScoreSettings
 from evalkit.run import budget
-from evalkit.run.runner import AnyResult, Done
+from evalkit.run.runner import Done
 from evalkit.run.session import Session
 
 
@@ -44,7 +44,7 @@ def windows_of(document: Encoded, settings: ScoreSettings) -> Iterator[Window]:
         yield from (window._replace(scored=range(*run)) for run in changes.reshape(-1, 2).tolist())
 
 
-def walk(
+def walk[AnyResult: Scores](
     session: Session, send: Callable[[list[ScoreRequest], float], list[Done[AnyResult]]], wanted: list[ScoreSettings]
 ) -> Iterator[tuple[Step, Done[AnyResult] | None]]:
     """Each step, with what `send` gave for its window. `send` also gets its requests' share of the whole text."""

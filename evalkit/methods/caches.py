@@ -1,15 +1,14 @@
 """What `--cache` takes: ways to make the cache of keys and values smaller. Here are the base and those that round."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from evalkit.plugins import Plugin
-
-if TYPE_CHECKING:
-    from evalkit.kernels.bands import Rounding
-    from evalkit.kernels.eviction import Evictor
+lazy from evalkit.kernels.bands import Rounding
+lazy from evalkit.kernels.eviction import Evictor
+lazy from evalkit.kernels.rounding import BLOCK, GGML_TYPES, Round, by_channel, by_token, in_pairs, rotated
 
 PLAIN_BITS = 16  # What a deployment keeps of each number, whatever dtype evalkit runs in.
 _SCALE_BITS = 16 / 32  # One such number for each block.
@@ -25,11 +24,11 @@ class Cache(Plugin):
         """For each number that it keeps, with its share of the scales."""
         return PLAIN_BITS
 
-    def rounding(self, model_type: str = "") -> "Rounding | None":
+    def rounding(self, model_type: str = "") -> Rounding | None:
         """`model_type` is the config's."""
         return None
 
-    def evictor(self, in_sliding_layers: bool) -> "Evictor | None":
+    def evictor(self, in_sliding_layers: bool) -> Evictor | None:
         return None
 
     def context_of(self, before_question: int | None, prompt: int) -> int:
@@ -51,10 +50,7 @@ class Q8(Cache):
     def stored_bits(self) -> float:
         return 8 + _SCALE_BITS
 
-    def rounding(self, model_type: str = "") -> "Rounding":
-        from evalkit.kernels.bands import Rounding
-        from evalkit.kernels.rounding import GGML_TYPES, Round, in_pairs, rotated
-
+    def rounding(self, model_type: str = "") -> Rounding:
         keys: Round
         keys = values = GGML_TYPES[self.name]
         if self.rotate:
@@ -80,8 +76,5 @@ class Kivi(Cache):
     def stored_bits(self) -> float:
         return self.bits + 2 * _SCALE_BITS
 
-    def rounding(self, model_type: str = "") -> "Rounding":
-        from evalkit.kernels.bands import Rounding
-        from evalkit.kernels.rounding import BLOCK, by_channel, by_token
-
+    def rounding(self, model_type: str = "") -> Rounding:
         return Rounding(partial(by_channel, self.bits), partial(by_token, self.bits), group=BLOCK)

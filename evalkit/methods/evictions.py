@@ -2,18 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
+lazy import torch
+lazy from torch import Tensor
+lazy from torch.nn.functional import avg_pool1d, normalize
 
 from evalkit.errors import EvalkitError
 from evalkit.methods.caches import Cache
 from evalkit.usercode import python_value
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from evalkit.kernels.eviction import Context, Evictor
+lazy from evalkit.kernels.eviction import Context, Evictor
 
 
 class Eviction(Cache):
@@ -24,12 +23,10 @@ class Eviction(Cache):
     question: bool | None = None  # The question counts as context, so that the score can use it.
 
     @abstractmethod
-    def scores(self, context: "Context") -> "Tensor":
+    def scores(self, context: Context) -> Tensor:
         """[key heads, tokens], or [tokens] for all heads. The highest are kept."""
 
-    def evictor(self, in_sliding_layers: bool) -> "Evictor":
-        from evalkit.kernels.eviction import Evictor
-
+    def evictor(self, in_sliding_layers: bool) -> Evictor:
         return Evictor(self._checked_scores if self.is_users else self.scores, self.keep, in_sliding_layers)
 
     def context_of(self, before_question: int | None, prompt: int) -> int:
@@ -40,9 +37,7 @@ class Eviction(Cache):
             )
         return prompt - 1 if self.question and before_question != 0 else before_question or 0
 
-    def _checked_scores(self, context: "Context") -> "Tensor":
-        import torch
-
+    def _checked_scores(self, context: Context) -> Tensor:
         with self.explaining_failures():
             scores = torch.as_tensor(self.scores(context)).to(context.keys.device, torch.float32)
         heads, tokens, _ = context.keys.shape
@@ -54,10 +49,8 @@ class Eviction(Cache):
         return scores
 
 
-def _with_latest_first(scores: "Tensor", latest: int) -> "Tensor":
+def _with_latest_first(scores: Tensor, latest: int) -> Tensor:
     """Adds so many last tokens, with scores above any attention weight. The later a token, the higher its score."""
-    import torch
-
     added = torch.arange(2, 2 + latest, device=scores.device, dtype=scores.dtype)
     return torch.cat([scores, added.expand(*scores.shape[:-1], -1)], -1)
 
@@ -67,9 +60,7 @@ class Random(Eviction):
 
     name = "random"
 
-    def scores(self, context: "Context") -> "Tensor":
-        import torch
-
+    def scores(self, context: Context) -> Tensor:
         heads, tokens, _ = context.keys.shape
         generator = torch.Generator().manual_seed(1009 * tokens + context.layer)
         return torch.rand(heads, tokens, generator=generator, device="cpu").to(context.keys.device)
@@ -80,9 +71,7 @@ class Recent(Eviction):
 
     name = "recent"
 
-    def scores(self, context: "Context") -> "Tensor":
-        import torch
-
+    def scores(self, context: Context) -> Tensor:
         positions = torch.arange(tokens := context.keys.shape[1], device=context.keys.device)
         return torch.where(positions < 4, 2 * tokens - positions, positions)
 
@@ -92,7 +81,7 @@ class KeyNorm(Eviction):
 
     name = "knorm"
 
-    def scores(self, context: "Context") -> "Tensor":
+    def scores(self, context: Context) -> Tensor:
         return -context.keys.norm(dim=-1)
 
 
@@ -101,9 +90,7 @@ class KeyDiff(Eviction):
 
     name = "keydiff"
 
-    def scores(self, context: "Context") -> "Tensor":
-        from torch.nn.functional import normalize
-
+    def scores(self, context: Context) -> Tensor:
         directions = normalize(context.keys, dim=-1)
         return -(directions * normalize(directions.mean(1, keepdim=True), dim=-1)).sum(-1)
 
@@ -113,9 +100,7 @@ class SnapKv(Eviction):
 
     name = "snapkv"
 
-    def scores(self, context: "Context") -> "Tensor":
-        from torch.nn.functional import avg_pool1d
-
+    def scores(self, context: Context) -> Tensor:
         latest = min((weights := context.attention(64)).shape[2:])  # A sliding layer may have fewer keys than that.
         earlier = weights[..., :-latest].mean((1, 2))
         return _with_latest_first(avg_pool1d(earlier, 5, stride=1, padding=2) if earlier.numel() else earlier, latest)
@@ -126,7 +111,7 @@ class Tova(Eviction):
 
     name = "tova"
 
-    def scores(self, context: "Context") -> "Tensor":
+    def scores(self, context: Context) -> Tensor:
         return _with_latest_first(context.attention(1).mean((0, 1, 2))[:-1], 1)
 
 
@@ -136,7 +121,7 @@ def eviction_from_function(function: Callable[..., Any]) -> type[Eviction]:
     class FunctionEviction(Eviction):
         model_config = ConfigDict(extra="allow")
 
-        def scores(self, context: "Context") -> "Tensor":
+        def scores(self, context: Context) -> Tensor:
             return function(context, **{name: python_value(text) for name, text in (self.model_extra or {}).items()})
 
     return FunctionEviction

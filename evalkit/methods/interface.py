@@ -2,15 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
+
+lazy from torch import nn
 
 from evalkit.errors import EvalkitError
 from evalkit.plugins import Plugin
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from evalkit.kernels.bands import Band
+lazy from evalkit.kernels.bands import Band
 
 # The attribute under which a live model keeps its method and target, while it is inside `evalkit.extend`.
 ACTIVE = "_evalkit_method"
@@ -64,18 +62,18 @@ class Method(Plugin):
         """Called on what `resolve` returned, for the checks that a whole kind of method shares."""
         return self
 
-    def resolved_for(self, target: Target) -> "Method":
+    def resolved_for(self, target: Target) -> Method:
         with self.explaining_failures():
             if not isinstance(method := self.resolve(target), Method):
                 raise EvalkitError("A method's `resolve` must return the method, as `self.with_settings(...)` does.")
             return method.checked(target)
 
-    def calibrate(self, model: "nn.Module", forward: Callable[..., Any], trained_ctx: int | None) -> Self:
+    def calibrate(self, model: nn.Module, forward: Callable[..., Any], trained_ctx: int | None) -> Self:
         """With `replaces_attention`, a chance to watch the unchanged model in F32 before `install`."""
         return self
 
     @abstractmethod
-    def install(self, model: "nn.Module", trained_ctx: int | None) -> "nn.Module | None":
+    def install(self, model: nn.Module, trained_ctx: int | None) -> nn.Module | None:
         """Change the model in place. With `needs_weights`, it may return another model instead."""
 
     @property
@@ -92,10 +90,8 @@ class Method(Plugin):
         """Whether a user's code changes the model, so that only trying it can tell which fast paths still hold."""
         return self.is_users
 
-    def expected_bands(self, own_window: int | None, trained_ctx: int | None) -> list["Band"]:
+    def expected_bands(self, own_window: int | None, trained_ctx: int | None) -> list[Band]:
         """What a layer will attend to, as far as that is known before the model is loaded. It sizes the cache."""
-        from evalkit.kernels.bands import Band
-
         return [Band(stop=own_window)]
 
 
@@ -105,5 +101,5 @@ class NoMethod(Method):
     name = "none"
     needs_weights = False
 
-    def install(self, model: "nn.Module", trained_ctx: int | None) -> None:
+    def install(self, model: nn.Module, trained_ctx: int | None) -> None:
         return None

@@ -6,7 +6,7 @@ A rule cuts the keys that a query sees into regions. In each, the query at i and
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,9 +15,10 @@ from pydantic.dataclasses import dataclass
 
 from evalkit.errors import EvalkitError
 from evalkit.methods.interface import Method, Target
-
-if TYPE_CHECKING:
-    from evalkit.kernels.bands import Band
+lazy from evalkit.kernels.bands import Band
+lazy from evalkit.methods.rotation import find_layers
+lazy from evalkit.methods.rule_bands import bands_of_layer, install_rule
+lazy from evalkit.models.limits import lift_sliding_window
 
 Positions = NDArray[np.int64]
 Place = Callable[[Positions], ArrayLike]  # Each position's new one, which need not be whole; or one for all.
@@ -84,24 +85,16 @@ class PositionRule(Method):
         return "past its reach" if shown.max() > trained else None
 
     def calibrate(self, model: Any, forward: Callable[..., Any], trained_ctx: Any) -> Self:
-        from evalkit.methods.rotation import find_layers
-        from evalkit.models.limits import lift_sliding_window
-
         calibrated, seen = self.model_copy(), lift_sliding_window(model, trained_ctx)
         layers = find_layers(model, forward, seen, self.describe().method, moves(self.regions(seen)))
         calibrated._layers, calibrated._seen = layers, seen
         return calibrated
 
     def install(self, model: Any, trained_ctx: Any) -> None:
-        from evalkit.methods.rule_bands import install_rule
-        from evalkit.models.limits import lift_sliding_window
-
         lift_sliding_window(model, trained_ctx)
         install_rule(model, self, self._layers, self._seen)
 
-    def expected_bands(self, own_window: int | None, trained_ctx: Any) -> list["Band"]:
-        from evalkit.methods.rule_bands import bands_of_layer
-
+    def expected_bands(self, own_window: int | None, trained_ctx: Any) -> list[Band]:
         bands = bands_of_layer(self, own_window, trained_ctx, lambda place, _: place)
         return bands or super().expected_bands(own_window, trained_ctx)
 

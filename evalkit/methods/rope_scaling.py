@@ -6,6 +6,7 @@ from pydantic import Field
 
 from evalkit.errors import EvalkitError
 from evalkit.methods.interface import Method, Target
+lazy from evalkit.models import rope
 
 
 class RopeScaling(Method):
@@ -32,8 +33,6 @@ class RopeScaling(Method):
         return self.with_settings(factor=self.factor or max(1.0, target.ctx / trained))
 
     def install(self, model: Any, trained_ctx: Any) -> None:
-        from evalkit.models import rope
-
         if not (scalable := rope.far_seeing_settings(model, trained_ctx)):
             raise EvalkitError(f"{self.name} would change no layer: all that have RoPE see only a sliding window.")
         for settings, width in scalable:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from math import prod
-from typing import Any, TypeVar
+from typing import Any
 
 from evalkit.errors import EvalkitError
 from evalkit.methods import parse_cache, parse_method
@@ -14,7 +14,6 @@ from evalkit.methods.interface import Method, NoMethod
 from evalkit.options import ModelOptions, Weights
 from evalkit.plugins import split_settings
 
-T = TypeVar("T")
 _MOST_TREATMENTS = 256
 
 
@@ -54,7 +53,7 @@ class Treatments:
     def __iter__(self) -> Iterator[Treatment]:
         return (Treatment(method.plugin, cache.plugin, weights) for weights, method, cache in self._combinations)
 
-    def each(self, make: Callable[[Treatment, Any], T], cases: Sequence[Any] = (None,)) -> list[T]:
+    def each[T](self, make: Callable[[Treatment, Any], T], cases: Sequence[Any] = (None,)) -> list[T]:
         """What `make` gives for each treatment in each case, without repeats."""
         made, faults, working = list[T](), dict[str, EvalkitError](), set[str | None]()
         for (treatment, (_, *values)), case in product(zip(self, self._combinations, strict=True), cases):

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+lazy from peft import PeftModel, set_peft_model_state_dict
+lazy from transformers.modeling_utils import load_state_dict
 
 from evalkit.errors import EvalkitError
 from evalkit.models.internals import without_compile
@@ -23,8 +25,6 @@ def require_package(package: str, extra: str, purpose: str) -> None:
 
 
 def adapter_weights(adapter: Location) -> dict[str, Tensor]:
-    from transformers.modeling_utils import load_state_dict
-
     file = adapter.file("adapter_model.safetensors") or adapter.file("adapter_model.bin")
     if file is None:
         raise EvalkitError(f"{adapter.public_name} is missing weights: it needs adapter_model.safetensors.")
@@ -43,8 +43,6 @@ def needs_f32_base(adapter: Location) -> bool:
 def with_adapter(base: Any, adapter: Location, tokens: int) -> nn.Module:
     """`tokens` is the size of the adapter's own tokenizer, which may have added some; 0 if it has none."""
     require_package("peft", "adapters", "An adapter")
-    from peft import PeftModel, set_peft_model_state_dict
-
     saved = adapter_weights(adapter)
     embeddings = base.get_input_embeddings(), base.get_output_embeddings()
     ends = [name for name, module in base.named_modules() if module in embeddings]

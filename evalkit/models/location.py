@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import xxhash
+lazy from huggingface_hub import try_to_load_from_cache
 
 from evalkit import hub
 from evalkit.errors import EvalkitError
@@ -79,8 +80,6 @@ class Location:
         """A file of the model, fetched if need be; None if it has no such file."""
         if (path := self._on_disk(name)) or not self.commit:
             return path
-        from huggingface_hub import try_to_load_from_cache
-
         if try_to_load_from_cache(self.path, name, revision=self.commit) is not None or self.is_offline:
             return None  # The cache knows it to be absent, or is all there is.
         try:

@@ -38,7 +38,7 @@ class NumberedAddress(str):
     number: int
 
     @classmethod
-    def of(cls, address: str, number: int) -> "NumberedAddress":
+    def of(cls, address: str, number: int) -> NumberedAddress:
         numbered = cls(address)
         numbered.number = number
         return numbered

@@ -75,7 +75,7 @@ def base_named_in(adapter_config: Path) -> str | None:
     """The name of an adapter's base model. None if its config gives none: loading the adapter reports that."""
     try:
         return str(json.loads(adapter_config.read_bytes())["base_model_name_or_path"])
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         return None
 
 

@@ -4,6 +4,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+lazy from sentencepiece import SentencePieceProcessor
+lazy from transformers import TokenizersBackend
+
 from evalkit.errors import EvalkitError
 
 log = logging.getLogger(__name__)
@@ -16,12 +19,9 @@ def true_to_sentencepiece(tokenizer: Any, file: Path) -> Any:
     A class such as LlamaTokenizer takes only the file's vocabulary, and keeps rules of its own for spaces and merges.
     They are not OpenLLaMA's, for one. transformers' general conversion takes the file's rules too.
     """
-    from sentencepiece import SentencePieceProcessor
-    from transformers import TokenizersBackend
-
     try:
         pieces = SentencePieceProcessor(model_file=str(file)).encode(_SAMPLE, out_type=str)
-    except (RuntimeError, OSError):  # tiktoken's files have the same name.
+    except RuntimeError, OSError:  # tiktoken's files have the same name.
         return tokenizer
     if tokenizer.tokenize(_SAMPLE) == pieces or not isinstance(tokenizer, TokenizersBackend):
         return tokenizer

@@ -5,7 +5,7 @@ import logging
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evalkit.errors import EvalkitError, NoTokenizerError
 from evalkit.models import names
@@ -17,10 +17,9 @@ from evalkit.options import MeasureOptions, ModelOptions
 from evalkit.records.schema import ModelFacts, ModelInfo, digest
 from evalkit.records.store import Store
 from evalkit.usercode import code_hash, names_function, without_folders
-
-if TYPE_CHECKING:
-    from evalkit.models.checkpoint import Checkpoint
-    from evalkit.models.live import LiveModel
+lazy from evalkit.models.checkpoint import Checkpoint, load_tokenizer
+lazy from evalkit.models.facts import read_facts
+lazy from evalkit.models.live import LiveModel
 
 log = logging.getLogger(__name__)
 
@@ -80,18 +79,13 @@ class ModelSpec:
         return not (self._options.trust_remote_code and self._saved.borrows_code())
 
     @cached_property
-    def source(self) -> "Checkpoint | LiveModel":
+    def source(self) -> Checkpoint | LiveModel:
         if self._saved and self._options.progress:
             log.info("Loading %s.", self._saved.public_name)
-        from evalkit.models.checkpoint import Checkpoint
-        from evalkit.models.live import LiveModel
-
         return Checkpoint(self._saved, self._options.trust_remote_code) if self._saved else LiveModel(self.live)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        from evalkit.models.checkpoint import load_tokenizer
-
         if self._live_tokenizer is not None:
             return Tokenizer(self._live_tokenizer)
         if self._borrowed:
@@ -159,8 +153,6 @@ class ModelSpec:
         return None, None
 
     def _read_facts(self) -> ModelFacts:
-        from evalkit.models.facts import read_facts
-
         facts = read_facts(self.source.structure, self.tokenizer)
         return facts.model_copy(update={"quantization": "gguf"}) if self._saved and self._saved.gguf else facts
 
@@ -171,8 +163,6 @@ def _name_in_records(tokenizer: Location) -> str:
 
 def named_tokenizer(name: str, trust_remote_code: bool) -> tuple[Tokenizer, str]:
     """With the name that a record may keep."""
-    from evalkit.models.checkpoint import load_tokenizer
-
     location = locate(name, None, _TOKENIZER_FILES)
     return load_tokenizer(location, trust_remote_code), _name_in_records(location)
 

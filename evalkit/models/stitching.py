@@ -21,7 +21,7 @@ class Piece(NamedTuple):
     rows: NDArray[np.int32]  # [tokens, 3]: each token's id, and the characters at which it starts and ends.
     lossless: bool  # The tokens decode to the text.
 
-    def placed_at(self, start: int) -> "Piece":
+    def placed_at(self, start: int) -> Piece:
         return Piece(self.rows + np.array([0, start, start], np.int32), self.lossless)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+lazy from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from evalkit.corpus.documents import Ids
 
@@ -15,8 +16,6 @@ _AT_ONCE = 2**16
 @cache
 def byte_of_symbol() -> dict[str, int]:
     """A byte-level vocabulary writes each byte as one printable character."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
     return {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
 

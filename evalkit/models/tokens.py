@@ -186,7 +186,7 @@ class Tokenizer:
             _characters_to_bytes(text, edges)
         if splits_character:  # The first token, which may go unscored, ends inside a character.
             name = self.inner.convert_ids_to_tokens(int(ids[0]))
-            edges[1] = min(edges[1], 1 if re.fullmatch("<0x..>", name) else len(name.lstrip("▁")))
+            edges[1] = min(int(edges[1]), 1 if re.fullmatch("<0x..>", name) else len(name.lstrip("▁")))
         edges[-1] = len(data)
         return Encoded(data, ids, edges, lossless, text.raw if isinstance(text, Page) else None)
 

@@ -1,7 +1,7 @@
 """The form of a record that is fit to publish. The whole one stays in `.local/`."""
 
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 from evalkit.records.schema import (
     BaseRecord,
@@ -15,7 +15,6 @@ from evalkit.records.schema import (
     Trial,
 )
 
-AnyRecord = TypeVar("AnyRecord", bound=BaseRecord)
 WITHHELD = "..."
 # A size, a rate or a switch. Any other value may be a token or a path, and so may a long run of digits.
 _HARMLESS_VALUE = re.compile(r"-?[0-9]{1,7}(\.[0-9]*)?(e-?[0-9]+)?|true|false|none", re.IGNORECASE)
@@ -28,7 +27,7 @@ def public_argument(argument: str) -> str:
     return argument if _HARMLESS_VALUE.fullmatch(value) and not _SECRET_NAME.search(name) else f"{name}={WITHHELD}"
 
 
-def published(record: AnyRecord, quotes_text: bool) -> AnyRecord:
+def published[AnyRecord: BaseRecord](record: AnyRecord, quotes_text: bool) -> AnyRecord:
     """The record without what is private, or the same object if nothing is. `quotes_text` keeps quoted text."""
     changes: dict[str, Any] = {}
     arguments = tuple(map(public_argument, record.model.arguments))

@@ -22,7 +22,7 @@ class Found(NamedTuple):
     def share(self) -> float:
         return self.right / self.prompts if self.prompts else 0.0
 
-    def times(self, factor: int) -> "Found":
+    def times(self, factor: int) -> Found:
         return Found(self.right * factor, self.prompts * factor)
 
 

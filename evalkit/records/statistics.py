@@ -5,6 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+lazy from scipy.special import stdtr, stdtrit
 
 from evalkit.records.schema import Estimate
 from evalkit.units import counted
@@ -17,8 +18,6 @@ _Z = NormalDist().inv_cdf(1 - _ERROR_RATE / 2)
 
 
 def t_quantile(dof: float) -> float:
-    from scipy.special import stdtrit  # Imported late: a stored record is printed without it.
-
     return float(stdtrit(dof, 1 - _ERROR_RATE / 2))
 
 
@@ -70,8 +69,6 @@ class Resampled:
         Ten rows make 45 pairs, and at 5% each some would differ by chance. Holm's rule keeps the chance of any
         false difference in the whole table at 5%.
         """
-        from scipy.special import stdtr
-
         beaten = np.zeros((len(self.values),) * 2, bool)
         if self._deviations is None:
             return beaten

@@ -18,7 +18,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from evalkit.errors import EvalkitError
-from evalkit.records.privacy import AnyRecord, published
+from evalkit.records.privacy import published
 from evalkit.records.retrieval import migrated
 from evalkit.records.schema import FORMAT, SCORING_VERSION, BaseRecord, ModelFacts, Record, ScoreRecord, digest
 
@@ -111,7 +111,7 @@ class Store:
         """Each scored token's, in the order of the text. None if they are not here, or are of another run."""
         try:
             losses = np.load(self.folder / LOCAL / f"{slug(record.key)}.npy")
-        except (OSError, ValueError, EOFError):
+        except OSError, ValueError, EOFError:
             return None
         return losses if np.isclose(losses.mean(dtype=np.float64), record.metrics.loss, rtol=1e-9, atol=0) else None
 
@@ -123,10 +123,10 @@ class Store:
         try:
             noted = json.loads((self.folder / LOCAL / f"{slug(record.key)}.paths").read_bytes())
             return {name: str(noted[name]) for name in ("model", "tokenizer", "data") if name in noted}
-        except (OSError, ValueError, TypeError):
+        except OSError, ValueError, TypeError:
             return {}
 
-    def beside_earlier(self, record: AnyRecord) -> AnyRecord:
+    def beside_earlier[AnyRecord: BaseRecord](self, record: AnyRecord) -> AnyRecord:
         """The record under a key that overwrites no different result of the same request.
 
         Users' own code can change in ways that no hash shows: a hook, an import, a global.

@@ -4,17 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from matplotlib.figure import Figure
 
 from evalkit.outdated import why_outdated
 from evalkit.records.schema import SCORING_VERSION, CurveRecord, NeedleRecord, ScoreRecord, digest
 from evalkit.records.store import slug, write_atomically
 from evalkit.report.describe import identity, set_up_order
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from evalkit.report.table import LengthTable
+lazy from evalkit.report import figures, plots
+lazy from evalkit.report.table import LengthTable
 
 FOLDER = "plots"
 FORMS = ("png", "svg", "pdf")
@@ -31,9 +30,7 @@ class Picture:
     plot_function: str  # Its name in `plots`, which is imported only to draw, because matplotlib loads slowly.
     arguments: tuple[Any, ...] = ()
 
-    def draw(self) -> "Figure":
-        from evalkit.report import plots
-
+    def draw(self) -> Figure:
         return getattr(plots, self.plot_function)(self.records, *self.arguments)
 
     def path(self, out: Path, form: str = "png") -> Path:
@@ -49,8 +46,6 @@ class Picture:
 
     def save(self, out: Path, form: str = "png") -> Path:
         if not self.is_drawn(out, form):
-            from evalkit.report import figures
-
             write_atomically(self.path(out, form), figures.as_bytes(self.draw(), form, self._stamp))
         return self.path(out, form)
 
@@ -85,7 +80,7 @@ def of_long_context(records: Sequence[CurveRecord | NeedleRecord]) -> list[Pictu
     ]
 
 
-def of_table(table: "LengthTable") -> list[Picture]:
+def of_table(table: LengthTable) -> list[Picture]:
     """Task scores by length, for the unchanged models and for each that has set-ups; and quality against the cache."""
     records: list[Any] = [record for (record,) in table.records]
     by_model, pictures = defaultdict(list), []

@@ -4,14 +4,12 @@ Each figure is for the worst case, in which every byte is a token. `benchmarks/b
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import BudgetError
 from evalkit.models.tokens import Tokenizer
 from evalkit.units import MIB
-
-T = TypeVar("T")
 
 # Text is tokenised a chunk at a time, and its windows go to the runner a round at a time.
 CHUNK_BYTES = 2**20
@@ -66,7 +64,7 @@ def for_scoring(corpus: Corpus, tokenizer: Tokenizer, window: int, strides: list
     return for_tokenising(corpus, tokenizer) + round_bytes + results
 
 
-def in_turn(runs: Sequence[Callable[[dict[str, Any]], T]]) -> Iterator[T]:
+def in_turn[T](runs: Sequence[Callable[[dict[str, Any]], T]]) -> Iterator[T]:
     """Each run's result. If one does not fit, the budget that is named will do for those after it too.
 
     A run is called with changes to its options. To learn what it needs, it is given a budget that it must refuse.

@@ -4,19 +4,16 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 from evalkit.backends.interface import SetUp, Work, Workload
 from evalkit.backends.requests import ScoreRequest
 from evalkit.errors import BudgetError, EvalkitError
 from evalkit.methods.treatments import is_sweep
-from evalkit.records.privacy import AnyRecord
-from evalkit.records.schema import FIRST_VERSION, Run, Settings, digest
+from evalkit.records.schema import FIRST_VERSION, BaseRecord, Run, Settings, digest
 from evalkit.run.session import Session
 
 log = logging.getLogger(__name__)
-
-AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
 # The requests that go to a back end together, and their share of the whole job.
@@ -43,7 +40,7 @@ class Job(NamedTuple):
         return self.cost * max(0, 1 - finished / max(1, self.rough_work.sequences))
 
 
-class Measure(ABC, Generic[AnySettings, AnyRecord]):
+class Measure[AnySettings: Settings, AnyRecord: BaseRecord](ABC):
     """One command on one model and text. It gives a record for each of its `wanted` set-ups."""
 
     kind: ClassVar[str]
@@ -154,7 +151,7 @@ class Measure(ABC, Generic[AnySettings, AnyRecord]):
         """A stored record may be of the same content under other names. These changes give it the present ones."""
         return {}
 
-    def saved(self, set_up: SetUp[AnySettings]) -> None:
+    def saved(self, set_up: SetUp[AnySettings]) -> None:  # noqa: B027
         """Called once the set-up's record is in `records`, under its final key."""
 
 

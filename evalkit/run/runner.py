@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -19,10 +19,8 @@ from evalkit.run.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-AnyResult = TypeVar("AnyResult", bound=Scores)
 
-
-class Done(NamedTuple, Generic[AnyResult]):
+class Done[AnyResult: Scores](NamedTuple):
     result: AnyResult
     seconds: float
 
@@ -55,7 +53,9 @@ class Runner:
         peak = max(run.peak_memory_bytes for run in runs)
         return runs[0].model_copy(update={"peak_memory_bytes": peak, "ranks": len(runs)})
 
-    def _run(self, call: Any, kind: type[AnyResult], requests: Sequence[ScoreRequest], share: float) -> list[Done[Any]]:
+    def _run[AnyResult: Scores](
+        self, call: Any, kind: type[AnyResult], requests: Sequence[ScoreRequest], share: float
+    ) -> list[Done[Any]]:
         distinct = list({request.id: request for request in requests}.values())
         kept = self._ranks.from_leader(self._journal.find(request.id for request in distinct))
         done = {id: Done(kind(**safetensors.numpy.load(data)), seconds) for id, (data, seconds) in kept.items()}

@@ -15,8 +15,8 @@ from evalkit.errors import EvalkitError
 from evalkit.methods.treatments import Treatment
 from evalkit.models.names import hub_id, is_address
 from evalkit.options import OF_A_SERVER, OF_ONE_MODEL, OF_THIS_MACHINE, MeasureOptions
-from evalkit.records.privacy import AnyRecord, is_withheld
-from evalkit.records.schema import SCORING_VERSION, Settings, TextInfo, digest
+from evalkit.records.privacy import is_withheld
+from evalkit.records.schema import SCORING_VERSION, BaseRecord, Settings, TextInfo, digest
 from evalkit.records.store import LOCAL, Store
 from evalkit.run import budget, ranks
 from evalkit.run.journal import Journal
@@ -62,7 +62,7 @@ class Session:
     def can_tokenise(self) -> bool:
         return self.has_text and self.backend.has_tokenizer
 
-    def for_other_model(self, model: str) -> "Session":
+    def for_other_model(self, model: str) -> Session:
         """The same text, budget and folder, without the options that describe this model."""
         own = (*OF_ONE_MODEL, *OF_A_SERVER, "tokenizer", "bos")
         options = self.options.without(own + OF_THIS_MACHINE * is_address(model))
@@ -115,7 +115,7 @@ class Session:
     def _quotes_text(self) -> bool:
         return self.has_public_text or self.options.publish_text
 
-    def save(self, record: AnyRecord, treatment: Treatment) -> AnyRecord:
+    def save[AnyRecord: BaseRecord](self, record: AnyRecord, treatment: Treatment) -> AnyRecord:
         """Returns it as it was stored."""
         if self.store:
             record = record if self.can_reuse(treatment) else self.store.beside_earlier(record)

@@ -35,7 +35,7 @@ class Sample:
     # The long part of the prompt. Samples that follow each other with the same context share one haystack, and each is
     # also asked without it, as its control.
     context: str = ""
-    control: "Sample | None" = None  # Its control, where that is not just the prompt without its context.
+    control: Sample | None = None  # Its control, where that is not just the prompt without its context.
     # Nothing is generated. The grade is the share of the reference's tokens that are the likeliest in their place.
     is_teacher_forced: bool = False
 
@@ -51,7 +51,7 @@ class Sample:
                 break
         return length if length <= _LONGEST_QUESTION else None
 
-    def without_context(self) -> "Sample | None":
+    def without_context(self) -> Sample | None:
         if self.control or not (self.context and isinstance(self.prompt, str)):
             return self.control
         return replace(self, prompt=self.prompt.replace(self.context, "", 1), context="")
@@ -154,7 +154,7 @@ class Task(Plugin):
         options.refuse([] if self.has_depths else ["depths"], "for a task without needles")
         return open_haystack(options, characters_for(options.ctx), self.filler(options.seed))
 
-    def layout(self, options: NeedleOptions, corpus: Corpus, cell: Callable[[], Cell]) -> "Layout":
+    def layout(self, options: NeedleOptions, corpus: Corpus, cell: Callable[[], Cell]) -> Layout:
         """Calling `cell` loads the tokenizer. It is for a task whose lengths are those of its samples."""
         depths, trials = options.depths if self.has_depths else (), options.trials or _DEFAULT_TRIALS
         return Layout(options.ctx or (), depths, trials, options.max_new_tokens or self.max_new_tokens)

@@ -2,13 +2,11 @@
 
 import pickle
 import tempfile
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import xxhash
 
 from evalkit.records.statistics import ENOUGH_DOCUMENTS
-
-T = TypeVar("T")
 
 
 class Spool:
@@ -34,7 +32,7 @@ class Spool:
         self._ends.append(self._file.tell())
 
 
-class Shelf(Generic[T]):
+class Shelf[T]:
     """Haystacks are numbered in the order in which they first occur. Several shelves can share one spool."""
 
     def __init__(self, spool: Spool | None = None) -> None:

@@ -28,6 +28,7 @@ from evalkit.run.progress import Progress
 from evalkit.training.loss import takes_tiled_loss, tiled_loss
 from evalkit.training.recipe import TOKENS, fit, run_folder, saving_to
 from evalkit.training.texts import split_texts
+lazy from evalkit.training.concept_models.train import train_concepts
 
 _DEFAULT_CTX, _SAMPLE_PROMPT, _SAMPLE_LENGTH = 1024, 8, 24
 _WATCHED_BYTES = 60_000
@@ -53,8 +54,6 @@ def train(model: Any = None, **options: Unpack[TrainKeywords]) -> Trained:
         asked.refuse(["encoder"], "without --concepts")
     training, validation = split_texts(asked)
     if asked.concepts:
-        from evalkit.training.concept_models.train import train_concepts
-
         return Trained(*train_concepts(asked, training, validation))
     return _train_baseline(str(model), asked, training, validation)
 

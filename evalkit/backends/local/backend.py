@@ -4,7 +4,7 @@ import copy
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from evalkit.backends.interface import Backend, Capability, SetUp, Work, Workload
 from evalkit.backends.local.carried import carrying
@@ -17,9 +17,11 @@ from evalkit.methods.treatments import Treatment
 from evalkit.models.spec import ModelSpec
 from evalkit.options import Dtype, MeasureOptions, ModelOptions
 from evalkit.records.schema import BaseRecord, ModelFacts, Settings
-
-if TYPE_CHECKING:
-    from evalkit.backends.local.memory.expected import Allowance
+lazy from evalkit.backends.local import devices
+lazy from evalkit.backends.local.memory.admission import admit
+lazy from evalkit.backends.local.memory.expected import Allowance
+lazy from evalkit.backends.local.memory.timing import typical_cost
+lazy from evalkit.backends.local.worker import Worker
 
 _BF16_FROM_PARAMETERS = 2_000_000_000
 
@@ -60,29 +62,20 @@ class LocalBackend(Backend):
         return min(trained, window) if self._active and trained and window else trained
 
     @cached_property
-    def allowance(self) -> "Allowance":
+    def allowance(self) -> Allowance:
         """Taken once, before the command's first run. All its runs are planned from this one baseline."""
-        from evalkit.backends.local import devices
-        from evalkit.backends.local.memory.expected import Allowance
-
         _ = self.spec.source.structure, self.tokenizer  # Both stay in memory, so they belong to the baseline.
         chosen = devices.choose_devices(self.options.device, self.spec.source.storage(fetch=False).loaded_on)
         devices.release(chosen[0])
         return Allowance(chosen, baseline=devices.used_bytes(chosen[0]))
 
     def memory_limit(self, budget: int | None) -> Limit:
-        from evalkit.backends.local import devices
-
         return devices.memory_limit(self.allowance.devices, budget)
 
     def check(self, workload: Workload) -> None:
-        from evalkit.backends.local.memory.admission import admit
-
         admit(self, workload)
 
     def cost(self, workload: Workload, work: Work) -> float:
-        from evalkit.backends.local.memory.timing import typical_cost
-
         return typical_cost(self.spec.source, workload, work)
 
     def with_options(self, options: MeasureOptions) -> Self:
@@ -92,8 +85,6 @@ class LocalBackend(Backend):
         return changed
 
     def load(self, workload: Workload) -> AbstractContextManager[Any]:
-        from evalkit.backends.local.worker import Worker
-
         return Worker(self, workload).loaded()
 
     def staying_loaded(self) -> AbstractContextManager[None]:

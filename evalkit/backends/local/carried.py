@@ -3,20 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from evalkit.backends.local.linear import Weight
-    from evalkit.backends.local.memory.plan import Plan
-    from evalkit.models.weights import Loaded
+lazy from evalkit.backends.local.linear import Weight
+lazy from evalkit.backends.local.memory.plan import Plan
+lazy from evalkit.models.weights import Loaded
 
 
 class Carried(NamedTuple):
     source: object  # What it was loaded from.
-    loaded: "Loaded"
-    plan: "Plan"
+    loaded: Loaded
+    plan: Plan
     rounded_to: str | None
-    weights: "dict[str, Weight]"  # As that plan holds them.
+    weights: dict[str, Weight]  # As that plan holds them.
     bytes: int  # That all this takes on the plan's device.
 
 

@@ -304,7 +304,7 @@ class Engine:
 def _passes(verifier: Verifier) -> bool:
     try:
         verifier.verify(NoMethod())
-    except (EvalkitError, RuntimeError):
+    except EvalkitError, RuntimeError:
         return False
     return True
 

@@ -129,7 +129,7 @@ class Generator:
         cache.evict_after(self._context_of(requests[0]))
         if len(requests) > 1:
             cache.read(prompt[:trunk], trunk - 1, bookmark)
-            return list(map(_Row, cache.branches(len(requests)), map(self._write, requests)))
+            return list(map(_Row, cache.branches(len(requests)), map(self._write, requests), strict=True))
         self._read_alone(row := _Row(cache, self._write(requests[0]), bookmark))
         while not (row.reply or row.read.is_step):
             self._read_alone(row)

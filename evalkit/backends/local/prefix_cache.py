@@ -125,7 +125,7 @@ class PrefixCache:
         forked._rewind(shared)
         return forked
 
-    def branches(self, count: int) -> list["Branch"]:
+    def branches(self, count: int) -> list[Branch]:
         """So many continuations of what it has read. It must read nothing else while they are in use."""
         assert self.keys
         keys = Branches(self.keys)

@@ -6,6 +6,7 @@ from evalkit.models.chat import ChatTemplate
 from evalkit.models.spec import ModelSpec
 from evalkit.outdated import Fault
 from evalkit.records.schema import FIRST_VERSION, BaseRecord
+lazy from evalkit.models.limits import text_config
 
 
 def fault_of(record: BaseRecord, spec: ModelSpec, corpus: Corpus) -> str | None:
@@ -28,8 +29,6 @@ def fault_of(record: BaseRecord, spec: ModelSpec, corpus: Corpus) -> str | None:
 
 def _has_no_layer_to_extend(spec: ModelSpec) -> bool:
     """All its layers slide, or some have no RoPE and so may be the only ones that see far."""
-    from evalkit.models.limits import text_config
-
     config = text_config(spec.source.structure)
     mixes = config.model_type.startswith(("cohere2", "exaone", "llama4", "afmoe"))
     return bool(spec.info.sliding_window or mixes)

@@ -8,7 +8,7 @@ from itertools import pairwise
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from threading import RLock
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,7 +26,6 @@ from evalkit.models.tokens import Tokenizer
 from evalkit.options import MeasureOptions
 from evalkit.records.schema import SERVED, ModelInfo, Run, Settings, digest
 
-Request = TypeVar("Request", bound=ScoreRequest)
 _USUAL_CONCURRENCY, _A_LANES_BATCH = 8, 8
 _TOO_LONG = re.compile(r"context (size|length|window)|too long|longer than|max.model.len", re.IGNORECASE)
 # Tokenizers differ on digits, spaces and other scripts. So two that cut this alike are nearly always one.
@@ -163,7 +162,9 @@ class ServerBackend(Backend):
     def generate(self, requests: Sequence[GenerateRequest]) -> list[Reply]:
         return self._side_by_side(self._reply, requests)
 
-    def _side_by_side(self, answer: Callable[[Request], Any], requests: Sequence[Request]) -> list[Any]:
+    def _side_by_side[Request: ScoreRequest](
+        self, answer: Callable[[Request], Any], requests: Sequence[Request]
+    ) -> list[Any]:
         """Of neighbours that share most of a prompt, the first goes alone, so that the others find it cached."""
         pairs = enumerate(pairwise(request.tokens for request in requests), 1)
         cuts = [0, *(at for at, pair in pairs if 2 * shared_length(*pair) < len(pair[1])), len(requests)]
@@ -210,7 +211,7 @@ class ServerBackend(Backend):
         while left := targets[len(found) :]:
             most = min(len(left), _FORCED_AT_ONCE if self._gives_ids else 1)
             written = self._write(prompt + targets[: len(found)], most, left[0])
-            found += written[: min(len(left), 1 + shared_length(np.array(written), np.array(left)))]
+            found += written[: min(len(left), 1 + shared_length(np.array(written, np.int32), np.array(left, np.int32)))]
         return found
 
     def _write(self, prompt: list[int], most: int, expected: int | None = None) -> list[int]:

@@ -108,7 +108,7 @@ class Connection:
             said = json.loads(response.content)
             said = said.get("error") or said.get("detail") or said
             said = said.get("message", said) if isinstance(said, dict) else said
-        except (ValueError, AttributeError):
+        except ValueError, AttributeError:
             said = response.text if "<html" not in response.text.lower() else response.reason_phrase
         return self._without_secrets(str(said))
 

@@ -53,7 +53,10 @@ class _Remote:
             raise EvalkitError(
                 f"The text spells {self._special[min(marks)]}, which the server reads as a mark. Give --tokenizer."
             )
-        return {"input_ids": [[id for id, _ in row] for row in rows], "offset_mapping": list(map(spans_in, text, rows))}
+        return {
+            "input_ids": [[id for id, _ in row] for row in rows],
+            "offset_mapping": list(map(spans_in, text, rows, strict=True)),
+        }
 
     def decode(self, ids: list[int], **_: Any) -> str:
         return self._program.detokenise(known) if (known := [id for id in ids if id != _END]) else ""

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+lazy from sentence_transformers import SentenceTransformer
+lazy from sentencex import segment
 
 from evalkit.corpus.documents import Corpus
 from evalkit.errors import EvalkitError, first_line
@@ -27,8 +29,6 @@ _AT_ONCE = 1024  # The encoder sorts these by length, so that its batches hold l
 
 def split_sentences(text: str) -> list[str]:
     require_package("sentencex", "concepts", "Splitting sentences")
-    from sentencex import segment
-
     sentences = (" ".join(sentence.split()) for sentence in segment("en", text))
     return [sentence for sentence in sentences if SHORTEST <= len(sentence) <= LONGEST]
 
@@ -36,8 +36,6 @@ def split_sentences(text: str) -> list[str]:
 class Encoder:
     def __init__(self, name: str, device: torch.device) -> None:
         require_package("sentence_transformers", "concepts", "A sentence encoder")
-        from sentence_transformers import SentenceTransformer
-
         self.location = locate(name if "/" in name or Path(name).is_dir() else f"sentence-transformers/{name}")
         try:
             self._model: Any = SentenceTransformer(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -12,9 +12,9 @@ from evalkit.backends.local.memory.rehearsal import Rehearsal
 from evalkit.errors import EvalkitError
 from evalkit.options import Dtype
 from evalkit.units import counted, format_size
-
-if TYPE_CHECKING:
-    from evalkit.backends.local.memory.admission import Admitted
+lazy from evalkit.backends.local.memory import timing
+lazy from evalkit.backends.local.memory.admission import Admitted, admit
+lazy from evalkit.backends.local.memory.counting import counter
 
 _ENOUGH_TOKENS = 2**21  # A run with more is judged by its first so many, so that a huge text is not tokenised.
 
@@ -76,18 +76,14 @@ def preview(command: str, rehearse: Callable[..., list[Any]]) -> PlanReport:
     return PlanReport(**dict(highest) | totals, command=command, runs=runs, notes=list(dict.fromkeys(notes)))
 
 
-def _admit(measure: Any, left_behind: int) -> list["Admitted"]:
-    from evalkit.backends.local.memory.admission import admit
-
+def _admit(measure: Any, left_behind: int) -> list[Admitted]:
     if not isinstance(measure.session.backend, Rehearsal):
         raise EvalkitError("A plan is for a model that evalkit loads, not for a back end that is already set up.")
     return [admit(job.session.backend, replace(job.workload, spare_bytes=left_behind)) for job in measure.jobs()]
 
 
-def _describe(job: Any, admitted: "Admitted", has_tokens: bool) -> RunPlan:
+def _describe(job: Any, admitted: Admitted, has_tokens: bool) -> RunPlan:
     """A key model's requests come from the main model's tokens, so `has_tokens` says whether those can be had."""
-    from evalkit.backends.local.memory import timing
-
     backend, settings, (plan, footprint, limit) = job.session.backend, job.workload.set_up.settings, admitted
     work, is_counted = _count(job) if has_tokens and job.session.can_tokenise else (job.rough_work, False)
     seconds: list[float | None] = [None, None]
@@ -126,8 +122,6 @@ def _describe(job: Any, admitted: "Admitted", has_tokens: bool) -> RunPlan:
 
 def _count(job: Any) -> tuple[Work, bool]:
     """The work that is left, and whether all of it was counted."""
-    from evalkit.backends.local.memory.counting import counter
-
     count = counter(job.session.backend.spec.source.structure, job.workload)
     journal, work = job.session.journal(job.workload, job.scope), Work()
     seen = unfinished = 0.0  # Shares of the job.

@@ -3,7 +3,9 @@
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from huggingface_hub import try_to_load_from_cache
 
 from evalkit.backends.choose import open_backend
 from evalkit.backends.interface import Backend
@@ -17,9 +19,10 @@ from evalkit.options import MeasureOptions
 from evalkit.records.schema import ModelFacts, digest
 from evalkit.records.store import Store, read_record, slug
 from evalkit.usercode import names_function
-
-if TYPE_CHECKING:
-    from evalkit.backends.local.memory.expected import Allowance
+lazy from evalkit.backends.local import devices
+lazy from evalkit.backends.local.memory.expected import Allowance
+lazy from evalkit.models.facts import read_facts
+lazy from evalkit.models.limits import text_config
 
 _TOKENIZER_BYTES_EACH = 900  # A loaded tokenizer's memory for each entry of its vocabulary.
 
@@ -42,8 +45,6 @@ def open_rehearsal(
 
 
 def _is_here(gguf: str, revision: str | None) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
     parts = Path(gguf).parts
     if (
         Path(gguf).expanduser().exists() or len(parts) < 3 or not parts[0][0].isalnum()
@@ -85,8 +86,6 @@ class UnhashedSpec(ModelSpec):
             return _AbsentTokenizer(reason)
 
     def _read_facts(self) -> ModelFacts:
-        from evalkit.models.facts import read_facts
-
         if isinstance(self.tokenizer, _AbsentTokenizer):  # Options that need a chat template are then let through.
             return read_facts(self.source.structure, None).model_copy(update={"has_chat_template": True})
         return super()._read_facts()
@@ -120,8 +119,6 @@ class Rehearsal(LocalBackend):
 
     @cached_property
     def lacks_device(self) -> bool:
-        from evalkit.backends.local import devices
-
         try:
             devices.choose_devices(self.options.device)
         except EvalkitError:
@@ -131,11 +128,7 @@ class Rehearsal(LocalBackend):
         return False
 
     @cached_property
-    def allowance(self) -> "Allowance":
-        from evalkit.backends.local import devices
-        from evalkit.backends.local.memory.expected import Allowance
-        from evalkit.models.limits import text_config
-
+    def allowance(self) -> Allowance:
         if self.lacks_device:
             chosen = devices.parse_devices(self.options.device or "")
             return Allowance(chosen, devices.CUDA_OVERHEAD if chosen[0].type == "cuda" else 0)
