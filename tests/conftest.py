@@ -14,6 +14,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from evalkit import EvalkitError
+from evalkit.cli.process import skip_last_collection
 from evalkit.models.location import locate
 
 settings.register_profile(
@@ -29,7 +30,7 @@ settings.load_profile("seeded")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # As in the CLI: torch and transformers make a million lasting objects, which are slow to go through.
 gc.set_threshold(20_000, 50, 100)
-atexit.register(gc.freeze)
+atexit.register(skip_last_collection)
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each use every core only get in each other's way.
     import torch
 

@@ -1,4 +1,4 @@
-"""A simulated GPU, for a torch that has none: `with simulated() as gpu: evalkit.score(..., device="cuda")`.
+"""A simulated GPU, for a machine that has none: `with simulated() as gpu: evalkit.score(..., device="cuda")`.
 
 Its tensors say that they are on the GPU, and keep their values on the CPU. It refuses what a real one refuses: mixed
 devices, kernels that the card lacks, memory that it does not have, and a read of an upload that nothing has waited
@@ -407,7 +407,7 @@ def _forget_devices():
 
 
 def _lend_device_guard(stack, kind):
-    """Indexing asks for a guard of its device's type, which this build lacks. The CPU's does nothing, and will do.
+    """Indexing asks for a guard of its device's type, which needs a real device. The CPU's does nothing, and will do.
 
     It also names the current device, so a test must write `tensor.to("cuda:0")`: plain "cuda" would mean the CPU.
     """

@@ -45,6 +45,8 @@ def test_a_checkpoint_equals_its_own_forward(model_type, tmp_path):
     """Saved in BF16, so F32 must not come from the checkpoint's dtype, nor from buffers made in it."""
     folder = save(tmp_path / "model", tiny_model(model_type).bfloat16())
     own = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    if model_type == "rwkv":  # It would divide its weights to suit FP16, which its norms' epsilon makes inexact.
+        own.config.rescale_every = 0
     tokenizer = save(tmp_path / "tokenizer")  # Some model types insist on a tokenizer class of their own.
     expected = each_token_of(own)
     assert token_losses(folder, tokenizer) == expected

@@ -76,7 +76,8 @@ def test_it_opens_on_the_longest_ranking_and_says_what_it_shows(page, folder):
 
 def test_sorting_and_filtering_are_in_the_address_and_back_undoes_them(page):
     page.get_by_role("button", name="32", exact=True).click()
-    ranked = models(page)
+    bits = map(float, page.locator('td[data-column="Bits per byte"]').all_text_contents())
+    ranked = [name for _, name in sorted(zip(bits, models(page), strict=True))]
     for expected in (ranked, ranked[::-1]):
         page.get_by_role("button", name="Bits per byte").click()
         assert models(page) == expected

@@ -21,7 +21,7 @@ from tests.test_kernels import dense_attention
 from tests.tiny import TEXTS, assert_close_in_bf16, save, tiny_model, tiny_tokenizer, token_losses
 
 pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or torch.backends.cuda.is_built(), reason="needs Linux and a torch without CUDA"
+    sys.platform != "linux" or torch.cuda.is_available(), reason="needs Linux, and no real GPU"
 )
 
 CARDS = {"A100": {}, "T4": {"capability": (7, 5)}, "GTX 1080": {"capability": (6, 1)}, "Mac": {"kind": "mps"}}
@@ -82,7 +82,8 @@ def test_each_tokens_loss_is_the_cpus(card, model_type):
     with simulated(**CARDS[card]) as gpu:
         exact, mixed = (token_losses(model, device=gpu.kind, dtype=d, out=d) for d in ("f32", "bf16"))
     assert exact == pytest.approx(expected, abs=1e-4)
-    assert_close_in_bf16(mixed, expected)
+    # With attention in 16 bits too, more of gpt-oss's tokens go to another expert than on the CPU.
+    assert_close_in_bf16(mixed, expected, rerouted=0.05 if model_type == "gpt_oss" else 0.02)
     runs = [evalkit.load(folder)[0].run for folder in ("f32", "bf16")]
     assert all("GPU" in run.device and not any("kernel" in note for note in run.dropped) for run in runs)
     halves = {kind for kind in ("bfloat16", "float16") if gpu.counts[f"products in torch.{kind}"]}

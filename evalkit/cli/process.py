@@ -39,7 +39,13 @@ def prepare(quiet: bool, debug: bool) -> None:
     # torch and transformers make a million objects that live as long as the process. Python's collector would go
     # through them all several times while they are imported, and again at exit, for two seconds in all.
     gc.set_threshold(20_000, 50, 100)
-    atexit.register(gc.freeze)
+    atexit.register(skip_last_collection)
+
+
+def skip_last_collection() -> None:
+    """Not with Triton, which comes with torch for CUDA. It would list its uncollected objects as leaks, at length."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def keep_freed_memory() -> None:

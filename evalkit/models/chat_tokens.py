@@ -119,7 +119,7 @@ def scored_part(
     The text has only what the scored tokens cover, and nothing of special tokens. So bits per byte compare between
     templates that keep the turns' text as it is.
     """
-    edges, sizes, is_scored = np.append(0, ends), np.zeros(len(ids), np.int32), np.zeros(len(ids), bool)
+    edges, sizes, is_scored = np.concatenate([[0], ends]), np.zeros(len(ids), np.int32), np.zeros(len(ids), bool)
     parts: list[bytes] = []
     for start, stop in rendered.scored:
         # A token counts if any of it lies inside. One that holds part of a character ends with that character.

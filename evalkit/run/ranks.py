@@ -32,7 +32,7 @@ class Ranks:
         return values
 
     def from_leader[T](self, value: T) -> T:
-        return self.gather(value if self.leads else None)[0]
+        return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
 
 
 def is_follower() -> bool:

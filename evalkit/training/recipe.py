@@ -69,7 +69,7 @@ def saving_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_write_error = re.search(r"\(os error|inline_container|PytorchStream", str(error))
+        is_write_error = re.search(r"\(os error|inline_container|PytorchStream|iostream error", str(error))
         if not (is_write_error or isinstance(error, SafetensorError)):
             raise
         raise EvalkitError(
