@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,12 @@ def test_a_stored_record_comes_without_torch(checkpoint, texts_file):
     call = f"evalkit.score({checkpoint!r}, data={texts_file!r})"
     code = f"import sys, evalkit; print({call}.metrics.loss, 'torch' in sys.modules)"
     assert run_python(code).stdout == f"{loss} False\n"
+
+
+def test_the_cli_exits_in_silence_beside_triton():
+    if not find_spec("triton"):
+        pytest.skip("this torch has no Triton")
+    assert run_python("from evalkit.cli import process; process.prepare(False, False); import triton").stderr == ""
 
 
 def test_help_imports_nothing_heavy():

@@ -149,13 +149,13 @@ def each_token_of(model, ctx=48, texts=TEXTS, **more):
     return pytest.approx(plain_token_losses(model, tiny_tokenizer(), texts, ctx, **more), abs=1e-4)
 
 
-def assert_close_in_bf16(got, expected, rerouted=0.02):
+def assert_close_in_bf16(got, expected):
     """The mean is within the docs' 0.003 nats, and each token is near.
 
-    The worst few tokens are left out: where rounding makes a router pick another expert, a token moves by far more.
+    The worst 2% of tokens are left out: where rounding makes a router pick another expert, a token moves by far more.
     """
     errors = np.asarray(got) - np.asarray(expected)
-    errors = errors[np.abs(errors) <= np.quantile(np.abs(errors), 1 - rerouted)]
+    errors = errors[np.abs(errors) <= np.quantile(np.abs(errors), 0.98)]
     assert abs(errors.mean()) < 0.003 and np.abs(errors).max() < 0.08
 
 

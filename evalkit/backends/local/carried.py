@@ -1,5 +1,7 @@
 """What one run of a command leaves for the next, so that a model is loaded and converted once for all its methods."""
 
+from __future__ import annotations  # Or `NamedTuple` would read them, and so import torch.
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
