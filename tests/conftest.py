@@ -31,6 +31,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # As in the CLI: torch and transformers make a million lasting objects, which are slow to go through.
 gc.set_threshold(20_000, 50, 100)
 atexit.register(skip_last_collection)
+atexit.register(gc.unfreeze)  # This runs first, and undoes `short_collections`.
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each use every core only get in each other's way.
     import torch
 

@@ -140,6 +140,7 @@ def test_an_impossible_budget_is_refused_before_the_weights_with_one_that_works(
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from Linux")
 @pytest.mark.slow
 def test_pythia_160m_keeps_to_1_gib_in_f32(from_hub, tmp_path):
+    """Beside what torch for CUDA takes more than the CPU's build does, as soon as it is imported."""
     from benchmarks.processes import run_measured
 
     (tmp_path / "text.txt").write_text(" ".join(TEXTS) * 12)
@@ -153,9 +154,10 @@ def test_pythia_160m_keeps_to_1_gib_in_f32(from_hub, tmp_path):
         "--data",
         "text.txt",
     ]
-    measured = run_measured([*command, "--memory", "1GiB", "--device", "cpu", "--json"])
+    budget = GIB + 384 * MIB * torch.backends.cuda.is_built()
+    measured = run_measured([*command, "--memory", f"{budget // MIB}MiB", "--device", "cpu", "--json"])
     record = json.loads(measured.stdout)
-    assert record["metrics"]["tokens_in_full_windows"] and measured.peak_bytes < GIB
+    assert record["metrics"]["tokens_in_full_windows"] and measured.peak_bytes < budget
     assert record["run"]["predicted_peak_bytes"] == pytest.approx(measured.peak_bytes, rel=0.15)
 
 
