@@ -109,6 +109,9 @@ def _outcome(
         return "IDLE: it changed nothing"
     # A number between two steps of a rounded cache may go either way, which leaves a part of the change unexplained.
     is_close = np.abs(gaps).mean() < (change / 3 if made.settings.cache and made.kind != "curve" else _TOLERANCE)
+    # Two experts whose scores tie can go either way. It is listed apart, so that it is seen.
+    if not is_close and "Moe" in made.model.architecture and gaps.size > 100 and (np.abs(gaps) > _TOLERANCE).sum() == 1:
+        return "matches but for one token"
     return "matches" if is_close else f"WRONG: by {np.abs(gaps).mean():.5f} a token"
 
 

@@ -84,11 +84,13 @@ def commands(given: Namespace) -> None:
     small, prose = _smallest_model(given), "\n".join(wikitext.articles("validation"))
     book, page = _write(given, "book.txt", prose * 4), _write(given, "page.txt", prose[:9000])
     methods = "--extend none --extend self-extend --extend yarn"
+    smaller = "--weights q4_0 --cache kivi --cache snapkv"
     runs = {
         "score, two models": f"score --model {small} --model pythia-70m-deduped --data {page} {methods}",
         "curve": f"curve --model pythia-14m --data {book} --ctx 256,4k --spans 2 --extend yarn --key-model gpt2",
         "needle at 32k": f"needle --model {small} --ctx 1k,32k --depths 100 --trials 2 --max-new-tokens 2 {methods}",
         "tasks at 4k": "tasks --model pythia-14m --ctx 512,4k --within 10",
+        "rounded and evicted": f"curve --model pythia-70m-deduped --data {book} --ctx 256,2k --spans 2 {smaller}",
         "compare by token": f"compare --model pythia-70m-deduped --data {page} --against dtype=bf16-native",
         "compare by byte": f"compare --model pythia-14m --ctx 512 --data {page} --against model=gpt2",
     }

@@ -57,7 +57,7 @@ def dense(model, rule, trained, cache=None, evict=None):
         own = torch.arange(arguments[0].shape[1], device=arguments[0].device)
         positions = [own, *(each for _, *pair in regions_of(rule, own, trained)[1] for each in pair)]
         if len(positions) == 1:  # Left to the model, since RoBERTa's positions do not start at 0.
-            return arguments, keywords | {"attention_mask": torch.ones_like(arguments[0])}
+            return arguments, keywords
         positions = torch.stack([each.to(positions[-1].dtype) for each in positions])
         ids = arguments[0].expand(len(positions), -1)
         return (ids,), keywords | {"position_ids": positions, "attention_mask": torch.ones_like(ids)}

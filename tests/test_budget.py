@@ -30,7 +30,7 @@ from evalkit.backends.local.memory.planner import fitting_plans
 from evalkit.backends.local.scorer import Scorer
 from evalkit.models.tokens import Tokenizer
 from evalkit.records.store import Store
-from evalkit.units import GIB, parse_size
+from evalkit.units import GIB, MIB, parse_size
 from tests.tensor_meter import TensorMeter
 from tests.tiny import TEXTS, assert_close_in_bf16, save, tiny_model, tiny_tokenizer, token_losses
 
