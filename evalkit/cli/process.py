@@ -9,6 +9,8 @@ import os
 import platform
 import sys
 
+lazy from evalkit.host import trim_heap
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -40,6 +42,8 @@ def prepare(quiet: bool, debug: bool) -> None:
     # through them all several times while they are imported, and again at exit, for two seconds in all.
     gc.set_threshold(20_000, 50, 100)
     atexit.register(skip_last_collection)
+    # At exit, CUDA's libraries page in 100 MiB of their own. With the freed memory, that could pass a budget.
+    atexit.register(trim_heap)
 
 
 def skip_last_collection() -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import pandas as pd
 from tabulate import tabulate
+lazy import pandas as pd
 
 from evalkit.records.schema import BaseRecord
 
