@@ -1,6 +1,8 @@
 """Stored records for a notebook: `evalkit.load`, `evalkit.table` and `evalkit.plot`."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, overload
@@ -26,7 +28,9 @@ from evalkit.records.store import Store, read_record
 from evalkit.report import describe, pictures
 from evalkit.suite.lock import Lock
 lazy from evalkit.report.contents import Contents
+lazy from evalkit.report.rankings import family_of
 
+_CHECKPOINT = re.compile(r"(checkpoint|step)[-_]?[0-9]+$")  # Other names may end in a size or a version.
 Kind = Literal["score", "curve", "needle", "tasks", "compare", "concepts"]
 
 
@@ -89,16 +93,21 @@ def plot(records: Record | Iterable[Record] | str | Path = "results") -> dict[st
     It takes what `table` takes, and writes nothing.
     """
     given = _records(records, "plot")
-    wanted, steps = Contents(given).pictures, [step_of(record.model.source) for record in given]
-    if len(given) > 1 and None not in steps and {record.kind for record in given} == {"score"}:
-        wanted.append(pictures.of_steps(given, steps))
+    wanted, alike = Contents(given).pictures, defaultdict(list)
+    for record in (each for each in given if each.kind == "score" and _CHECKPOINT.search(each.model.source)):
+        alike[family_of(record), record.settings.model_dump_json(include={"dtype", "bos", "ctx", "stride"})].append(
+            record
+        )
+    for group in (group for group in alike.values() if len(group) > 1):
+        wanted.append(pictures.of_steps(group, [step_of(record.model.source) for record in group]))
     if not wanted:
         raise EvalkitError("These records make no plot. Give some of `score`, `curve`, `needle` or `tasks`.")
     return {picture.name: picture.draw() for picture in wanted}
 
 
 def _records(records: Any, call: str) -> list[Any]:
-    given = load(records) if isinstance(records, str | Path) else [records] if hasattr(records, "kind") else [*records]
+    is_one = hasattr(records, "kind") or not isinstance(records, Iterable)
+    given = load(records) if isinstance(records, str | Path) else [records] if is_one else [*records]
     if not all(isinstance(record, get_args(get_args(Record)[0])) for record in given):
         raise EvalkitError(f"`{call}` takes records, or a folder of them. For a comparison's, use `evalkit.load`.")
     return given

@@ -1,6 +1,7 @@
 """The tables by length, and the figures."""
 
 import csv
+import pickle
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,6 +13,8 @@ from evalkit import EvalkitError
 from evalkit.records.store import Store
 from tests.conftest import ROOT
 from tests.long_results import long_results
+from tests.readers import Reader
+from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
@@ -96,3 +99,24 @@ def test_legends_are_off_the_data_and_a_collapsed_line_leaves_room_for_the_rest(
     assert high - low > 3 and near - bottom > 0.15 * axes.bbox.height
     looks = [(line.get_color(), line.get_marker()) for line in axes.lines if line.get_marker() != "None"]
     assert len({colour for colour, _ in looks}) == len({marker for _, marker in looks}) == len(looks) > 1
+
+
+def test_rows_and_lines_that_were_asked_otherwise_say_so():
+    grid = {"depths": "0,60,80,100", "trials": 40}
+    evalkit.needle(Reader(tiny_tokenizer(), sees=700), ctx="512,1k,1200", **grid)
+    evalkit.needle(Reader(tiny_tokenizer(), sees=600), ctx="1k,1200", max_new_tokens=30, **grid)
+    rows = sorted(evalkit.leaderboard().others[0].rows, key=lambda row: row["512"] is None)
+    assert [row["Effective length"] for row in rows] == [512, "1200 (against its own 1k)"]
+    assert "replies of up to 30 tokens" in rows[1]["Notes"] != rows[0]["Notes"]
+
+
+def test_a_models_point_is_its_unchanged_run_and_a_line_of_steps_has_one_text():
+    models = [save(f"run/checkpoint-{step}", tiny_model(seed=step)) for step in (1, 2)]
+    plain = evalkit.score(models, data=TEXTS, ctx=32, dtype="bf16")
+    evalkit.score(models[0], data=TEXTS, ctx=32, dtype="f32", weights="q4_0")
+    evalkit.score(models[1], data=TEXTS[:1], ctx=32, dtype="bf16")
+    figures = pickle.loads(pickle.dumps(evalkit.plot()))
+    heights = figures.pop("loss-by-size").axes[0].collections[0].get_offsets()[:, 1]
+    assert sorted(heights) == sorted(record.metrics.bits_per_byte for record in plain)
+    (steps,) = figures.values()
+    assert list(steps.axes[0].lines[0].get_ydata()) == [record.metrics.loss for record in plain]

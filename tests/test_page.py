@@ -97,6 +97,8 @@ def test_the_filter_takes_headings_and_plots_and_says_when_nothing_is_left(page)
     assert page.locator("h3").count() == 1 and page.locator(".series").count() == 4
     page.fill("#filter", "loss self-extend")
     assert page.locator(".series").count() == 1 and not page.locator(".grid").count()
+    page.fill("#filter", "holds unchanged 128")
+    assert page.locator(".series").count() == 1
     page.fill("#filter", "second")
     assert not page.locator("section").count() and VIEWS[0] in page.inner_text(".nothing")
     page.get_by_role("button", name="Clear the filter").click()
@@ -165,6 +167,7 @@ def test_nothing_lies_off_the_screen_or_under_anything_else(page):
 
 def test_plots_are_dark_in_dark_mode(page):
     visit(page, VIEWS[2])
+    assert page.locator(".zero").count() == page.locator(".chart").count()
     lightness = "part => ['backgroundColor', 'color'].map(name => +getComputedStyle(part)[name].match(/\\d+/)[0])"
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)

@@ -174,13 +174,13 @@ def test_the_gate_fails_when_b_is_worse_by_more_than_the_limit(checkpoint, texts
     assert statuses == [1, 1, 0, 2] and cli("compare", worse, better, "--fail-above=0")[0] == 0
     words = "--model", checkpoint, "--data", texts, "--ctx=32", "--against=weights=q4_0", "--json"
     status, out, err = cli("compare", *words, "--fail-above=-9")
-    assert status == 1 and json.loads(out)["difference"] and "Failed: B is worse by" in err
+    assert status == 1 and json.loads(out)["difference"] and "Failed: B is" in err
 
 
 def test_the_gate_takes_the_worst_length_in_points_and_needs_them_all(cli):
-    def run(ctx, sees):
-        record = evalkit.needle(Reader(tiny_tokenizer(), sees=sees), ctx=ctx, depths="0,100", trials=2, out=None)
-        (path := Path(f"{ctx} {sees}.json")).write_text(record.model_dump_json())
+    def run(ctx, sees, depths="0,100"):
+        record = evalkit.needle(Reader(tiny_tokenizer(), sees=sees), ctx=ctx, depths=depths, trials=2, out=None)
+        (path := Path(f"{ctx} {sees} {depths}.json")).write_text(record.model_dump_json())
         return path
 
     whole, short = run("256,1024", 9999), run("256,1024", 300)
@@ -188,3 +188,13 @@ def test_the_gate_takes_the_worst_length_in_points_and_needs_them_all(cli):
     assert status == 1 and re.search(r"50.0 ± .* points at 1k", err)
     assert cli("compare", whole, short, "--fail-above=50")[0] == cli("compare", short, whole, "--fail-above=0")[0] == 0
     assert cli("compare", whole, run("256", 9999), "--fail-above=49")[0] == 2
+    assert cli("compare", whole, run("256,1024", 300, depths="100"), "--fail-above=49")[0] == 2
+
+
+def test_a_pairs_title_names_what_differs_and_an_idle_flag_is_refused(checkpoint, texts):
+    first, second = (evalkit.score(checkpoint, data=texts, ctx=32, stride=stride) for stride in (8, 16))
+    assert re.match(r"B \(.*stride 16\) against A \(.*stride 8\)", evalkit.show(first, second, top=1).title)
+    with pytest.raises(EvalkitError, match="--extend does nothing"):
+        evalkit.show(first, extend="yarn")
+    with pytest.raises(EvalkitError, match="publishing"):
+        evalkit.show(first, html="model_cards/text.html")

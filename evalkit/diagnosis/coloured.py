@@ -21,6 +21,7 @@ def require_private(path: Path, folders: list[Path]) -> None:
     """`folders` hold records, and are meant to be published, as is the site in any other such folder."""
     parents = path.resolve().parents
     published = {folder.resolve() for folder in folders} | {p for p in parents if (p / "leaderboard.md").exists()}
+    published |= {p for p in parents if p.name == "model_cards"}
     if any(folder in parents and folder / LOCAL not in parents for folder in published):
         raise EvalkitError(
             f"--html would put your text in {path.parent}, among files for publishing. Name another folder."

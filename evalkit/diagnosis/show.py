@@ -16,6 +16,7 @@ from evalkit.outdated import why_outdated
 from evalkit.records.comparison import compare_records
 from evalkit.records.privacy import is_withheld
 from evalkit.records.schema import (
+    PRECISION_LABELS,
     BaseRecord,
     CompareRecord,
     CurveRecord,
@@ -80,15 +81,13 @@ def _opened(given: Any, asked: ShowOptions) -> tuple[Any, Store]:
 
 
 def _title(records: tuple[Any, ...]) -> str:
-    def name(model: str, settings: Any) -> str:
-        window = f"context {settings.ctx}" if hasattr(settings, "stride") else None
-        changes = None if settings.is_unchanged else describe.extension(settings)
-        return ", ".join(filter(None, [model, window, describe.precision(first.model, settings), changes]))
-
     first = records[0]
-    sides = [(each.model.name, each.settings) for each in records if not isinstance(each, CompareRecord)]
-    sides = sides or [(side.name, side.settings) for side in (first.comparison.first, first.comparison.second)]
-    names = [name(*side) for side in sides]
+    if isinstance(first, CompareRecord):
+        sides = first.comparison.first, first.comparison.second
+        names = [f"{s.name}, {PRECISION_LABELS[s.settings.dtype]}, {describe.extension(s.settings)}" for s in sides]
+    else:
+        always = ["model", "precision", "context", *["changes"] * (not first.settings.is_unchanged)]
+        names = [", ".join(own.values()) for own in describe.telling(records, always)]
     return (f"B ({names[1]}) against A ({names[0]})" if names[1:] else names[0]) + f", on {first.text.label}"
 
 
@@ -97,6 +96,9 @@ def _of_scores(
 ) -> dict[str, Any]:
     if len(records) == 2:
         compare_records(*records)  # Refuses those that cannot be paired.
+    for name, field in (("extend", "extension"), ("cache", "cache")):
+        methods = (getattr(record.settings, field) for record in records)
+        asked.refuse([] if any(each and each.is_custom for each in methods) else [name], "unless your own code ran")
     sums = [record.documents for record in records]
     rates = np.array([np.divide(each.nats, np.maximum(each.bytes, 1)) for each in sums]) / math.log(2)
     is_scored = np.min([each.tokens for each in sums], axis=0) > 0

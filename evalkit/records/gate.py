@@ -19,7 +19,7 @@ def gate(found: Comparison | LengthComparison, limit: float) -> Gate:
         worse, unit, place = found.difference, str(found.unit), ""
     elif found.unpaired:
         lengths = ", ".join(map(format_length, found.unpaired))
-        raise EvalkitError(f"B has nothing to set beside A at {lengths}, so --fail-above cannot judge. Run both alike.")
+        raise EvalkitError(f"B lacks what A was asked at {lengths}, so --fail-above cannot judge. Run both alike.")
     else:
         factor, unit = (1, "nats a token") if found.is_of_losses else (-100, "points")
         gap = max(found.lengths, key=lambda gap: factor * gap.difference.value)
@@ -27,8 +27,9 @@ def gate(found: Comparison | LengthComparison, limit: float) -> Gate:
         # Rounded, so that 3 of 100 samples are 3 points and not a hair more.
         worse = Estimate(value=round(factor * value, 9) + 0.0, margin=margin and abs(factor) * margin)
     fails = worse.value > limit
-    amount = f"{worse:{'.1f' if unit == 'points' else '.5f'}} {unit}{place}"
-    message = f"{'Failed' if fails else 'Passed'}: B is worse by {amount}, and the limit is {limit:g}."
+    size, way = worse.model_copy(update={"value": abs(worse.value)}), "better" if worse.value < 0 else "worse"
+    amount = f"{size:{'.1f' if unit == 'points' else '.5f'}} {unit}{place}"
+    message = f"{'Failed' if fails else 'Passed'}: B is {way} by {amount}, and may be worse by {limit:g}."
     if worse.margin is None or abs(worse.value - limit) < worse.margin:
-        message += " Other texts or samples could fall on the other side of it."
+        message += " Other texts or samples could fall on the other side of that limit."
     return Gate(fails, message)

@@ -50,7 +50,7 @@ class LengthComparison(Part):
     second: LengthSide
     text: TextInfo
     lengths: list[LengthGap]
-    unpaired: list[int]  # The first's other lengths.
+    unpaired: list[int]  # The first's lengths that the second lacks, or at which it lacks a depth.
 
     @property
     def is_of_losses(self) -> bool:
@@ -64,7 +64,7 @@ def compare_lengths(first: LengthRecord, second: LengthRecord) -> LengthComparis
     gaps_of: Any = {"curve": _curve_gaps, "needle": _needle_gaps, "tasks": _task_gaps}[first.kind]
     if not (lengths := list(gaps_of(first, second))):
         raise EvalkitError("The records have no length with the same samples. Run both with the same --ctx and tasks.")
-    asking = _asking(first), _asking(second)
+    asking = asking_of(first), asking_of(second)
     if asking[0].get("limits") != asking[1].get("limits"):  # The right answer is cut to that before its loss is summed.
         lengths = [gap.model_copy(update={"answer_loss_difference": None}) for gap in lengths]
     sides = (
@@ -78,12 +78,14 @@ def compare_lengths(first: LengthRecord, second: LengthRecord) -> LengthComparis
         for record, own in zip((first, second), asking, strict=True)
     )
     measured = [each.ctx for each in first.lengths] if isinstance(first, TasksRecord) else first.settings.ctx
-    unpaired = sorted({*measured} - {gap.ctx for gap in lengths})
-    found: dict[str, Any] = {"text": first.text, "lengths": lengths, "unpaired": unpaired}
+    unpaired = {*measured} - {gap.ctx for gap in lengths}
+    if isinstance(first, NeedleRecord) and isinstance(second, NeedleRecord):
+        unpaired |= {*measured} if {*first.settings.depths} - {*second.settings.depths} else set()
+    found: dict[str, Any] = {"text": first.text, "lengths": lengths, "unpaired": sorted(unpaired)}
     return LengthComparison(kind=first.kind, first=next(sides), second=next(sides), **found)
 
 
-def _asking(record: LengthRecord) -> dict[str, str]:
+def asking_of(record: LengthRecord) -> dict[str, str]:
     if isinstance(record, CurveRecord):
         return {}
     parts: Any = record.settings.tasks if isinstance(record, TasksRecord) else [record.settings]

@@ -11,6 +11,7 @@ from evalkit.methods.interface import Target
 from evalkit.models.names import hub_id, short_name
 from evalkit.options import flag_of
 from evalkit.outdated import why_outdated
+from evalkit.records.paired import asking_of
 from evalkit.records.privacy import WITHHELD, public_argument
 from evalkit.records.schema import (
     PRECISION_LABELS,
@@ -93,6 +94,26 @@ def marks(*records: BaseRecord) -> list[str]:
     outdated = (f"outdated, {reason}" for record in records if (reason := why_outdated(record)))
     variants = (f"result {record.variant} of the same request" for record in records if record.variant > 1)
     return list(dict.fromkeys([*outdated, *variants]))
+
+
+def conditions(record: Any) -> dict[str, str]:
+    """All that can tell one record's number from another's, in words."""
+    settings = record.settings
+    found = {"model": record.model.name, "precision": precision(record.model, settings)}
+    found["changes"] = "unchanged" if settings.is_unchanged else extension(settings, record.model)
+    found["bos"] = "BOS" if settings.bos else "no BOS"
+    if record.kind == "score":
+        windows = {name: f"{name} {getattr(settings, name)}" for name in ("protocol", "stride")}
+        windows["chat"] = "chat template" if settings.chat else "no chat template"
+        return found | {"context": f"context {settings.ctx}"} | windows
+    return found | asking_of(record) | {"seed": f"seed {settings.seed or 0}"}
+
+
+def telling(records: Sequence[Any], always: Sequence[str] = ()) -> list[dict[str, str]]:
+    """For each, those of its `conditions` in which the records differ."""
+    found = list(map(conditions, records))
+    names = [name for name in found[0] if name in always or len({own[name] for own in found}) > 1]
+    return [{name: own[name] for name in names} for own in found]
 
 
 def prompting(has_chat_template: bool, settings: Any) -> list[str]:

@@ -5,6 +5,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,14 @@ def length_axis(axes: Axes, ticks: Sequence[int], label: str) -> None:
     axes.set_xlabel(label)
 
 
+def _tightened(low: float, width: float, loss: Any) -> Any:
+    return np.arcsinh((loss - low) / width)
+
+
+def _loosened(low: float, width: float, height: Any) -> Any:
+    return low + width * np.sinh(height)
+
+
 def loss_axis(axes: Axes, values: Iterable[float], label: str) -> None:
     """Linear, unless that would flatten most of the values. See `Compression`."""
     losses = list(values)
@@ -76,7 +85,7 @@ def loss_axis(axes: Axes, values: Iterable[float], label: str) -> None:
         axes.set_ylabel(label)
         return
     low, width, ticks = found
-    forward, inverse = lambda y: np.arcsinh((y - low) / width), lambda t: low + width * np.sinh(t)
+    forward, inverse = partial(_tightened, low, width), partial(_loosened, low, width)
     axes.set_yscale("function", functions=(forward, inverse))
     top = forward(max(losses))
     axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])

@@ -33,6 +33,8 @@ class Measure(NamedTuple):
     is_loss: bool  # In nats. Otherwise it is a share, which is shown in points.
     # Ready samples without a nominal length have one for each tokenizer, and still belong in one column.
     has_lengths: Callable[[Any], object] = lambda _: True
+    # Whether its effective length is judged by the model's own score at the record's shortest length.
+    is_relative: Callable[[Any], object] = lambda _: True
 
 
 def length_tables(name: str, records: Sequence[LengthRecord], names: Names, measure: Measure) -> list[LengthTable]:
@@ -57,6 +59,13 @@ def _table(name: str, title: str, records: Sequence[LengthRecord], names: Names,
     lengths = {_column(record, ctx, measure): ctx for record in records for ctx in measure.values(record)}
     lengths = dict(sorted(lengths.items(), key=lambda pair: pair[1]))
     rows = [_row(record, _gaps(record, unchanged[_conditions(record)]), lengths, names, measure) for record in records]
+    for row, record, own in zip(rows, records, describe.telling(records), strict=True):
+        row["Notes"] = "; ".join(filter(None, [own.get("bos"), own.get("limits"), row["Notes"]]))
+        # A model that is poor at its own shortest length has little to lose, and would seem to reach further.
+        shortest, verdict = _column(record, min(measure.values(record)), measure), row.get("Effective length")
+        names_length = verdict not in (None, "undefined", "cannot tell")
+        if shortest != next(iter(lengths)) and names_length and measure.is_relative(record):
+            row["Effective length"] = f"{verdict} (against its own {shortest})"
     formats: dict[str, Any] = dict.fromkeys(("Effective length", "Loss holds to"), "d")
     formats |= dict.fromkeys((describe.CACHE_COLUMN, "Samples", "Trials"), ",d")
     formats |= dict.fromkeys(lengths, ".3f" if measure.is_loss else ".1f")

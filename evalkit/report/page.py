@@ -169,6 +169,7 @@ def _record(record: Any, contents: Contents) -> dict[str, Any]:
         "key": record.key,
         "model": contents.names.get(describe.identity(record.model), record.model.name),
         "command": describe.command(record),
+        "conditions": [] if record.kind == "compare" else list(describe.conditions(record).values())[1:],
         "caveat": describe.caveat(record),
         "ran": describe.how_it_ran(record),
     }

@@ -19,7 +19,7 @@ FOLDER = "plots"
 FORMS = ("png", "svg", "pdf")
 MOST_LINES = 16
 _STAMP = "evalkit plot "  # Goes into a file's metadata, with a hash of the records that it shows.
-_LOOK = 3  # Raise this when plots are drawn otherwise, so that stored ones are drawn again.
+_LOOK = 4  # Raise this when plots are drawn otherwise, so that stored ones are drawn again.
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,11 @@ def of_table(table: LengthTable) -> list[Picture]:
     )
     if has_lines and (len({identity(record.model) for record in unchanged}) > 1 or len(records) == len(unchanged)):
         best = sorted(unchanged, key=lambda record: -record.lengths[0].score)[:MOST_LINES]
-        title = table.title + f" (the best {MOST_LINES})" * (len(unchanged) > MOST_LINES)
+        title = (
+            f"{best[0].model.name}. " * (len(by_model) == 1)
+            + table.title
+            + f" (the best {MOST_LINES})" * (len(unchanged) > MOST_LINES)
+        )
         pictures.append(Picture(f"tasks-{digest(table.title)[:8]}", title, best, "scores_by_length", (title,)))
     for model, own in by_model.items():
         stem, tag, title = slug(model[0]), digest(model, table.title)[:8], f"{model[0]}. {table.title}"
@@ -108,8 +112,8 @@ def of_table(table: LengthTable) -> list[Picture]:
 
 
 def of_sizes(records: Sequence[ScoreRecord], title: str) -> list[Picture]:
-    """One point for each model: its F32 run, if it has one. A server may not say how large its model is."""
-    preferred = sorted(records, key=lambda r: (r.settings.dtype == "f32", r.settings.is_unchanged))
+    """One point for each model: unchanged and in F32, as far as it was run so. A server may not tell its size."""
+    preferred = sorted(records, key=lambda r: (r.settings.is_unchanged, r.settings.dtype == "f32"))
     sized = list({identity(record.model): record for record in preferred if record.model.parameters}.values())
     return [Picture("loss-by-size", "Bits per byte against size", sized, "loss_by_size", (title,))] if sized else []
 

@@ -12,6 +12,7 @@ from evalkit.records.curves import TOLERANCE, excesses
 from evalkit.records.schema import CurveRecord, NeedleRecord, ScoreRecord, TasksRecord
 from evalkit.report import describe
 from evalkit.report.figures import GREY, figure, finish, length_axis, loss_axis, plain, style
+from evalkit.report.grids import grid_of
 from evalkit.report.long_context import effective_length
 from evalkit.report.scales import COLOURS
 from evalkit.units import counted, format_length
@@ -21,12 +22,9 @@ _MOST_LABELS = 25
 
 def _labels(records: Sequence[Any]) -> list[str]:
     """What tells each from the others."""
-    models = [record.model.name for record in records]
-    precisions = [describe.precision(record.model, record.settings) for record in records]
-    changes = ["unchanged" if r.settings.is_unchanged else describe.extension(r.settings, r.model) for r in records]
-    telling = [parts for parts in (models, precisions, changes) if len(set(parts)) > 1] or [changes]
+    parts = [own.values() for own in describe.telling(records, always=["changes"])]
     marks = ([mark.split(",")[0] for mark in describe.marks(record)] for record in records)
-    return [", ".join([*parts, *own]) for *parts, own in zip(*telling, marks, strict=True)]
+    return [", ".join([*words, *own]) for words, own in zip(parts, marks, strict=True)]
 
 
 def _mark_trained_length(panels: Sequence[Axes], records: Sequence[Any]) -> None:
@@ -41,9 +39,17 @@ def _side_by_side(contexts: Sequence[int], index: int, count: int) -> Any:
     return np.multiply(contexts, 1.2 ** ((index - (count - 1) / 2) / max(count, 8)))
 
 
+def _name(record: ScoreRecord) -> str:
+    return record.model.name + ("" if record.settings.is_unchanged else f", {record.settings.changes()}")
+
+
+def _count(value: float, _: object) -> str:
+    return describe.count(value)
+
+
 def loss_by_size(records: Sequence[ScoreRecord], title: str) -> Figure:
     drawing, (axes,) = figure(width=7.2, height=4.0)
-    points = sorted((record.metrics.bits_per_byte, record.model.parameters, record.model.name) for record in records)
+    points = sorted((record.metrics.bits_per_byte, record.model.parameters, _name(record)) for record in records)
     axes.scatter([size for _, size, _ in points], [bits for bits, _, _ in points], color=COLOURS[0], zorder=3)
     axes.set_xscale("log")
     axes.margins(x=0.25, y=0.1)
@@ -61,7 +67,7 @@ def loss_by_size(records: Sequence[ScoreRecord], title: str) -> Figure:
     ticks = [step * 10.0**power for power in range(2, 13) for step in (1, 2, 5) if low <= step * 10.0**power <= high]
     axes.set_xticks(ticks[:: 1 + len(ticks) // 9] or [points[0][1]])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: describe.count(value)))
+    axes.xaxis.set_major_formatter(FuncFormatter(_count))
     axes.set_xlabel("Parameters")
     return finish(drawing, title)
 
@@ -130,7 +136,7 @@ def against_cache(records: Sequence[Any], points: Sequence[Sequence[float]], lab
     axes.set_xscale("log")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set_xlabel(describe.CACHE_COLUMN)
     if records[0].kind == "curve":
         loss_axis(axes, (value for _, value, _ in points), label)
@@ -145,18 +151,19 @@ def heat_maps(records: Sequence[NeedleRecord]) -> Figure:
     width = max(3.9, 1.2 + 0.8 * len(contexts))
     drawing, panels = figure(len(records), width, 1.5 + 0.5 * max(3, len(depths)))
     for axes, record, label in zip(panels, records, _labels(records), strict=True):
-        accuracy = np.array([cell.accuracy for cell in record.cells]).reshape(len(contexts), len(depths)).T
-        axes.imshow(accuracy, cmap="RdYlBu", vmin=-0.15, vmax=1.15, aspect="auto")
-        for index, cell in enumerate(record.cells):
-            colour = "white" if abs(cell.accuracy - 0.5) > 0.42 else "black"
-            text = f"{cell.accuracy:.0%}" + ("" if cell.answer_loss is None else f"\n{cell.answer_loss:.1f}")
+        cells = grid_of(record)[: len(record.cells)]
+        scores = np.array([cell.score for cell in cells]).reshape(len(contexts), len(depths)).T
+        axes.imshow(scores, cmap="RdYlBu", vmin=-0.15, vmax=1.15, aspect="auto")
+        for index, cell in enumerate(cells):
+            colour = "white" if abs(cell.score - 0.5) > 0.42 else "black"
+            text = f"{cell.score:.0%}" + ("" if cell.answer_loss is None else f"\n{cell.answer_loss:.1f}")
             axes.text(*divmod(index, len(depths)), text, ha="center", va="center", fontsize=8, color=colour)
         axes.grid(False)
         axes.set_xticks(range(len(contexts)), map(format_length, contexts))
         axes.set_yticks(range(len(depths)), [f"{depth:g}%" for depth in depths])
         axes.set(xlabel="Prompt tokens", ylabel="Depth of the needle")
         axes.set_title(f"{plain(label, width - 0.5)}\neffective length: {effective_length(record)}", fontsize=9)
-    what = f"accuracy of {first.settings.trials} trials" + ", and the answer's loss" * (not first.model.server)
+    what = f"score of {first.settings.trials} trials" + ", and the answer's loss" * (not first.model.server)
     return finish(drawing, f"{first.model.name}, {first.settings.task_title}: {what}")
 
 

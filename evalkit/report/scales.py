@@ -27,7 +27,7 @@ def compression(losses: Sequence[float]) -> Compression | None:
     if high - low <= _FLATTENING * width:
         return None
     step = math.asinh((high - low) / width) / _TICKS
-    bounds = ([low + width * math.sinh((number + side) * step) for side in (0.05, 0.75)] for number in range(_TICKS))
+    bounds = ([low + width * math.sinh((number + side) * step) for side in (0.2, 0.95)] for number in range(_TICKS))
     return Compression(low, width, [_roundest(*pair) for pair in bounds])
 
 

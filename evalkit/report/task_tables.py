@@ -56,6 +56,7 @@ _SCORES = Measure(
     notes=_notes,
     is_loss=False,
     has_lengths=lambda record: record.metrics.baseline,
+    is_relative=lambda record: not abilities.follows_ruler(record),
 )
 
 

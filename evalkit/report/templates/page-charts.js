@@ -42,7 +42,9 @@ function axes(spec, points, width) {
   const x = scale(points.map(([at]) => at), Math.log2, EDGE.left, width - EDGE.right);
   const ends = points.flatMap(([, value, margin]) => [value - margin, value + margin]).concat(spec.inView);
   const y = scale(ends, warp, HEIGHT - EDGE.bottom, EDGE.top);
-  const heights = rungs?.filter(y.holds).length > 1 ? rungs : evenTicks(ends);
+  const isClear = value => spec.inView.every(kept => Math.abs(y(value) - y(kept)) >= 18);
+  const ticks = rungs?.filter(y.holds).length > 1 ? rungs : evenTicks(ends);
+  const heights = [...spec.inView, ...ticks.filter(isClear)].sort((a, b) => a - b);
   const rounds = [...Array(13).keys()].flatMap(power => [1, 2, 5].map(times => times * 10 ** power)).filter(x.holds);
   const places = spec.ticks ?? (rounds.length > 1 ? rounds : [2 ** x.low, 2 ** x.high]).map(at => [at, compact.format(at)]);
   const marks = [

@@ -6,7 +6,13 @@ const models = new Map(data.models);
 const modelLink = name => (models.has(name) ? html("a", { href: addressOf({ view: "model", model: name, filter: "" }) }, name) : name);
 
 for (const table of data.tables) {
-  table.rows.forEach((row, place) => Object.assign(row, { place, words: `${table.title} ${row.texts.join(" ")}`.toLowerCase() }));
+  table.rows.forEach((row, place) => {
+    // Its model, its precision, what was done to it, and then how it was asked.
+    const { model, conditions = [] } = data.records[row.records[0]] ?? {};
+    const filled = table.columns.filter((_, at) => row.texts[at] !== "–").map(({ name }) => name);
+    const words = [table.title, ...row.texts, ...filled, conditions[1]].join(" ").toLowerCase();
+    Object.assign(row, { place, words, conditions: [model, ...conditions] });
+  });
   table.named = table.columns.findIndex(({ name }) => name === "Model" || name === "A");
 }
 
@@ -29,11 +35,9 @@ function heading(table, { name, isNumber }) {
 }
 
 /** What tells a row from the others in view. */
-function labelsOf(table, rows) {
-  const places = table.columns.flatMap(({ name }, at) => (["Model", "Extension", "Precision"].includes(name) ? [at] : []));
-  const telling = places.filter(at => rows.some(row => row.texts[at] !== rows[0].texts[at]));
-  const isUnchanged = (row, at) => table.columns[at].name === "Extension" && row.texts[at] === "none";
-  return row => (telling.length ? telling : places.slice(0, 2)).map(at => (isUnchanged(row, at) ? "unchanged" : row.texts[at])).join(", ");
+function labelsOf(rows) {
+  const [{ conditions }] = rows, telling = [...conditions.keys()].filter(at => rows.some(row => row.conditions[at] !== conditions[at]));
+  return row => (telling.length ? telling : [0, 2]).map(at => row.conditions[at]).join(", ");
 }
 
 function command(record, id) {
@@ -105,7 +109,7 @@ function heatMaps(table, rows, labelOf) {
 }
 
 function section(table, wanted) {
-  const rows = sorted(table, wanted), labelOf = labelsOf(table, rows), [shown, more] = limited(rows, MOST_ROWS, table.id, "rows");
+  const rows = sorted(table, wanted), labelOf = labelsOf(rows), [shown, more] = limited(rows, MOST_ROWS, table.id, "rows");
   const head = html("tr", {}, html("td", { class: "actions" }), table.columns.map(column => heading(table, column)));
   const note = table.note && html("p", { class: "note" }, table.note);
   return html("section", { id: table.id }, html("h3", {}, table.title), table.view !== "best" && note,
