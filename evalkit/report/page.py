@@ -10,7 +10,7 @@ from evalkit.records.schema import NeedleRecord, TasksRecord
 from evalkit.report import cards, describe, rankings
 from evalkit.report.contents import Contents
 from evalkit.report.grids import CONTROL, GridCell, grid_of
-from evalkit.report.scales import COLOURS, compression
+from evalkit.report.scales import COLOURS, about_zero, compression
 from evalkit.report.table import LengthTable, Table, companions
 from evalkit.units import format_length
 
@@ -120,7 +120,10 @@ def _chart(
 ) -> list[dict[str, Any]]:
     """`points` has a list for each row of the table, of (x, y, margin). A single point makes no chart."""
     values, in_view = [point[1] for own in points for point in own], [0.0] * is_difference
-    scale, y = compression(values + in_view) if is_loss else None, f"Difference in {y.lower()}" if is_difference else y
+    scale, y = (
+        (about_zero if is_difference else compression)(values) if is_loss else None,
+        f"Difference in {y.lower()}" if is_difference else y,
+    )
     return [{"x": x, "y": y, "points": points, "compression": scale, "ticks": ticks, "inView": in_view}] * (
         len(values) > 1
     )

@@ -31,6 +31,12 @@ def compression(losses: Sequence[float]) -> Compression | None:
     return Compression(low, width, [_roundest(*pair) for pair in bounds])
 
 
+def about_zero(differences: Sequence[float]) -> Compression | None:
+    """The same scale on both sides of zero."""
+    found = compression([0, *map(abs, differences)])
+    return found and found._replace(ticks=sorted(sign * tick for tick in found.ticks for sign in (-1, 1)))
+
+
 def _roundest(low: float, high: float) -> float:
     steps = (times * 10.0**power for power in range(100, -9, -1) for times in (5, 2, 1))
     return next(round(tick, 9) + 0.0 for step in steps if (tick := math.ceil(low / step) * step) <= high)

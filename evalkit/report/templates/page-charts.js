@@ -83,7 +83,7 @@ function chart(spec, rows, labelOf) {
   });
   const label = `${spec.y}, by ${spec.x.toLowerCase()}. The table has the values.`;
   return html("figure", { class: "chart", style: `width: ${width}px` },
-    html("figcaption", {}, spec.y, spec.compression && html("small", {}, " The scale tightens upwards.")),
+    html("figcaption", {}, spec.y, spec.compression && html("small", {}, ` The scale tightens ${spec.inView.length ? "away from zero" : "upwards"}.`)),
     svg("svg", { width, height: HEIGHT, role: "img", "aria-label": label }, marks, series),
     html("div", { class: "axis" }, spec.x),
     html("ul", { class: "legend" }, legend),

@@ -60,8 +60,8 @@ function body(table, row) {
     if (at === table.named) return html("th", { scope: "row" }, modelLink(text));
     const kinds = { number: isNumber, length: isLength, words: isWords, long: text.length > 18, empty: ["", "–"].includes(text), better: gain > 0, worse: gain < 0 };
     const title = gain ? `${gain > 0 ? "Better" : "Worse"} than the unchanged model` : null;
-    // A method's settings have no spaces, so a line may break after their commas.
-    const parts = isWords ? text.split(/(?<=[:,])/).map(part => [part, html("wbr")]) : text;
+    // A method's settings have no spaces, so a line may break after their commas. A number may break before its margin.
+    const parts = isWords ? text.split(/(?<=[:,])/).map(part => [part, html("wbr")]) : text.replace("± ", "±\u00a0");
     return html("td", { class: Object.keys(kinds).filter(kind => kinds[kind]).join(" "), "data-column": name, title }, parts);
   });
   const opener = row.records.length > 0 && button(`open.${id}`, toggle, "Command", { "aria-expanded": isOpen, class: "opener" });
