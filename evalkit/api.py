@@ -46,8 +46,8 @@ lazy from evalkit.measures.token_losses import token_table
 log = logging.getLogger(__name__)
 
 # A short name, a Hub id, a folder, `file.py:factory`, a server's address, a live model or a back end.
-type Model = "str | Path | nn.Module | Backend"
-type Models = "Model | Sequence[Model]"
+type Model = str | Path | nn.Module | Backend
+type Models = Model | Sequence[Model]
 type Extend = str | Method
 type Extends = Extend | Sequence[Extend]
 type Caching = str | Cache

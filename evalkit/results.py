@@ -93,16 +93,21 @@ def plot(records: Record | Iterable[Record] | str | Path = "results") -> dict[st
     It takes what `table` takes, and writes nothing.
     """
     given = _records(records, "plot")
-    wanted, alike = Contents(given).pictures, defaultdict(list)
-    for record in (each for each in given if each.kind == "score" and _CHECKPOINT.search(each.model.source)):
-        alike[family_of(record), record.settings.model_dump_json(include={"dtype", "bos", "ctx", "stride"})].append(
-            record
-        )
-    for group in (group for group in alike.values() if len(group) > 1):
-        wanted.append(pictures.of_steps(group, [step_of(record.model.source) for record in group]))
+    wanted = Contents(given).pictures + _training_curves(given)
     if not wanted:
         raise EvalkitError("These records make no plot. Give some of `score`, `curve`, `needle` or `tasks`.")
     return {picture.name: picture.draw() for picture in wanted}
+
+
+def _training_curves(records: list[Any]) -> list[pictures.Picture]:
+    """Loss against the step, for checkpoints that were scored on the same text in the same way."""
+    alike = defaultdict(list)
+    for record in records:
+        if record.kind == "score" and _CHECKPOINT.search(record.model.source):
+            how = record.settings.model_dump_json(include={"dtype", "bos", "ctx", "stride"})
+            alike[family_of(record), how].append(record)
+    groups = (group for group in alike.values() if len(group) > 1)
+    return [pictures.of_steps(group, [step_of(record.model.source) for record in group]) for group in groups]
 
 
 def _records(records: Any, call: str) -> list[Any]:

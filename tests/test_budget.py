@@ -140,7 +140,7 @@ def test_an_impossible_budget_is_refused_before_the_weights_with_one_that_works(
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from Linux")
 @pytest.mark.slow
 def test_pythia_160m_keeps_to_1_gib_in_f32(from_hub, tmp_path):
-    """Beside what torch for CUDA takes more than the CPU's build does, as soon as it is imported."""
+    """That is with torch's CPU build. The one for CUDA takes 380 MiB more as soon as it is imported."""
     from benchmarks.processes import run_measured
 
     (tmp_path / "text.txt").write_text(" ".join(TEXTS) * 12)
@@ -159,6 +159,16 @@ def test_pythia_160m_keeps_to_1_gib_in_f32(from_hub, tmp_path):
     record = json.loads(measured.stdout)
     assert record["metrics"]["tokens_in_full_windows"] and measured.peak_bytes < budget
     assert record["run"]["predicted_peak_bytes"] == pytest.approx(measured.peak_bytes, rel=0.15)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from Linux")
+@pytest.mark.slow
+def test_the_exit_adds_nothing_to_a_commands_peak(from_hub, tmp_path):
+    from benchmarks.processes import run_evalkit
+
+    (text := tmp_path / "text.txt").write_text(" ".join(TEXTS) * 12)
+    measured = run_evalkit("score", tmp_path, model=from_hub("pythia-14m"), data=text, device="cpu")
+    assert measured.peak_bytes < measured.records[0]["run"]["peak_memory_bytes"] + 48 * MIB
 
 
 def test_the_budget_that_is_named_holds_every_run_of_the_command(checkpoint, tmp_path, monkeypatch):

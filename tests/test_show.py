@@ -174,7 +174,8 @@ def test_the_gate_fails_when_b_is_worse_by_more_than_the_limit(checkpoint, texts
     assert statuses == [1, 1, 0, 2] and cli("compare", worse, better, "--fail-above=0")[0] == 0
     words = "--model", checkpoint, "--data", texts, "--ctx=32", "--against=weights=q4_0", "--json"
     status, out, err = cli("compare", *words, "--fail-above=-9")
-    assert status == 1 and json.loads(out)["difference"] and "Failed: B is" in err
+    difference = json.loads(out)["difference"]["value"]
+    assert status == 1 and f"Failed: B is {'worse' if difference > 0 else 'better'} by {abs(difference):.5f}" in err
 
 
 def test_the_gate_takes_the_worst_length_in_points_and_needs_them_all(cli):

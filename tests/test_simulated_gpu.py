@@ -78,13 +78,14 @@ def test_attention_equals_the_dense_form(card, visible, queries):
     + [("T4", "mistral"), ("GTX 1080", "gpt_neox"), ("Mac", "mistral")],
 )
 def test_each_tokens_loss_is_the_cpus(card, model_type):
-    # gpt-oss is here for its sinks. With all four experts in use, rounding cannot send a token to another.
-    changes = {"num_experts_per_tok": 4} if model_type == "gpt_oss" else {}
-    expected = token_losses(model := tiny_model(model_type, **changes))
+    expected = token_losses(model := tiny_model(model_type))
+    # In 16 bits, over 2% of tiny gpt-oss's tokens go to another expert. With all four in use, none can.
+    steady = tiny_model(model_type, num_experts_per_tok=4) if model_type == "gpt_oss" else model
     with simulated(**CARDS[card]) as gpu:
-        exact, mixed = (token_losses(model, device=gpu.kind, dtype=d, out=d) for d in ("f32", "bf16"))
+        exact = token_losses(model, device=gpu.kind, dtype="f32", out="f32")
+        mixed = token_losses(steady, device=gpu.kind, dtype="bf16", out="bf16")
     assert exact == pytest.approx(expected, abs=1e-4)
-    assert_close_in_bf16(mixed, expected)
+    assert_close_in_bf16(mixed, expected if steady is model else token_losses(steady))
     runs = [evalkit.load(folder)[0].run for folder in ("f32", "bf16")]
     assert all("GPU" in run.device and not any("kernel" in note for note in run.dropped) for run in runs)
     halves = {kind for kind in ("bfloat16", "float16") if gpu.counts[f"products in torch.{kind}"]}

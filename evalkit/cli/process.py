@@ -42,7 +42,7 @@ def prepare(quiet: bool, debug: bool) -> None:
     # through them all several times while they are imported, and again at exit, for two seconds in all.
     gc.set_threshold(20_000, 50, 100)
     atexit.register(skip_last_collection)
-    # At exit, CUDA's libraries page in 100 MiB of their own. With the freed memory, that could pass a budget.
+    # As they unload, CUDA's libraries page in 100 MiB. Freed memory goes back first, or the two could pass a budget.
     atexit.register(trim_heap)
 
 

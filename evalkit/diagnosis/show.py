@@ -87,7 +87,7 @@ def _title(records: tuple[Any, ...]) -> str:
         names = [f"{s.name}, {PRECISION_LABELS[s.settings.dtype]}, {describe.extension(s.settings)}" for s in sides]
     else:
         always = ["model", "precision", "context", *["changes"] * (not first.settings.is_unchanged)]
-        names = [", ".join(own.values()) for own in describe.telling(records, always)]
+        names = [", ".join(own.values()) for own in describe.differing_conditions(records, always)]
     return (f"B ({names[1]}) against A ({names[0]})" if names[1:] else names[0]) + f", on {first.text.label}"
 
 

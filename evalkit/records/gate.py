@@ -29,7 +29,7 @@ def gate(found: Comparison | LengthComparison, limit: float) -> Gate:
     fails = worse.value > limit
     size, way = worse.model_copy(update={"value": abs(worse.value)}), "better" if worse.value < 0 else "worse"
     amount = f"{size:{'.1f' if unit == 'points' else '.5f'}} {unit}{place}"
-    message = f"{'Failed' if fails else 'Passed'}: B is {way} by {amount}, and may be worse by {limit:g}."
+    message = f"{'Failed' if fails else 'Passed'}: B is {way} by {amount}. The limit is {limit:g} worse."
     if worse.margin is None or abs(worse.value - limit) < worse.margin:
         message += " Other texts or samples could fall on the other side of that limit."
     return Gate(fails, message)

@@ -109,8 +109,8 @@ def conditions(record: Any) -> dict[str, str]:
     return found | asking_of(record) | {"seed": f"seed {settings.seed or 0}"}
 
 
-def telling(records: Sequence[Any], always: Sequence[str] = ()) -> list[dict[str, str]]:
-    """For each, those of its `conditions` in which the records differ."""
+def differing_conditions(records: Sequence[Any], always: Sequence[str] = ()) -> list[dict[str, str]]:
+    """For each record, those of its `conditions` that not all share, and those that are named in `always`."""
     found = list(map(conditions, records))
     names = [name for name in found[0] if name in always or len({own[name] for own in found}) > 1]
     return [{name: own[name] for name in names} for own in found]

@@ -70,6 +70,7 @@ def length_axis(axes: Axes, ticks: Sequence[int], label: str) -> None:
     axes.set_xlabel(label)
 
 
+# These two are not lambdas, so that a figure can be pickled.
 def _tightened(low: float, width: float, loss: Any) -> Any:
     return np.arcsinh((loss - low) / width)
 

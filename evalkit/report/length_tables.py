@@ -59,19 +59,22 @@ def _table(name: str, title: str, records: Sequence[LengthRecord], names: Names,
     lengths = {_column(record, ctx, measure): ctx for record in records for ctx in measure.values(record)}
     lengths = dict(sorted(lengths.items(), key=lambda pair: pair[1]))
     rows = [_row(record, _gaps(record, unchanged[_conditions(record)]), lengths, names, measure) for record in records]
-    for row, record, own in zip(rows, records, describe.telling(records), strict=True):
+    for row, record, own in zip(rows, records, describe.differing_conditions(records), strict=True):
         row["Notes"] = "; ".join(filter(None, [own.get("bos"), own.get("limits"), row["Notes"]]))
-        # A model that is poor at its own shortest length has little to lose, and would seem to reach further.
-        shortest, verdict = _column(record, min(measure.values(record)), measure), row.get("Effective length")
-        names_length = verdict not in (None, "undefined", "cannot tell")
-        if shortest != next(iter(lengths)) and names_length and measure.is_relative(record):
-            row["Effective length"] = f"{verdict} (against its own {shortest})"
+        _qualify_effective_length(row, record, next(iter(lengths)), measure)
     formats: dict[str, Any] = dict.fromkeys(("Effective length", "Loss holds to"), "d")
     formats |= dict.fromkeys((describe.CACHE_COLUMN, "Samples", "Trials"), ",d")
     formats |= dict.fromkeys(lengths, ".3f" if measure.is_loss else ".1f")
     note = measure.note(records[0]) + f" {_MARKS}" * any(not record.settings.is_unchanged for record in records)
     behind: list[list[Any]] = [[record] for record in records]
     return LengthTable(name, title, note, rows, formats, behind, lengths, measure.is_loss, not measure.is_loss)
+
+
+def _qualify_effective_length(row: dict[str, Any], record: LengthRecord, first_column: str, measure: Measure) -> None:
+    """A model that is poor at its own shortest length has little to lose, and would seem to reach further."""
+    shortest, verdict = _column(record, min(measure.values(record)), measure), row.get("Effective length")
+    if shortest != first_column and verdict not in (None, "undefined", "cannot tell") and measure.is_relative(record):
+        row["Effective length"] = f"{verdict} (against its own {shortest})"
 
 
 def _without_parts(records: Sequence[LengthRecord], measure: Measure) -> list[LengthRecord]:

@@ -120,10 +120,9 @@ def _chart(
 ) -> list[dict[str, Any]]:
     """`points` has a list for each row of the table, of (x, y, margin). A single point makes no chart."""
     values, in_view = [point[1] for own in points for point in own], [0.0] * is_difference
-    scale, y = (
-        (about_zero if is_difference else compression)(values) if is_loss else None,
-        f"Difference in {y.lower()}" if is_difference else y,
-    )
+    scale_of = about_zero if is_difference else compression
+    scale = scale_of(values) if is_loss else None
+    y = f"Difference in {y.lower()}" if is_difference else y
     return [{"x": x, "y": y, "points": points, "compression": scale, "ticks": ticks, "inView": in_view}] * (
         len(values) > 1
     )
@@ -172,7 +171,7 @@ def _record(record: Any, contents: Contents) -> dict[str, Any]:
         "key": record.key,
         "model": contents.names.get(describe.identity(record.model), record.model.name),
         "command": describe.command(record),
-        "conditions": [] if record.kind == "compare" else list(describe.conditions(record).values())[1:],
+        "conditions": {} if record.kind == "compare" else describe.conditions(record),
         "caveat": describe.caveat(record),
         "ran": describe.how_it_ran(record),
     }

@@ -92,11 +92,8 @@ def of_table(table: LengthTable) -> list[Picture]:
     )
     if has_lines and (len({identity(record.model) for record in unchanged}) > 1 or len(records) == len(unchanged)):
         best = sorted(unchanged, key=lambda record: -record.lengths[0].score)[:MOST_LINES]
-        title = (
-            f"{best[0].model.name}. " * (len(by_model) == 1)
-            + table.title
-            + f" (the best {MOST_LINES})" * (len(unchanged) > MOST_LINES)
-        )
+        title = f"{best[0].model.name}. {table.title}" if len(by_model) == 1 else table.title
+        title += f" (the best {MOST_LINES})" if len(unchanged) > MOST_LINES else ""
         pictures.append(Picture(f"tasks-{digest(table.title)[:8]}", title, best, "scores_by_length", (title,)))
     for model, own in by_model.items():
         stem, tag, title = slug(model[0]), digest(model, table.title)[:8], f"{model[0]}. {table.title}"

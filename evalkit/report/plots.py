@@ -22,7 +22,7 @@ _MOST_LABELS = 25
 
 def _labels(records: Sequence[Any]) -> list[str]:
     """What tells each from the others."""
-    parts = [own.values() for own in describe.telling(records, always=["changes"])]
+    parts = [own.values() for own in describe.differing_conditions(records, always=["changes"])]
     marks = ([mark.split(",")[0] for mark in describe.marks(record)] for record in records)
     return [", ".join([*words, *own]) for words, own in zip(parts, marks, strict=True)]
 

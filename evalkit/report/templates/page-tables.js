@@ -7,11 +7,10 @@ const modelLink = name => (models.has(name) ? html("a", { href: addressOf({ view
 
 for (const table of data.tables) {
   table.rows.forEach((row, place) => {
-    // Its model, its precision, what was done to it, and then how it was asked.
-    const { model, conditions = [] } = data.records[row.records[0]] ?? {};
+    const { model, conditions = {} } = data.records[row.records[0]] ?? {};
     const filled = table.columns.filter((_, at) => row.texts[at] !== "–").map(({ name }) => name);
-    const words = [table.title, ...row.texts, ...filled, conditions[1]].join(" ").toLowerCase();
-    Object.assign(row, { place, words, conditions: [model, ...conditions] });
+    const words = [table.title, ...row.texts, ...filled, conditions.changes].join(" ").toLowerCase();
+    Object.assign(row, { place, words, conditions: { ...conditions, model } });
   });
   table.named = table.columns.findIndex(({ name }) => name === "Model" || name === "A");
 }
@@ -36,8 +35,9 @@ function heading(table, { name, isNumber }) {
 
 /** What tells a row from the others in view. */
 function labelsOf(rows) {
-  const [{ conditions }] = rows, telling = [...conditions.keys()].filter(at => rows.some(row => row.conditions[at] !== conditions[at]));
-  return row => (telling.length ? telling : [0, 2]).map(at => row.conditions[at]).join(", ");
+  const [{ conditions }] = rows;
+  const differing = Object.keys(conditions).filter(name => rows.some(row => row.conditions[name] !== conditions[name]));
+  return row => (differing.length ? differing : ["model", "changes"]).map(name => row.conditions[name]).join(", ");
 }
 
 function command(record, id) {
