@@ -160,7 +160,11 @@ class Ollama(OpenAi):
     def api_version(self, _):
         return {"version": "0.24.0"}
 
+    def api_tags(self, _):
+        return {"models": [{"name": self.model_id, "digest": self.digest}]}
+
     def api_ps(self, _):
+        """A model that has been replaced stays loaded, under its name."""
         return {
             "models": [
                 {"name": self.model_id, "digest": self.digest} | ({} if self.cuts else {"context_length": self.ctx})

@@ -205,8 +205,10 @@ class Ollama(Program):
         loaded = {each["name"]: each for each in self.connection.ask(root.join("api/ps"))["models"]}
         trained = facts.get(f"{facts.get('general.architecture')}.context_length")
         version = self.connection.ask(root.join("api/version"))["version"]
-        own, parameters = loaded.get(self.model, {}), facts.get("general.parameter_count")
-        return Deployment(own.get("context_length"), trained, parameters, version, 1, own.get("digest"))
+        # Not the hash of what is loaded: a model that has been replaced stays loaded for a while, under its name.
+        hashes = {each["name"]: each["digest"] for each in self.connection.ask(root.join("api/tags"))["models"]}
+        ctx, parameters = loaded.get(self.model, {}).get("context_length"), facts.get("general.parameter_count")
+        return Deployment(ctx, trained, parameters, version, 1, hashes.get(self.model))
 
     def complete(self, prompt: str | list[int], most: int) -> Completion:
         # The Modelfile's own stop strings would end a reply as if the model had.
