@@ -165,11 +165,8 @@ class Ollama(OpenAi):
 
     def api_ps(self, _):
         """A model that has been replaced stays loaded, under its name."""
-        return {
-            "models": [
-                {"name": self.model_id, "digest": self.digest} | ({} if self.cuts else {"context_length": self.ctx})
-            ]
-        }
+        context = {} if self.cuts else {"context_length": self.ctx}
+        return {"models": [{"name": self.model_id, "digest": "first"} | context]}
 
     def api_show(self, _):
         return {"model_info": {"general.architecture": "llama", "llama.context_length": 8192}}
