@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Marks that evalkit alone is installed, and that the extras and the developers' tools are too.
+CORE := .venv/.core
 READY := .venv/.ready
 EVERYTHING := .[adapters,concepts,gguf,lm-eval,dev]
 
@@ -7,14 +9,16 @@ EVERYTHING := .[adapters,concepts,gguf,lm-eval,dev]
 
 install: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(CORE): PACKAGES := .
+$(READY): PACKAGES := $(EVERYTHING)
+$(CORE) $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '$(EVERYTHING)'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '$(PACKAGES)'
 	@# pip would compile on one core. As with pip, a package's file for another Python version is no error.
 	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib evalkit || true
-	touch $@
+	touch $(CORE) $@
 
-demo: $(READY)
+demo: $(CORE)
 	$(BIN)/evalkit leaderboard suites/demo.toml --out demo
 
 test: $(READY)
@@ -33,7 +37,7 @@ check: lint test
 keywords: $(READY)
 	$(BIN)/python scripts/write_keywords.py
 
-leaderboard: $(READY)
+leaderboard: $(CORE)
 	$(BIN)/evalkit leaderboard suites/small.toml
 
 bench: $(READY)

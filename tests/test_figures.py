@@ -11,6 +11,7 @@ import pytest
 import evalkit
 from evalkit import EvalkitError
 from evalkit.records.store import Store
+from evalkit.report.table import MISSING
 from tests.conftest import ROOT
 from tests.long_results import long_results
 from tests.readers import Reader
@@ -120,3 +121,43 @@ def test_a_models_point_is_its_unchanged_run_and_a_line_of_steps_has_one_text():
     assert sorted(heights) == sorted(record.metrics.bits_per_byte for record in plain)
     (steps,) = figures.values()
     assert list(steps.axes[0].lines[0].get_ydata()) == [record.metrics.loss for record in plain]
+
+
+def readme_block(name):
+    Path("README.md").write_text(f"Mine\n<!-- leaderboard {name} -->\nold\n<!-- /leaderboard -->\nMine too\n")
+    evalkit.leaderboard()
+    first, _, *lines, _, last = Path("README.md").read_text().splitlines()
+    assert (first, last) == ("Mine", "Mine too")
+    header, _, *rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "|" in line] or [[], []]
+    return lines, [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def test_the_readmes_methods_have_each_ones_loss_and_score_on_one_line(site):
+    evalkit.tasks("model0", name="plain", task="copying", ctx="512,640", samples=2, extend="window:window=32")
+    evalkit.curve("model0", name="plain", data="texts.jsonl", ctx="32,64,128", spans=6, targets=8, extend="window:window=32")
+    (title, *_), rows = readme_block("methods")
+    assert title.startswith("plain. Loss by length") and "F32" in title
+    assert [row["Extension"].split(":")[0] for row in rows] == ["none", "self-extend", "window"]
+    tasks, losses = evalkit.leaderboard().others[:2]
+    for side, table, column in (("Loss", losses, "128"), ("Score", tasks, "640")):
+        full = {row["Extension"]: table.shown(row, column) for row in table.rows}
+        assert [row[f"{side} {column}"] for row in rows] == [full.get(row["Extension"], MISSING) for row in rows]
+
+
+def test_the_readmes_tasks_are_of_the_unchanged_models_and_keep_their_notes(site):
+    evalkit.tasks("model1", name="second", task="copying", ctx=512, samples=2, seed=3)
+    _, rows = readme_block("tasks")
+    assert {row["Model"]: (row["640"] == MISSING, row["Notes"]) for row in rows} == {
+        "plain": (False, ""),
+        "second": (True, "seed 3"),
+    }
+
+
+def test_a_readmes_block_shows_a_plot_is_emptied_or_is_refused(site):
+    (picture, *_), _ = readme_block("cache")
+    assert "-cache-" in picture and Path(picture.rpartition("(")[2][:-1]).is_file()
+    for path in Path("results").glob("*-tasks-*.json"):
+        path.unlink()
+    assert readme_block("tasks") == ([], [])
+    with pytest.raises(EvalkitError, match="named task\\. The names are tasks"):
+        readme_block("task")

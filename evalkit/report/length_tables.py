@@ -13,7 +13,7 @@ from evalkit.report.rankings import Names
 from evalkit.report.table import HIGHER, LOWER, LengthTable, companions
 from evalkit.units import format_length
 
-_MARKS = (
+MARKS = (
     f"{HIGHER} and {LOWER} mark a value that is higher or lower than the unchanged model's, by a paired test at 95%."
 )
 # A mark must show what the change did, and nothing else. So these are the same for both.
@@ -65,7 +65,7 @@ def _table(name: str, title: str, records: Sequence[LengthRecord], names: Names,
     formats: dict[str, Any] = dict.fromkeys(("Effective length", "Loss holds to"), "d")
     formats |= dict.fromkeys((describe.CACHE_COLUMN, "Samples", "Trials"), ",d")
     formats |= dict.fromkeys(lengths, ".3f" if measure.is_loss else ".1f")
-    note = measure.note(records[0]) + f" {_MARKS}" * any(not record.settings.is_unchanged for record in records)
+    note = measure.note(records[0]) + f" {MARKS}" * any(not record.settings.is_unchanged for record in records)
     behind: list[list[Any]] = [[record] for record in records]
     return LengthTable(name, title, note, rows, formats, behind, lengths, measure.is_loss, not measure.is_loss)
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from evalkit.errors import EvalkitError
 from evalkit.records import schema
 from evalkit.records.schema import BaseRecord
 from evalkit.records.store import slug, write_atomically
-from evalkit.report import cards, describe, pictures, rankings
+from evalkit.report import cards, describe, pictures, rankings, readme
 from evalkit.report.contents import Contents
 from evalkit.report.page import page_data
 from evalkit.report.rendering import render
@@ -28,7 +27,6 @@ PUBLIC_REASON = "It failed on the machine that made these tables."
 _OTHER_CSVS = ("tasks", "long-context", "comparisons", "published", "concepts", "not-run")
 # How each kind of table file that evalkit wrote begins.
 _OPENINGS = {".csv": "Table,", ".tex": "% Written by `evalkit leaderboard`", ".json": '[\n {\n  "title"'}
-_README_BLOCK = re.compile(r"(?<=<!-- leaderboard -->\n).*?(?=<!-- /leaderboard -->)", re.DOTALL)
 
 
 def _render(template: str, **values: Any) -> str:
@@ -146,12 +144,8 @@ class Site:
 
     def _readme(self) -> dict[Path, str]:
         path = self._home / "README.md"
-        text = _read(path) or ""
-        if not self.rankings or not _README_BLOCK.search(text):
-            return {}
-        folder = quote(Path(os.path.relpath(self.out, self._home)).as_posix())
-        block = _render("readme.md", table=self.rankings[0], pictures=self._contents.of_sizes, results=folder)
-        return {path: _README_BLOCK.sub(lambda _: block, text)}
+        text, folder = _read(path), quote(Path(os.path.relpath(self.out, self._home)).as_posix())
+        return {path: readme.filled(text, self._contents, folder)} if text else {}
 
 
 def _read(path: Path) -> str | None:
