@@ -1,6 +1,7 @@
-"""Lengths and sizes as people write them."""
+"""Lengths, sizes, times and paths as people write them."""
 
 import re
+from pathlib import Path
 
 from evalkit.errors import EvalkitError
 
@@ -27,21 +28,31 @@ def parse_size(value: str | int) -> int:
     if isinstance(value, int) and value > 0:
         return value
     match = re.fullmatch(rf"{_NUMBER} ?([kmgt])(ib|b)?", str(value).strip().lower())
-    if not match or float(match[1]) == 0:
+    base = 1000 if match and match[3] == "b" else 1024
+    if not match or not (size := int(float(match[1]) * base ** ("kmgt".index(match[2]) + 1))):
         raise EvalkitError(f"{value!r} is not a size. Give a number and a unit, such as 16GiB or 1.5GB.")
-    base = 1000 if match[3] == "b" else 1024
-    return int(float(match[1]) * base ** ("kmgt".index(match[2]) + 1))
+    return size
 
 
 def parse_duration(value: str | float) -> float:
     """A number of seconds: `90s`, `20m`, `1.5h` or `1h30m`. A Python number counts seconds."""
     if isinstance(value, int | float) and 0 < value < 1e9:
         return float(value)
-    part, text = rf"{_NUMBER} ?(s|m|h)(?:ec|in|r|our)?s? ?", str(value).strip().lower()
+    part, text = rf"{_NUMBER} ?(s|m|h|secs?|mins?|hrs?|hours?)(?![a-z]) ?", str(value).strip().lower()
     parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
-    if not 0 < (seconds := sum(float(number) * 60 ** "smh".index(unit) for number, unit in parts)) < 1e9:
+    if not 0 < (seconds := sum(float(number) * 60 ** "smh".index(unit[0]) for number, unit in parts)) < 1e9:
         raise EvalkitError(f"{value!r} is not a time. Give a number and a unit, such as 90s, 20m or 2h.")
     return seconds
+
+
+def parse_path(value: str | Path) -> Path:
+    """With `~` expanded. As in a shell, `~data/x` stays as it is where there is no user of that name."""
+    if "\0" in str(value):
+        raise EvalkitError(f"{str(value)!r} is not a path: it holds a NUL character.")
+    try:
+        return Path(value).expanduser()
+    except RuntimeError:
+        return Path(value)
 
 
 def format_length(tokens: int) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import xxhash
 
 from evalkit.errors import EvalkitError, first_line
+from evalkit.units import parse_path
 
 _LIBRARIES = ("torch", "transformers", "kernels", "accelerate", "peft", "functools", "contextlib")
 PACKAGES_IN_A_FORWARD = {*_LIBRARIES, *sys.stdlib_module_names, "evalkit", "huggingface_hub", "numpy", "packaging"}
@@ -37,7 +38,7 @@ def is_from_library(function: Any) -> bool:
 
 def code_hash(reference: str) -> str | None:
     """Of the file that holds the function; None if there is no such file."""
-    path = Path(reference.rpartition(":")[0]).expanduser()
+    path = parse_path(reference.rpartition(":")[0])
     return xxhash.xxh3_64_hexdigest(path.read_bytes()) if path.is_file() else None
 
 
@@ -71,7 +72,7 @@ def explained(culprit: str) -> Iterator[None]:
 
 def load_function(reference: str) -> Callable[..., Any]:
     file, _, function = reference.rpartition(":")
-    path = Path(file).expanduser().resolve()
+    path = parse_path(file).resolve()
     name = f"evalkit_user_{xxhash.xxh3_64_hexdigest(bytes(path))}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:

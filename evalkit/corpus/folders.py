@@ -12,7 +12,7 @@ from evalkit.corpus.opening import format_suffix
 from evalkit.corpus.tables import TABLE_SUFFIXES
 from evalkit.corpus.token_files import TOKEN_SUFFIXES
 from evalkit.errors import EvalkitError
-from evalkit.units import counted
+from evalkit.units import counted, parse_path
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def natural_order(path: Path | str) -> list[str]:
 
 def find_files(pattern: str) -> list[Path]:
     """A file, the files that a glob matches, or those that make up a folder's text. Empty if it names nothing."""
-    path = Path(pattern).expanduser()
+    path = parse_path(pattern)
     if not path.is_dir():
         matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
         return sorted((match for match in matches if not match.is_dir()), key=natural_order)
@@ -53,7 +53,7 @@ def find_files(pattern: str) -> list[Path]:
 
 def saved_splits(pattern: str) -> list[str]:
     """The splits in a folder that `DatasetDict.save_to_disk` wrote, each a subfolder. Empty for any other path."""
-    return _json_list(Path(pattern).expanduser() / _SPLITS, "splits")
+    return _json_list(parse_path(pattern) / _SPLITS, "splits")
 
 
 def _json_list(file: Path, name: str) -> list:

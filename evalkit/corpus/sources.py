@@ -23,7 +23,7 @@ from evalkit.corpus.rows import documents_of
 from evalkit.corpus.token_files import TOKEN_SUFFIXES, read_token_file
 from evalkit.errors import EvalkitError
 from evalkit.options import TextOptions
-from evalkit.units import MIB
+from evalkit.units import MIB, parse_path
 
 BUILT_IN = ("wikitext-103", "pg19", "python-docs")
 # The form in which a protocol wants its text. "pages" is WikiText as lm-eval cuts it. "rows" and "raw" join the whole
@@ -100,7 +100,7 @@ def _local(data: str, paths: list[Path], options: TextOptions, view: View) -> _S
 
 def _public_name(data: str) -> tuple[str, Origin]:
     """A path's last name, or a glob from its first wildcard on. The folders before these may be private."""
-    path = Path(data).expanduser()
+    path = parse_path(data)
     if path.exists():
         return Path(os.path.abspath(path)).name, "path"
     parts = list(dropwhile(lambda part: not glob.has_magic(part), path.parts))

@@ -10,6 +10,7 @@ from evalkit import hub
 from evalkit.corpus.lm_eval_pages import pages
 from evalkit.corpus.tables import parquet_rows
 from evalkit.errors import EvalkitError
+from evalkit.units import parse_path
 
 REPO = "Salesforce/wikitext"
 REVISION = "b08601e04326c79dfdd32d625aee71d232d685c3"
@@ -48,7 +49,7 @@ def lines(split: str) -> Iterable[str]:
     if split not in _FILES:
         raise EvalkitError(f"WikiText-103 has no split {split!r}. Choose validation, test or train.")
     folder = os.environ.get("EVALKIT_DATA_DIR")
-    found = _from_folder(Path(folder).expanduser(), split) if folder else _from_hub(split)
+    found = _from_folder(parse_path(folder), split) if folder else _from_hub(split)
     if split not in SHA256:
         return found
     checked = list(found)

@@ -14,6 +14,7 @@ from evalkit import hub
 from evalkit.errors import EvalkitError
 from evalkit.models import names
 from evalkit.records.schema import digest
+from evalkit.units import parse_path
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ class Location:
 
 def locate(name: str, revision: str | None = None, needs_one_of: tuple[str, ...] = ("config.json",)) -> Location:
     """Resolve a short name, a folder or a Hub id. A short name wins: write `./gpt2` for such a folder."""
-    repo, folder = names.hub_id(name), Path(name).expanduser()
+    repo, folder = names.hub_id(name), parse_path(name)
     if repo == name and name and folder.is_dir():
         if revision:
             raise EvalkitError(f"{name} is a folder, which has no revisions. Leave out --revision.")

@@ -10,6 +10,7 @@ from evalkit.corpus.folders import natural_order
 from evalkit.errors import EvalkitError
 from evalkit.models.location import Location, hash_file, locate
 from evalkit.records.schema import digest
+from evalkit.units import parse_path
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -50,8 +51,8 @@ class Saved:
 def find_saved(name: str, revision: str | None) -> Saved:
     if name.lower().endswith(".gguf"):
         path = Path(name)
-        if path.expanduser().exists():
-            folder, file = path.parent.expanduser().resolve(), path.name
+        if parse_path(name).exists():
+            folder, file = parse_path(path.parent).resolve(), path.name
         else:
             folder, file = Path(*path.parts[:2]), "/".join(path.parts[2:])
         if not file:
@@ -81,9 +82,9 @@ def base_named_in(adapter_config: Path) -> str | None:
 
 def expand_glob(name: str) -> list[str] | None:
     """A run's checkpoints in the order of their steps; None if the name is no glob."""
-    if not re.search(r"[*?\[]", name) or Path(name).expanduser().exists():
+    if not re.search(r"[*?\[]", name) or parse_path(name).exists():
         return None
-    matches = (Path(match) for match in glob.glob(str(Path(name).expanduser())))
+    matches = (Path(match) for match in glob.glob(str(parse_path(name))))
     found = [
         str(path) if len(path.parts) > 1 else f"./{path}"  # Or it could be taken for a short name.
         for path in matches
@@ -106,7 +107,7 @@ def name_of_folder(given: str) -> str:
     Every run has a `checkpoint-500`, so such a name needs its run's. But the folders above a model may be private.
     The run is named only if it was given as RUN/checkpoint-500, and otherwise a hash stands for it.
     """
-    folder, typed = Path(given).expanduser().resolve(), Path(given).parts
+    folder, typed = parse_path(given).resolve(), Path(given).parts
     if not re.fullmatch(r"((checkpoint|ckpt|(global_)?step|epoch|iter)[-_]?)?[0-9]+|final|best|last", folder.name):
         return folder.name
     is_given = typed == (folder.parent.name, folder.name)

@@ -17,7 +17,7 @@ from evalkit.task.files import OwnNeedles, task_from_file
 from evalkit.task.interface import Task
 from evalkit.task.shelf import Spool
 from evalkit.task.tables import RULER_TASK, rows_of, tasks_of_table
-from evalkit.units import LONGEST_CONTEXT, format_length
+from evalkit.units import LONGEST_CONTEXT, format_length, parse_path
 from evalkit.usercode import names_function
 
 _SETS = {"suite": SUITE} | {kind.family: [other for other in SUITE if other.family == kind.family] for kind in SUITE}
@@ -29,7 +29,7 @@ def parse_task(options: NeedleOptions) -> Task:
     """The one task of a needle grid."""
     given = options.task
     if isinstance(given, str) and given not in TASKS:
-        path = Path(given).expanduser()
+        path = parse_path(given)
         if path.is_dir() or (path.is_file() and format_suffix(path) == ".toml"):
             raise EvalkitError(f"{path.name} has no depths, so it is for `evalkit tasks`.")
         if path.is_file():
@@ -63,7 +63,7 @@ def parse_tasks(options: TasksOptions) -> list[Task]:
 
 def task_files(given: str) -> list[Path]:
     """Of a folder: its descriptions if it has any, since the tables beside them are their sources. Else its tables."""
-    if not (folder := Path(given).expanduser()).is_dir():
+    if not (folder := parse_path(given)).is_dir():
         return find_files(given)
     walk = (Path(root, name) for root, _, names in os.walk(folder, followlinks=True) for name in names)
     files = [file for file in walk if not any(part.startswith(".") for part in file.relative_to(folder).parts)]
@@ -78,7 +78,7 @@ def _from_files(given: str, files: list[Path], options: TasksOptions, spool: Spo
         if format_suffix(file) == ".toml":
             tasks += tasks_of_description(file, options.encoding, bool(options.ctx), spool)
             continue
-        name, ctx = _name_and_length(file, is_one_of_several=Path(given).expanduser() != file)
+        name, ctx = _name_and_length(file, is_one_of_several=parse_path(given) != file)
         if ctx and options.ctx and ctx not in options.ctx:
             skipped.add(ctx)
         elif "needle" in next(rows_of(file, options.encoding), {}):

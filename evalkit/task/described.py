@@ -23,6 +23,7 @@ from evalkit.task.rules import RULES
 from evalkit.task.scenes import filled, prose
 from evalkit.task.shelf import Spool
 from evalkit.task.tables import ANSWER_COLUMNS, DEFAULT_TOKENS, HEADER_COLUMNS, answers_in, rows_of, text_in
+from evalkit.units import parse_path
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)\}")
 _BABI_LINE = re.compile(r"([0-9]+) +([^\t]+)(?:\t+([^\t]+)(?:\t.*)?)?")
@@ -101,7 +102,7 @@ def read_description(path: Path) -> Description:
 
 def files_named(path: Path, pattern: str) -> list[Path]:
     """The files that a description names. Its paths are relative to itself."""
-    place = Path(pattern).expanduser()
+    place = parse_path(pattern)
     if not (files := find_files(str(path.parent / place))):
         raise EvalkitError(f"{path.name} names {pattern}, but there is no such file beside it.")
     return files
