@@ -17,6 +17,7 @@ from evalkit.errors import EvalkitError
 
 _OTHER_PROGRAMS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".xls", ".xlsx", ".ods", ".zip", ".tar")
 _NEVER_TABLES = (".md", ".markdown", ".rst", *CODE_SUFFIXES)
+_NAME_THE_COLUMN = "Name the column of the text with --field, or add a header if there is none."
 
 
 def read_file(
@@ -42,7 +43,7 @@ def read_file(
                 raise wrong_encoding(path, encoding)
             yield Named("", text.lstrip("\ufeff") if tidy_prose else text)
             return
-    yield from documents_of(read_rows(path, columns, encoding, suffix), field, path.name, tidy_cells)
+    yield from documents_of(read_rows(path, columns, encoding, _NAME_THE_COLUMN, suffix), field, path.name, tidy_cells)
 
 
 @cache

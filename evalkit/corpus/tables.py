@@ -25,8 +25,13 @@ _SEPARATORS = "\t;,|"
 _HEADER_WITHIN_LINES = 30
 
 
-def read_rows(path: Path, columns: Sequence[str], encoding: str, suffix: str | None = None) -> Iterator[Row]:
-    """A CSV file's header is the first line that names one of `columns`. Lines above it are skipped."""
+def read_rows(
+    path: Path, columns: Sequence[str], encoding: str, remedy: str, suffix: str | None = None
+) -> Iterator[Row]:
+    """A CSV file's header is the first line that names one of `columns`. Lines above it are skipped.
+
+    `remedy` is what a user can do if no line is plainly the header.
+    """
     suffix = suffix or format_suffix(path)
     if suffix == ".parquet":
         return parquet_rows(path)
@@ -37,7 +42,7 @@ def read_rows(path: Path, columns: Sequence[str], encoding: str, suffix: str | N
     if suffix == ".json":
         return starmap(_as_row, json_values(path, columns, encoding))
     if suffix in (".csv", ".tsv"):
-        return _separated_rows(path, columns, encoding)
+        return _separated_rows(path, columns, encoding, remedy)
     raise EvalkitError(f"{path.name} is not a table. Give a {', '.join(TABLE_SUFFIXES)} file.")
 
 
@@ -139,7 +144,7 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line.rstrip("\n")[:10_000]], delimiter=separator), [])
 
 
-def _separated_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterator[Row]:
+def _separated_rows(path: Path, columns: Sequence[str], encoding: str, remedy: str) -> Iterator[Row]:
     with open_text(path, encoding) as file:
         lines = [line.lstrip("\ufeff") for line in islice(file, _HEADER_WITHIN_LINES)]
         if any("\0" in line for line in lines):
@@ -150,14 +155,12 @@ def _separated_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterat
         if header_at is None:
             first = next((line.strip()[:120] for line in lines if line.strip()), "")
             raise EvalkitError(
-                f"{path.name} has no header with a column named {columns[0]!r}: it begins {first!r}. "
-                "Name the column of the text with --field, or add a header if there is none."
+                f"{path.name} has no header with a column named {columns[0]!r}: it begins {first!r}. {remedy}"
             )
         mark = marks[header_at] or ""
         if len(columns) > 1 and (rival := _rival_header(lines[: header_at + 1], mark)):
             raise EvalkitError(
-                f"{path.name} has no plain header: it may be {rival!r}, or line {header_at + 1}. "
-                "Name the column with --field."
+                f"{path.name} has no plain header: it may be {rival!r}, or line {header_at + 1}. {remedy}"
             )
         # Spaces after separators are padding only if the header has them too.
         padded = mark + " " in lines[header_at]

@@ -11,7 +11,6 @@ from typing import Any
 
 from evalkit.corpus.documents import Corpus
 from evalkit.corpus.sources import BUILT_IN
-from evalkit.corpus.tables import read_rows
 from evalkit.errors import EvalkitError
 from evalkit.options import NeedleOptions
 from evalkit.records.schema import TaskFacts
@@ -20,7 +19,7 @@ from evalkit.task.grading import NUMBER, canonical, names_whole_words, whole_wor
 from evalkit.task.interface import Cell, Layout, ReadyTask, Sample, Task
 from evalkit.task.needles import NeedleTask, Puzzle
 from evalkit.task.rules import RULES, Asked
-from evalkit.task.tables import RULER_KINDS, RULER_TASK
+from evalkit.task.tables import RULER_KINDS, RULER_TASK, rows_of
 
 _PLACEHOLDER = "{answer}"
 _DEFAULT_ENCODING = NeedleOptions.model_fields["encoding"].default
@@ -37,8 +36,7 @@ def task_from_file(path: Path, options: NeedleOptions) -> Task:
 
 def _rows(path: Path, encoding: str) -> Iterator[dict[str, Any]]:
     """Read afresh each time: RULER's samples for long contexts fill hundreds of megabytes."""
-    for row in read_rows(path, ("needle", "input"), encoding):
-        yield {str(name).strip().lower(): value for name, value in row.items()}
+    return rows_of(path, encoding, ("needle", "input"))
 
 
 class _FileTask(Task):

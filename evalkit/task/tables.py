@@ -70,11 +70,14 @@ _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?[0-9]+(?:\.[0-9]+)?
 _CHOICES = re.compile(r"(choices?|options?|endings)(_?[a-j0-9])?")
 _LONGEST_LABEL = 40  # An unread cell of up to so many characters is taken for an id or a tag.
 _DESCRIBE = "or describe the prompt in a .toml"
+_GIVE_A_HEADER = "Make its first line a header with the columns that the task reads."
+# Columns that change how a task is asked, each with other names that people give it, in letters alone.
+_OTHER_NAMES = {"max_new_tokens": "max(imum)?(new|gen|output|completion)?tok(en)?s?", "answer_prefix": "answerprefix"}
 
 
 def rows_of(path: Path, encoding: str, columns: Sequence[str] = HEADER_COLUMNS) -> Iterator[Row]:
     """Each with its columns' names in small letters. Rows without any value are left out."""
-    for row in read_rows(path, columns, encoding):
+    for row in read_rows(path, columns, encoding, _GIVE_A_HEADER):
         if any(value not in (None, "") for value in row.values()):
             yield {str(name).strip().lower(): value for name, value in row.items()}
 
@@ -113,8 +116,9 @@ def tasks_of_table(path: Path, name: str, known: dict[str, Any], encoding: str, 
     """
     collectors: dict[str, Collector] = {}
     first_columns: dict[str, list[str]] = {}
-    for number, row in enumerate(rows_of(path, encoding), 1):
+    for number, given in enumerate(rows_of(path, encoding), 1):
         try:
+            row = _with_known_names(given)
             task = _own_name(row) or name
             sample, columns = _sample(row, task)
             kind, suite = _kind(row, task, sample)
@@ -137,6 +141,20 @@ def tasks_of_table(path: Path, name: str, known: dict[str, Any], encoding: str, 
     if not collectors:
         raise EvalkitError(f"{path.name} has no rows.")
     return [collector.task() for collector in collectors.values()]
+
+
+def _with_known_names(row: Row) -> Row:
+    """`Max New Tokens` is `max_new_tokens`. A column that only resembles a setting is refused, not left unread."""
+    named: Row = {}
+    for name, value in row.items():
+        letters = re.sub(r"[\W_]", "", name)
+        if (known := "max_new_tokens" if letters == "maxnewtokens" else name) in named:
+            raise RowError(f"has two columns for {known}. Remove one")
+        named[known] = value
+        for setting, others in _OTHER_NAMES.items():
+            if known != setting and setting not in row and re.fullmatch(others, letters):
+                raise RowError(f"has a column {name!r}, which would be ignored. Name it `{setting}`, or remove it")
+    return named
 
 
 def _listed(columns: list[str]) -> str:
