@@ -1,4 +1,4 @@
-"""Tasks that a `.toml` file describes: a template, a source and a named grader. `docs/tasks.md` lists the keys."""
+"""Tasks that a `.toml` file describes: a template, a source and a named grader. `docs/task-files.md` lists the keys."""
 
 import re
 import tomllib
@@ -18,7 +18,7 @@ from evalkit.corpus.opening import open_text
 from evalkit.errors import EvalkitError, first_line
 from evalkit.records.schema import TaskFacts, digest
 from evalkit.task.interface import Cell, Sample, Task
-from evalkit.task.ready import Collector, NamedRule
+from evalkit.task.ready import Collector, NamedRule, can_be_matched
 from evalkit.task.rules import RULES
 from evalkit.task.scenes import filled, prose
 from evalkit.task.shelf import Spool
@@ -26,7 +26,7 @@ from evalkit.task.tables import ANSWER_COLUMNS, DEFAULT_TOKENS, HEADER_COLUMNS, 
 from evalkit.units import parse_path
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)\}")
-_BABI_LINE = re.compile(r"([0-9]+) +([^\t]+)(?:\t+([^\t]+)(?:\t.*)?)?")
+_BABI_LINE = re.compile(r"([0-9]+) +([^\t]+)(?:\t+( *[^\t ][^\t]*)(?:\t.*)?)?")
 _Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _QUESTIONS_A_HAYSTACK = 20
 _FOR_ONE_SOURCE = {"answer": "rows", **dict.fromkeys(("example", "questions", "text", "label"), "labels")}
@@ -76,21 +76,31 @@ def _names_in(*templates: str) -> set[str]:
     return {name.lower() for template in templates for name in _PLACEHOLDER.findall(template) if name}
 
 
-def read_description(path: Path) -> Description:
+def _keys_in(path: Path) -> dict[str, Any]:
+    with open_text(path, "utf-8-sig") as file:
+        text = file.read()
     try:
-        with open_text(path, "utf-8-sig") as file:
-            given = {name.lower().replace("-", "_"): value for name, value in tomllib.loads(file.read()).items()}
+        written = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise EvalkitError(f"{path.name} is not TOML: {first_line(error)}.") from error
+    names = [name.lower().replace("-", "_") for name in written]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise EvalkitError(f"{path.name} has {repeated[0]} twice, in two spellings. Remove one.")
+    return dict(zip(names, written.values(), strict=True))
+
+
+def read_description(path: Path) -> Description:
+    given = _keys_in(path)
+    try:
         described = Description(**given)
     except ValidationError as error:
         keys = ", ".join(Description.model_fields)
         raise EvalkitError(f"In {path.name}, {first_line(error)}. A task's keys are {keys}.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise EvalkitError(f"{path.name} is not TOML: {first_line(error)}.") from error
     for name, source in _FOR_ONE_SOURCE.items():
         if name in given and described.source != source:
             raise EvalkitError(f'In {path.name}, {name} does nothing unless the source is "{source}". Leave it out.')
-    if (described.source, described.grader) == ("labels", "babilong"):
-        raise EvalkitError(f"In {path.name}, labels become numbers, which `babilong` cannot grade. Use `exact`.")
+    if described.source == "labels" and (grader := described.grader) in ("babilong", "choice"):
+        raise EvalkitError(f"In {path.name}, labels become numbers, which `{grader}` cannot grade. Use `exact`.")
     wanted = {"template": {"context", "question"}, "example": {"text", "label"}}
     for key in {"rows": [], "babi": ["template"], "labels": ["template", "example"]}[described.source]:
         templates = [getattr(described, key), described.opening * (key == "template")]
@@ -109,7 +119,7 @@ def files_named(path: Path, pattern: str) -> list[Path]:
 
 
 def sources_of(path: Path) -> list[Path]:
-    """The files that its tasks are made from. None if it cannot be read, which running it will report."""
+    """The files that its tasks are made from. Empty if it cannot be read, which running it will report."""
     try:
         described = read_description(path)
         return [file for name in (described.path, described.questions) if name for file in files_named(path, name)]
@@ -145,10 +155,13 @@ def tasks_of_description(path: Path, encoding: str, has_lengths: bool, spool: Sp
 
 def _rows(file: Path, described: Description, encoding: str) -> Iterator[tuple[Sample, None]]:
     names, columns = _names_in(described.template, described.opening), [described.answer] if described.answer else []
+    literal = _PLACEHOLDER.sub(" ", f"{described.template} {described.opening}").lower()  # What is not filled in.
     for number, row in enumerate(rows_of(file, encoding, (*columns, *sorted(names), *HEADER_COLUMNS)), 1):
         try:
             if lacking := names - row.keys():
                 raise RowError(f"has no {min(lacking)!r}, which the template needs")
+            if unfilled := [name for name in row if f"{{{name}}}" in literal]:
+                raise RowError(f"has a column {unfilled[0]!r}, which a template cannot name. Rename it to one word")
             values = {name: text_in(row, name) for name in names}
             yield described.sample(values, answers_in(row, columns or ANSWER_COLUMNS)), None
         except RowError as error:
@@ -222,7 +235,12 @@ class StoriesInProse(_Generated):
 
 def _stories_in_prose(file: Path, described: Description, facts: TaskFacts, encoding: str) -> StoriesInProse:
     stories = _read_stories(file, encoding)
-    labels = sorted({label for story in stories for *_, answer in story for label in answer.split(",")})
+    answers = {answer for story in stories for *_, answer in story}
+    if unmatched := [answer for answer in answers if not can_be_matched(described.grader, [answer])]:
+        raise EvalkitError(
+            f"In {file.name}, no reply could match {min(unmatched)!r} under the grader `{described.grader}`."
+        )
+    labels = sorted({label for answer in answers for label in answer.split(",")})
     return StoriesInProse(**_fields(described, facts, stories), stories=stories, labels=labels)
 
 

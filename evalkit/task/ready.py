@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -77,6 +77,13 @@ class Rows(NamedRule, ReadyTask):
         return found[0] if found else None
 
 
+def can_be_matched(grader: str, references: Sequence[str]) -> bool:
+    """False where every reply would score 0, as with an answer in words under the grader `number`."""
+    return grader not in _NARROW_GRADERS or any(
+        RULES[grader].grade(each, Asked(references)) == 1 for each in references
+    )
+
+
 class Collector:
     """Gathers one task's samples, and their hash. That is the same whatever the format of the file was."""
 
@@ -89,7 +96,7 @@ class Collector:
         references = list(sample.references)
         if rule.takes_aliases:  # pandas writes 42 as 42.0 if its column has a fraction or a gap.
             references += [each[:-2] for each in sample.references if re.fullmatch(r"-?[0-9]+\.0", each)]
-        if grader in _NARROW_GRADERS and not any(rule.grade(each, Asked(references)) == 1 for each in references):
+        if not can_be_matched(grader, references):
             raise RowError(f"has an answer that no reply could match under the grader `{grader}`")
         changes: dict[str, Any] = {"are_aliases": rule.takes_aliases, "references": references}
         sample = replace(sample, control=sample.control and replace(sample.control, **changes), **changes)

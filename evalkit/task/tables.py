@@ -67,6 +67,8 @@ _OWN_WORDS = {
     "triviaqa": "{}",
 }
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?[0-9]+(?:\.[0-9]+)?""")
+# Spaces are never given back (`*+`). Otherwise each item would double the time that it takes to reject a cell.
+_LIST = rf"\[(?:\s*+(?:{_ITEM.pattern})(?=[\s,\]])\s*+,?)+\s*\]"
 _CHOICES = re.compile(r"(choices?|options?|endings)(_?[a-j0-9])?")
 _LONGEST_LABEL = 40  # An unread cell of up to so many characters is taken for an id or a tag.
 _DESCRIBE = "or describe the prompt in a .toml"
@@ -85,7 +87,7 @@ def rows_of(path: Path, encoding: str, columns: Sequence[str] = HEADER_COLUMNS) 
 def answers_in(row: Row, columns: Sequence[str] = ANSWER_COLUMNS) -> list[str]:
     value = parsed(next((row[name] for name in columns if row.get(name) not in (None, "")), None))
     # In a CSV file, pandas writes a list in Python's notation, and an array in NumPy's, which has no commas.
-    if isinstance(value, str) and re.fullmatch(rf"\[(?:\s*(?:{_ITEM.pattern})(?=[\s,\]])\s*,?)+\s*\]", value.strip()):
+    if isinstance(value, str) and re.fullmatch(_LIST, value.strip()):
         try:
             value = [ast.literal_eval(item) if item[0] in "'\"" else item for item in _ITEM.findall(value)]
         except (SyntaxError, ValueError) as error:
@@ -237,7 +239,7 @@ def _from_texts(row: Row, task: str, columns: list[str]) -> Sample:
 
 def _chat(row: Row, column: str) -> Sample:
     """Without a column of answers, the answer is the assistant's last message."""
-    chat, has_answers = chat_of(column, tidied, row), any(row.get(name) not in (None, "") for name in ANSWER_COLUMNS)
+    chat, has_answers = chat_of(column, _whole, row), any(row.get(name) not in (None, "") for name in ANSWER_COLUMNS)
     messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in chat.messages]
     last = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
     if chat.tools:
