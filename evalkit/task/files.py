@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.corpus.documents import Corpus
+from evalkit.corpus.messages import RowError
 from evalkit.corpus.sources import BUILT_IN
 from evalkit.errors import EvalkitError
 from evalkit.options import NeedleOptions
@@ -19,7 +20,7 @@ from evalkit.task.grading import NUMBER, canonical, names_whole_words, whole_wor
 from evalkit.task.interface import Cell, Layout, ReadyTask, Sample, Task
 from evalkit.task.needles import NeedleTask, Puzzle
 from evalkit.task.rules import RULES, Asked
-from evalkit.task.tables import RULER_KINDS, RULER_TASK, rows_of
+from evalkit.task.tables import RULER_KINDS, RULER_TASK, require_whole_characters, rows_of
 
 _PLACEHOLDER = "{answer}"
 _DEFAULT_ENCODING = NeedleOptions.model_fields["encoding"].default
@@ -37,6 +38,11 @@ def task_from_file(path: Path, options: NeedleOptions) -> Task:
 def _rows(path: Path, encoding: str) -> Iterator[dict[str, Any]]:
     """Read afresh each time: RULER's samples for long contexts fill hundreds of megabytes."""
     return rows_of(path, encoding, ("needle", "input"))
+
+
+def _are_answers(items: list[Any]) -> bool:
+    """A blank one would be found in nearly any reply, and a nested list in none."""
+    return bool(items) and all(item and str(item).strip() and not isinstance(item, list | dict) for item in items)
 
 
 class _FileTask(Task):
@@ -59,6 +65,12 @@ class _FileTask(Task):
             hasher.update(json.dumps(text)[1:-1].encode())
         hasher.update(b']"]')
         return hasher.hexdigest()[:16]
+
+    def _require_whole(self, number: int, *texts: str) -> None:
+        try:
+            require_whole_characters(*texts)
+        except RowError as error:
+            raise EvalkitError(f"{self.path.name}, row {number} {error}.") from error
 
     def open_text(self, options: NeedleOptions) -> Corpus:
         """`--encoding` is this file's, and also that of any haystack which is read from the user's files."""
@@ -95,9 +107,10 @@ class RulerSamples(_FileTask, ReadyTask):
     def read(self) -> Iterator[Sample]:
         for number, row in enumerate(_rows(self.path, self.encoding), 1):
             answers = row.get("outputs")
-            if not isinstance(row.get("input"), str) or not isinstance(answers, list) or not all(answers or [""]):
+            if not isinstance(row.get("input"), str) or not isinstance(answers, list) or not _are_answers(answers):
                 raise EvalkitError(f"{self.path.name}, row {number} needs an input and a list of outputs.")
             opening = str(row.get("answer_prefix") or "")
+            self._require_whole(number, row["input"], opening, *map(str, answers))
             yield Sample(row["input"], tuple(map(str, answers)), opening, are_aliases=self._rule == "part")
 
     def samples(self, cell: Cell) -> Iterator[Sample]:
@@ -167,6 +180,7 @@ class OwnNeedles(_FileTask, NeedleTask):
     def _checked(self, number: int, given: dict[str, Any]) -> dict[str, str]:
         fields = ("needle", "question", "answer", "opening")
         row = {name: "" if given.get(name) is None else str(given[name]).strip() for name in fields}
+        self._require_whole(number, *row.values())
         place = f"{self.path.name}, row {number}"
         drawn = _PLACEHOLDER in row["needle"]
         if lacking := [name for name in fields[: 2 if drawn else 3] if not row[name]]:

@@ -105,9 +105,14 @@ def text_in(row: Row, column: str) -> str:
     return "" if value is None or value != value else _whole(str(value))  # pandas writes a gap as NaN.
 
 
-def _whole(text: str) -> str:
-    if re.search("[\ud800-\udfff]", text):
+def require_whole_characters(*texts: str) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    if any(re.search("[\ud800-\udfff]", text) for text in texts):
         raise RowError("has half of a character, as when a text is cut inside an emoji")
+
+
+def _whole(text: str) -> str:
+    require_whole_characters(text)
     return tidied(text)
 
 
