@@ -11,7 +11,8 @@ from evalkit.errors import EvalkitError
 from evalkit.models.adapted import unwrap
 from evalkit.models.weights import Loaded, Storage, from_module
 
-_LEAVE_THE_MODEL = ("_name_or_path", "transformers_version", "use_cache", "architectures", "dtype")
+# Settings that say how a model was saved or loaded, and not what it computes.
+_NOT_HASHED = ("_name_or_path", "transformers_version", "use_cache", "architectures", "dtype")
 
 
 class LiveModel:
@@ -36,7 +37,7 @@ class LiveModel:
         """Tells one live model's record from another's. It is no cache key: code can differ too."""
         config = getattr(self.structure, "config", None)
         settings = config.to_dict() if isinstance(config, PreTrainedConfig) else {}
-        described = {name: value for name, value in settings.items() if name not in _LEAVE_THE_MODEL}
+        described = {name: value for name, value in settings.items() if name not in _NOT_HASHED}
         hasher = xxhash.xxh3_64(repr(described).encode())
         for fetch in self._weights.values():
             hasher.update(fetch().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)

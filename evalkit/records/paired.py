@@ -65,7 +65,8 @@ def compare_lengths(first: LengthRecord, second: LengthRecord) -> LengthComparis
     if not (lengths := list(gaps_of(first, second))):
         raise EvalkitError("The records have no length with the same samples. Run both with the same --ctx and tasks.")
     asking = asking_of(first), asking_of(second)
-    if asking[0].get("limits") != asking[1].get("limits"):  # The right answer is cut to that before its loss is summed.
+    if asking[0].get("limits") != asking[1].get("limits"):
+        # An answer's loss is summed only up to the reply's limit, so under different limits the sums do not compare.
         lengths = [gap.model_copy(update={"answer_loss_difference": None}) for gap in lengths]
     sides = (
         LengthSide(

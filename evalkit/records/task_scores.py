@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 from evalkit.records.schema import Estimate, Haystack
 from evalkit.records.statistics import t_quantile
 
-# Two or three haystacks say little of how much a task's haystacks differ. So to what they show, as much is added as a
-# few more would show, given how alike the samples of one haystack are over all tasks.
+# Two or three haystacks say little of how much a task's haystacks differ. So their variance is pooled with that of this
+# many supposed ones, which follows from the correlation between the samples of one haystack, estimated over all tasks.
 _SUPPOSED_HAYSTACKS = 3
 # That correlation starts from this guess, which weighs as much as so many haystacks of a task with even chances.
 _GUESSED_CORRELATION, _GUESSED_HAYSTACKS = 0.3, 2

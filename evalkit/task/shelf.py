@@ -52,7 +52,7 @@ class Shelf[T]:
 
     @property
     def has_few_haystacks(self) -> bool:
-        """Then each sample counts as one, and an interval says nothing of other haystacks."""
+        """Too few for an interval over haystacks. Each sample then counts as a haystack of its own."""
         return len(self._haystacks) < min(ENOUGH_DOCUMENTS, len(self._places))
 
     def __len__(self) -> int:

@@ -117,7 +117,7 @@ def _whole(text: str) -> str:
 
 
 def tasks_of_table(path: Path, name: str, known: dict[str, Any], encoding: str, spool: Spool) -> list[Rows]:
-    """One for each value of the column `task` or `dataset`; without one, the table is the task `name`.
+    """A task for each value of the column `task` or `dataset`. Without such a column, the table is the task `name`.
 
     `known` has the `TaskFacts` that do not come from the rows.
     """
@@ -140,7 +140,8 @@ def tasks_of_table(path: Path, name: str, known: dict[str, Any], encoding: str, 
                 )
             if _own_limit(row) not in (None, collector.facts.max_new_tokens):
                 raise RowError("has another max_new_tokens than the first row of its task. Give them all one value")
-            if collector.facts.grader == "choice" and kind.grader != "choice":  # The earlier letters were no choices.
+            if collector.facts.grader == "choice" and kind.grader != "choice":
+                # Not all answers are letters after all, so the earlier rows' letters were no choices either.
                 collector.facts = collector.facts.model_copy(update={"grader": kind.grader})
             collector.add(sample)
         except RowError as error:
