@@ -94,7 +94,7 @@ def answers_in(row: Row, columns: Sequence[str] = ANSWER_COLUMNS) -> list[str]:
             raise RowError("has a list of answers with a stray backslash. Write each backslash twice") from error
     listed = value if isinstance(value, list) else [value]
     is_plain = (isinstance(item, str | int) or (isinstance(item, float) and math.isfinite(item)) for item in listed)
-    if not (listed and all(is_plain) and all(str(item).strip() for item in listed)):
+    if not (listed and all(is_plain) and all(tidied(str(item)).strip() for item in listed)):
         raise RowError(f"has no answer in a column named {' or '.join(map(repr, columns[:3]))}, or an empty one")
     return [_whole(str(item)).strip() for item in listed]
 
