@@ -13,6 +13,7 @@ import evalkit
 from evalkit import EvalkitError
 from evalkit.backends.requests import Reply
 from evalkit.task.rules import RULES, Asked
+from evalkit.task.tables import answers_in
 from tests.conftest import skip_outside_ci
 from tests.readers import Reader
 from tests.templates import tokenizer_of
@@ -190,6 +191,8 @@ def test_a_template_takes_any_column_and_leaves_the_rows_braces_alone():
         ("stories.txt", "qa.toml", "line 1 is not in bAbI's form"),
         ("chat = false", 'label = "x"', 'does nothing unless the source is "labels"'),
         ("chat = false", "chat = no", "is not TOML"),
+        pytest.param("20", "9" * 5000, "is not TOML", id="endless-number"),
+        ("chat = false", "Max-New-Tokens = 5", "has max_new_tokens twice"),
     ],
 )
 def test_a_wrong_description_is_refused(old, new, cause):
@@ -248,9 +251,14 @@ ROW = {"context": "Ann is in the shed.", "question": "Where is Ann?", "answer": 
         ([ROW, {"context": "Total", "answer": 13510.5}], "row 2"),
         ([ROW | {"task": "Find the patient's diagnosis"}], "a sentence in 'task'"),
         ([ROW | {"answer": float("nan")}], "no answer"),
+        ([ROW | {"answer": "\ufeff"}], "no answer"),
         ([ROW | {"answer": "['C:\\Users\\x']"}], "backslash"),
         ([ROW | {"context": "Cut \ud83d"}], "half of a character"),
+        ([{"messages": [{"role": "user", "content": "Cut \ud83d"}], "answer": "x"}], "half of a character"),
         ([ROW | {"dataset": "passage_count"}], "no reply could match"),
+        ([ROW | {"max_tokens": 5}], "'max_tokens', which would be ignored. Name it `max_new_tokens`"),
+        ([ROW | {"Answer Prefix": "In the"}], "'answer prefix', which would be ignored. Name it `answer_prefix`"),
+        ([ROW | {"max_new_tokens": 5, "Max New Tokens": 7}], "two columns for max_new_tokens"),
     ],
 )
 def test_a_row_that_would_be_asked_or_graded_wrongly_is_refused(rows, cause):
@@ -320,3 +328,63 @@ def test_every_label_has_an_example_or_the_length_is_refused():
     with pytest.raises(EvalkitError, match="an example of each label"):
         evalkit.tasks(Saying(str), task="table.toml", ctx=200)
     assert evalkit.tasks(Saying(str), task="small.toml", ctx=200, samples=50).samples == 6
+
+
+@pytest.mark.parametrize("header", ["Max New Tokens", "max-new-tokens", "maxNewTokens"])
+def test_a_tables_limit_is_read_under_any_spelling(header):
+    Path("rows.csv").write_text(f"Context,Question,Answer,{header}\nAnn is in the shed.,Where is Ann?,shed,7\n")
+    assert evalkit.tasks(Saying(str), task="rows.csv").settings.tasks[0].max_new_tokens == 7
+
+
+@pytest.mark.parametrize("table", ["story,query,gold\nIn.,Where?,shed\n", "story,query,gold\nIn.,question,input\n"])
+def test_a_task_tables_header_is_not_mended_with_an_option_for_texts(table):
+    Path("rows.csv").write_text(table)
+    Path("rows.toml").write_text('source = "labels"\npath = "rows.csv"\ngrader = "exact"\n' + BABI.splitlines()[-1])
+    for run, task in ((evalkit.tasks, "rows.csv"), (evalkit.tasks, "rows.toml"), (evalkit.needle, "rows.csv")):
+        with pytest.raises(EvalkitError, match=r"has no (plain )?header.*Make its first line a header") as refusal:
+            run(Saying(str), task=task, ctx=200)
+        assert "--field" not in str(refusal.value)
+
+
+def test_a_long_cell_that_only_starts_like_a_list_is_one_answer():
+    """A pattern that could split the spaces between items in two ways would take 2**60 steps here."""
+    assert answers_in({"answer": (cell := f"[{'1 ' * 60}... 9]")}) == [cell]
+
+
+def test_a_column_in_braces_is_filled_in_or_refused():
+    write("rows.jsonl", [{"Long Text": "Ann is in the shed.", "question": "Where?", "answer": "shed"}])
+    keys = 'source = "rows"\npath = "rows.jsonl"\ngrader = "words"\n'
+    Path("qa.toml").write_text(keys + 'template = "{Long Text} {question}"')
+    with pytest.raises(EvalkitError, match="'long text', which a template cannot name"):
+        evalkit.tasks(Saying(str), task="qa.toml")
+
+
+@pytest.mark.parametrize(
+    ("description", "stories", "cause"),
+    [
+        (BABI.replace("babilong", "number"), STORIES, "no reply could match"),
+        (BABI, STORIES.replace("\tshed\t", "\t \t"), "line 2 is not in bAbI's form"),
+        (BABI.replace("babilong", "choice").replace('"babi"', '"labels"'), "", "which `choice` cannot grade"),
+    ],
+    ids=["number", "blank", "choice"],
+)
+def test_a_description_whose_score_would_mean_nothing_is_refused(description, stories, cause):
+    Path("stories.txt").write_text(stories)
+    Path("qa.toml").write_text(description)
+    with pytest.raises(EvalkitError, match=cause):
+        evalkit.tasks(Saying(str), task="qa.toml", ctx=300, samples=1)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"needle": "It is 7.", "question": "Cut \ud83d", "answer": "7"}, "row 1 has half of a character"),
+        ({"input": "Cut \ud83d", "outputs": ["7"]}, "row 1 has half of a character"),
+        ({"input": "Which?", "outputs": ["\ud83d"]}, "row 1 has half of a character"),
+        ({"input": "Which?", "outputs": [" "]}, "row 1 needs an input and a list of outputs"),
+        ({"input": "Which?", "outputs": [["7"]]}, "row 1 needs an input and a list of outputs"),
+    ],
+)
+def test_a_needle_grids_file_is_checked_too(row, cause):
+    with pytest.raises(EvalkitError, match=cause):
+        evalkit.needle(Saying(str), task=write("rows.jsonl", [row]), ctx=200 if "needle" in row else None)
