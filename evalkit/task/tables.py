@@ -67,14 +67,19 @@ _OWN_WORDS = {
     "triviaqa": "{}",
 }
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?[0-9]+(?:\.[0-9]+)?""")
+# Spaces are never given back (`*+`). Otherwise each item would double the time that it takes to reject a cell.
+_LIST = rf"\[(?:\s*+(?:{_ITEM.pattern})(?=[\s,\]])\s*+,?)+\s*\]"
 _CHOICES = re.compile(r"(choices?|options?|endings)(_?[a-j0-9])?")
 _LONGEST_LABEL = 40  # An unread cell of up to so many characters is taken for an id or a tag.
 _DESCRIBE = "or describe the prompt in a .toml"
+_GIVE_A_HEADER = "Make its first line a header with the columns that the task reads."
+# Columns that change how a task is asked, each with other names that people give it, in letters alone.
+_OTHER_NAMES = {"max_new_tokens": "max(imum)?(new|gen|output|completion)?tok(en)?s?", "answer_prefix": "answerprefix"}
 
 
 def rows_of(path: Path, encoding: str, columns: Sequence[str] = HEADER_COLUMNS) -> Iterator[Row]:
     """Each with its columns' names in small letters. Rows without any value are left out."""
-    for row in read_rows(path, columns, encoding):
+    for row in read_rows(path, columns, encoding, _GIVE_A_HEADER):
         if any(value not in (None, "") for value in row.values()):
             yield {str(name).strip().lower(): value for name, value in row.items()}
 
@@ -82,14 +87,14 @@ def rows_of(path: Path, encoding: str, columns: Sequence[str] = HEADER_COLUMNS) 
 def answers_in(row: Row, columns: Sequence[str] = ANSWER_COLUMNS) -> list[str]:
     value = parsed(next((row[name] for name in columns if row.get(name) not in (None, "")), None))
     # In a CSV file, pandas writes a list in Python's notation, and an array in NumPy's, which has no commas.
-    if isinstance(value, str) and re.fullmatch(rf"\[(?:\s*(?:{_ITEM.pattern})(?=[\s,\]])\s*,?)+\s*\]", value.strip()):
+    if isinstance(value, str) and re.fullmatch(_LIST, value.strip()):
         try:
             value = [ast.literal_eval(item) if item[0] in "'\"" else item for item in _ITEM.findall(value)]
         except (SyntaxError, ValueError) as error:
             raise RowError("has a list of answers with a stray backslash. Write each backslash twice") from error
     listed = value if isinstance(value, list) else [value]
     is_plain = (isinstance(item, str | int) or (isinstance(item, float) and math.isfinite(item)) for item in listed)
-    if not (listed and all(is_plain) and all(str(item).strip() for item in listed)):
+    if not (listed and all(is_plain) and all(tidied(str(item)).strip() for item in listed)):
         raise RowError(f"has no answer in a column named {' or '.join(map(repr, columns[:3]))}, or an empty one")
     return [_whole(str(item)).strip() for item in listed]
 
@@ -100,21 +105,27 @@ def text_in(row: Row, column: str) -> str:
     return "" if value is None or value != value else _whole(str(value))  # pandas writes a gap as NaN.
 
 
-def _whole(text: str) -> str:
-    if re.search("[\ud800-\udfff]", text):
+def require_whole_characters(*texts: str) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    if any(re.search("[\ud800-\udfff]", text) for text in texts):
         raise RowError("has half of a character, as when a text is cut inside an emoji")
+
+
+def _whole(text: str) -> str:
+    require_whole_characters(text)
     return tidied(text)
 
 
 def tasks_of_table(path: Path, name: str, known: dict[str, Any], encoding: str, spool: Spool) -> list[Rows]:
-    """One for each value of the column `task` or `dataset`; without one, the table is the task `name`.
+    """A task for each value of the column `task` or `dataset`. Without such a column, the table is the task `name`.
 
     `known` has the `TaskFacts` that do not come from the rows.
     """
     collectors: dict[str, Collector] = {}
     first_columns: dict[str, list[str]] = {}
-    for number, row in enumerate(rows_of(path, encoding), 1):
+    for number, given in enumerate(rows_of(path, encoding), 1):
         try:
+            row = _with_known_names(given)
             task = _own_name(row) or name
             sample, columns = _sample(row, task)
             kind, suite = _kind(row, task, sample)
@@ -129,7 +140,8 @@ def tasks_of_table(path: Path, name: str, known: dict[str, Any], encoding: str, 
                 )
             if _own_limit(row) not in (None, collector.facts.max_new_tokens):
                 raise RowError("has another max_new_tokens than the first row of its task. Give them all one value")
-            if collector.facts.grader == "choice" and kind.grader != "choice":  # The earlier letters were no choices.
+            if collector.facts.grader == "choice" and kind.grader != "choice":
+                # Not all answers are letters after all, so the earlier rows' letters were no choices either.
                 collector.facts = collector.facts.model_copy(update={"grader": kind.grader})
             collector.add(sample)
         except RowError as error:
@@ -137,6 +149,20 @@ def tasks_of_table(path: Path, name: str, known: dict[str, Any], encoding: str, 
     if not collectors:
         raise EvalkitError(f"{path.name} has no rows.")
     return [collector.task() for collector in collectors.values()]
+
+
+def _with_known_names(row: Row) -> Row:
+    """`Max New Tokens` is `max_new_tokens`. A column that only resembles a setting is refused, not left unread."""
+    named: Row = {}
+    for name, value in row.items():
+        letters = re.sub(r"[\W_]", "", name)
+        if (known := "max_new_tokens" if letters == "maxnewtokens" else name) in named:
+            raise RowError(f"has two columns for {known}. Remove one")
+        named[known] = value
+        for setting, others in _OTHER_NAMES.items():
+            if known != setting and setting not in row and re.fullmatch(others, letters):
+                raise RowError(f"has a column {name!r}, which would be ignored. Name it `{setting}`, or remove it")
+    return named
 
 
 def _listed(columns: list[str]) -> str:
@@ -219,7 +245,7 @@ def _from_texts(row: Row, task: str, columns: list[str]) -> Sample:
 
 def _chat(row: Row, column: str) -> Sample:
     """Without a column of answers, the answer is the assistant's last message."""
-    chat, has_answers = chat_of(column, tidied, row), any(row.get(name) not in (None, "") for name in ANSWER_COLUMNS)
+    chat, has_answers = chat_of(column, _whole, row), any(row.get(name) not in (None, "") for name in ANSWER_COLUMNS)
     messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in chat.messages]
     last = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
     if chat.tools:
