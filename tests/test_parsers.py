@@ -325,6 +325,7 @@ def test_descriptions(builder, description, lines, row, ctx):
 @given(joined(SCRAPS, 10), st.lists(joined(SCRAPS, 3).map(str.strip).filter(bool), min_size=1, max_size=2))
 def test_graders(reply, answers):
     assert all(0 <= rule.grade(reply, Asked(answers, "Where?", answers)) <= 1 for rule in RULES.values())
+    assert not RULES["exact"].grade("", Asked([".", "''", *filter(str.strip, answers)], "Where?", answers))
     for candidates in (NUMBER, whole_words(answers)):
         grader = Grader(tuple(answers), candidates)
         assert grader.verdict(reply, finished=True) in (True, False)

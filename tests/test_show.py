@@ -166,7 +166,8 @@ def test_every_stored_record_is_shown_or_refused(cli):
 
 
 def test_the_gate_fails_when_b_is_worse_by_more_than_the_limit(checkpoint, texts, cli):
-    pair = sorted((evalkit.score(checkpoint, data=texts, ctx=ctx) for ctx in (8, 64)), key=lambda r: r.metrics.loss)
+    pair = evalkit.score(checkpoint, data=texts, ctx=64, weights=["saved", "q4_0"])
+    pair.sort(key=lambda record: record.metrics.loss)
     gap, (better, worse) = pair[1].metrics.loss - pair[0].metrics.loss, map(file_of, pair)
     statuses = [
         cli("compare", better, worse, f"--fail-above={limit}")[0] for limit in (0, 0.99 * gap, 1.01 * gap, "nan")
@@ -175,7 +176,14 @@ def test_the_gate_fails_when_b_is_worse_by_more_than_the_limit(checkpoint, texts
     words = "--model", checkpoint, "--data", texts, "--ctx=32", "--against=weights=q4_0", "--json"
     status, out, err = cli("compare", *words, "--fail-above=-9")
     difference = json.loads(out)["difference"]["value"]
-    assert status == 1 and f"Failed: B is {'worse' if difference > 0 else 'better'} by {abs(difference):.5f}" in err
+    assert status == 1 and f"B {'loses' if difference > 0 else 'gains'} {abs(difference):.5f}" in err
+
+
+def test_the_gate_refuses_records_of_other_windows_unless_those_are_what_is_compared(checkpoint, texts, cli):
+    short, long = (file_of(evalkit.score(checkpoint, data=texts, ctx=ctx)) for ctx in (8, 64))
+    status, _, err = cli("compare", short, long, "--fail-above=9")
+    assert status == 2 and "--ctx 8 --stride 4" in err and cli("compare", short, long)[0] == 0
+    assert cli("compare", "--model", checkpoint, "--data", texts, "--ctx=8", "--against=ctx=64", "--fail-above=9")[0] == 0
 
 
 def test_the_gate_takes_the_worst_length_in_points_and_needs_them_all(cli):

@@ -21,7 +21,7 @@ lazy from evalkit import api
 lazy from evalkit.cli import show
 lazy from evalkit.host import ran_out
 lazy from evalkit.integrations import lm_eval_run
-lazy from evalkit.records.gate import gate
+lazy from evalkit.records.gate import gate, require_same_windows
 
 log = logging.getLogger(__name__)
 
@@ -128,6 +128,8 @@ def compare(
     limit = flags.parse_limit(str(only("fail_above", fail_above))) if fail_above else None
     (found,) = _print([evalkit.compare(*subjects, **given)], json, "comparison")
     if limit is not None:
+        if records:
+            require_same_windows(found)
         fails, message = gate(found, limit)
         if not is_follower():
             print(message, file=sys.stderr)

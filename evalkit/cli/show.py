@@ -76,7 +76,7 @@ def curve(record: CurveRecord) -> str:
     settings, metrics = record.settings, record.metrics
     units = metrics.spans if metrics.documents < ENOUGH_DOCUMENTS else metrics.documents
     headers = ["context", "loss", f"gain over {settings.ctx[0]}", "loss over the unpatched best"]
-    over = {ctx: f"{found.nats:+.4f} at {found.baseline_ctx}" for ctx, found in excesses(record).items()}
+    over = {ctx: f"{found.nats:+.4f} (best at {found.baseline_ctx})" for ctx, found in excesses(record).items()}
     rows = [[point.ctx, f"{point.loss:.4f}", f"{point.gain:+.4f}", over.get(point.ctx, "")] for point in record.points]
     lines = [
         f"Each point: the same {metrics.tokens_scored:,} tokens, "
@@ -90,7 +90,7 @@ def curve(record: CurveRecord) -> str:
     else:
         lines += grid(rows, headers)
     octaves = [f"{part.loss:.2f} at {part.start}-{part.stop - 1}" for part in record.positions[::-2][:6][::-1]]
-    lines += [f"Loss by position: {', '.join(octaves)}", *_verdicts(record), past_trained(settings, settings.ctx[-1])]
+    lines += [f"Loss at some positions of the longest window: {', '.join(octaves)}", *_verdicts(record), past_trained(settings, settings.ctx[-1])]
     return block(f"{record.model.name} on {record.text.label}: {set_up(settings, record.model)}", lines)
 
 
@@ -230,7 +230,7 @@ def comparison(found: schema.Comparison | LengthComparison) -> str:
         lines += grid(rows, ["tokens before", "scored", "KL", "B - A"]) if len(rows) > 1 else []
         lines.append("Tokens that differ most:" * bool(apart.worst_tokens))
         lines += map(diverging_token, apart.worst_tokens)
-    return block(f"Comparison on {found.text.label}", lines)
+    return block(f"Comparison on {found.text.label}{found.first.settings.turns_label}", lines)
 
 
 def concepts(record: schema.ConceptRecord) -> str:

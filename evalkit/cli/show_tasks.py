@@ -11,7 +11,7 @@ from evalkit.report.task_tables import effective_length, tasks_title
 from evalkit.units import counted, format_duration, format_length
 
 _RULER_TASKS = 13
-_LEGEND = "Scores are from 0 to 100, with 95% margins. After each: the samples"
+_LEGEND = "Scores are from 0 to 100, with 95% margins. n counts the samples"
 
 
 def _score(mean: Mean | None) -> str:
@@ -44,7 +44,8 @@ def _table(record: TasksRecord) -> list[str]:
             )
     rows.append(["mean", *map(_score, lengths), _control(lengths[0])])
     headers = [format_length(length.ctx) if record.metrics.baseline else f"up to {length.ctx}" for length in lengths]
-    return grid(rows, ["", *headers, "no context"], "left")
+    over_losses = "" if record.model.server else f" {'loss':>6}"
+    return grid(rows, ["", *(f"{header:12} {'n':>4}{over_losses}" for header in headers), "no context"], "left")
 
 
 def _effective_length(record: TasksRecord) -> str:
@@ -124,7 +125,7 @@ def tasks(record: TasksRecord) -> str:
     lines = [
         one_line(f"{counted(record.samples, 'sample')} on {haystacks}, {style}, {set_up(settings, record.model)}"),
         *_table(record),
-        _LEGEND + ("." if record.model.server else ", and the right answer's loss in nats."),
+        _LEGEND + ("." if record.model.server else ", and the loss is the right answer's, in nats."),
         _effective_length(record),
         *_abilities(record),
         *_shortfalls(record),

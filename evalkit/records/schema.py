@@ -229,6 +229,11 @@ class ScoreSettings(Settings):
     chat: bool | None = None
 
     @property
+    def turns_label(self) -> str:
+        """Follows the text's name."""
+        return {None: "", "assistant": ", the assistant's tokens", "all": ", all tokens"}[self.score_on]
+
+    @property
     def window(self) -> int | None:
         """The length of a window. None where whole documents were read, which the record writes as `full`."""
         return None if self.ctx == WHOLE_DOCUMENTS else int(self.ctx)
@@ -280,8 +285,7 @@ class ScoreRecord(BaseRecord):
     @property
     def text_label(self) -> str:
         cut = f", first {self.metrics.windows:,} windows" if self.settings.max_windows else ""
-        turns = {None: "", "assistant": ", the assistant's tokens", "all": ", all tokens"}[self.settings.score_on]
-        return self.text.label + turns + cut
+        return self.text.label + self.settings.turns_label + cut
 
     @property
     def longest_context(self) -> int:

@@ -96,6 +96,12 @@ def marks(*records: BaseRecord) -> list[str]:
     return list(dict.fromkeys([*outdated, *variants]))
 
 
+def trained_length(record: Any) -> list[str]:
+    """A note, if `--trained-ctx` overruled the config. Methods' defaults and verdicts go by that length."""
+    given = record.settings.trained_ctx
+    return [f"trained length given as {given}"] * (given not in (None, record.model.trained_ctx))
+
+
 def conditions(record: Any) -> dict[str, str]:
     """All that can tell one record's number from another's, in words."""
     settings = record.settings

@@ -62,7 +62,7 @@ def _table(name: str, title: str, records: Sequence[LengthRecord], names: Names,
     for row, record, own in zip(rows, records, describe.differing_conditions(records), strict=True):
         row["Notes"] = "; ".join(filter(None, [own.get("bos"), own.get("limits"), row["Notes"]]))
         _qualify_effective_length(row, record, next(iter(lengths)), measure)
-    formats: dict[str, Any] = dict.fromkeys(("Effective length", "Loss holds to"), "d")
+    formats: dict[str, Any] = dict.fromkeys(("Trained to", "Effective length", "Loss holds to"), "d")
     formats |= dict.fromkeys((describe.CACHE_COLUMN, "Samples", "Trials"), ",d")
     formats |= dict.fromkeys(lengths, ".3f" if measure.is_loss else ".1f")
     note = measure.note(records[0]) + f" {MARKS}" * any(not record.settings.is_unchanged for record in records)
@@ -119,11 +119,12 @@ def _row(
         "Model": names[describe.identity(record.model)],
         "Extension": describe.extension(record.settings, record.model),
         "Precision": describe.precision(record.model, record.settings),
+        "Trained to": record.settings.trained_ctx,
     }
     own = {_column(record, ctx, measure): (value, gaps.get(ctx)) for ctx, value in measure.values(record).items()}
     for column in lengths:
         value, gap = own.get(column, (None, None))
         row |= zip((column, *companions(column)), parts(value) + parts(gap), strict=True)
     unpaired = ["no unchanged run to pair with"] * (not gaps and not record.settings.is_unchanged)
-    notes = "; ".join([*measure.notes(record), *unpaired, *describe.marks(record)])
+    notes = "; ".join([*measure.notes(record), *describe.trained_length(record), *unpaired, *describe.marks(record)])
     return row | measure.other_columns(record) | {describe.CACHE_COLUMN: describe.cache_bytes(record), "Notes": notes}

@@ -124,6 +124,7 @@ def _row(record: ScoreRecord, names: Names, rank: int | None, margin: float | No
     notes = [
         describe.extension(settings, record.model) if not settings.is_unchanged else "",
         "past its trained length" if settings.is_unpatched_past_trained(record.longest_context) else "",
+        *describe.trained_length(record),
         "no chat template" if settings.chat is False else "",
         "BOS" if settings.bos else "",
         f"trained on {record.model.trained_on}" if record.model.trained_on else "",

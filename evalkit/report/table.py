@@ -23,8 +23,8 @@ _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "]": "{]}",
     "±": r"$\pm$",
     MISSING: "--",
-    HIGHER: r"$^\uparrow$",
-    LOWER: r"$^\downarrow$",
+    HIGHER: r"\rlap{$^\uparrow$}",  # It takes no width, so that the digits stay in line.
+    LOWER: r"\rlap{$^\downarrow$}",
 }
 
 

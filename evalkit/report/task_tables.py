@@ -44,6 +44,8 @@ def _other_columns(record: TasksRecord) -> dict[str, Any]:
 
 def _notes(record: TasksRecord) -> list[str]:
     notes = describe.prompting(any(task.chat for task in record.settings.tasks), record.settings)
+    if abilities.follows_ruler(record) and (found := abilities.reach(record)) and found.verdict.unclear_at:
+        notes.append(f"at {format_length(found.verdict.unclear_at)} the margin reaches across 85.6")
     return notes + ["its lengths have different tasks"] * (not abilities.has_same_tasks(record))
 
 

@@ -59,7 +59,8 @@ def _set_f1(reply: str, asked: Asked) -> float:
 
 def _exact(reply: str, asked: Asked) -> float:
     def folded(text: str) -> str:
-        return " ".join(text.casefold().split()).removesuffix(".").strip(_QUOTES).removesuffix(".")
+        words = " ".join(text.casefold().split())
+        return words.removesuffix(".").strip(_QUOTES).removesuffix(".") or words  # The answer may be such a mark.
 
     return float(folded(reply.strip().partition("\n")[0]) in map(folded, asked.references))
 
