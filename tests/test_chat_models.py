@@ -78,6 +78,12 @@ def test_a_thought_that_runs_out_of_tokens_is_ended_for_the_model():
     ) and "77777</think>\n\nThe pass key is" in model.read
 
 
+def test_a_task_that_writes_no_reply_takes_no_thinking():
+    tokenizer = tokenizer_of("qwen 3")
+    with pytest.raises(EvalkitError, match="--think does nothing for a task that writes no reply"):
+        evalkit.needle(Scripted(tokenizer, "", ""), tokenizer, task="copying", ctx=512, trials=1, chat=True, think=2)
+
+
 def test_a_model_without_marks_for_thinking_cannot_be_asked_to():
     with pytest.raises(EvalkitError, match="Leave out --think"):
         evalkit.needle(Scripted(tokenizer_of("gemma"), "", ""), tokenizer_of("gemma"), think=5, **GRID)

@@ -38,6 +38,7 @@ class Grid:
         by_default = self.task.uses_template and session.backend.info.has_chat_template
         self._chat = by_default if options.chat == "auto" else options.chat == "yes"
         options.refuse([] if self._chat else ["think"], "without a chat template")
+        options.refuse(["think"] if self.task.is_teacher_forced else [], "for a task that writes no reply")
         self._characters = haystack.characters_for(options.ctx)
         with self.task.explaining_failures():
             self.layout = self.task.layout(options, corpus, lambda: Cell(0, None, options.seed, self._builder))
