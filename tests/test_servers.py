@@ -243,6 +243,34 @@ def test_two_servers_of_one_model_are_told_apart_and_keep_their_keys_apart(local
         evalkit.leaderboard("suite.toml")
 
 
+@pytest.mark.parametrize("server_is_first", [False, True])
+def test_a_comparison_that_does_not_fit_is_refused_before_the_server_scores(server_is_first, local):
+    with Vllm(MODEL, TOKENIZER) as server, pytest.raises(EvalkitError, match="smallest budget"):
+        first, second = (server.url, local) if server_is_first else (local, server.url)
+        evalkit.compare(first, against={"model": second}, data=TEXTS, ctx=100, memory="1MiB")
+    assert max(map(len, server.prompts)) < 100 and not list(Path().glob("results/*.json"))
+
+
+def test_show_gives_a_budget_only_to_a_checkpoint_and_a_key_only_to_one_server(local, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sk-secret")
+    with Vllm(MODEL, TOKENIZER) as server, Vllm(MODEL, TOKENIZER) as other:
+        models, options = [local, server.url, other.url], {"data": TEXTS[1:2], "key_env": "MY_KEY", "top": 1}
+        records = [evalkit.score(model, data=TEXTS[1:2], ctx=4 + 4 * at) for at, model in enumerate(models)]
+        with pytest.raises(EvalkitError, match="for one server"):
+            evalkit.show(*records[1:], model=models[1:], **options)
+        assert server.keys == other.keys == {None}
+        found = evalkit.show(*records[:2], model=models[:2], memory="64GiB", **options)
+    assert len(found.tokens[0].expected) == 2 and "Bearer sk-secret" in server.keys
+
+
+def test_ranks_do_not_each_ask_a_server_and_write_its_record(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    with Vllm(MODEL, TOKENIZER) as server, pytest.raises(EvalkitError, match="one process"):
+        evalkit.needle(server.url, **GRID)
+    assert not server.prompts
+
+
 def test_a_models_path_is_not_its_name():
     ids = ["org/model", "/home/me/a.gguf", "models/a.gguf", "C:\\models\\a", "./a", "a:8b", "/data/a/"]
     assert list(map(public_name, ids)) == ["org/model", "a.gguf", "a.gguf", "a", "a", "a:8b", "a"]

@@ -11,6 +11,7 @@ import numpy as np
 from evalkit.diagnosis.findings import Failure, Findings, HardDocument, HardSpan, HardToken
 from evalkit.errors import EvalkitError
 from evalkit.keywords import ShowKeywords
+from evalkit.models.names import is_address
 from evalkit.options import ShowOptions
 from evalkit.outdated import why_outdated
 from evalkit.records.comparison import compare_records
@@ -131,13 +132,20 @@ def _tokens(
     models = list(model) if isinstance(model, list | tuple) else [model]
     if len(models) not in (1, len(records)):
         raise EvalkitError("Give --model once, or once for each record.")
+    if asked.key_env and len(set(filter(is_address, models))) > 1:
+        raise EvalkitError("--key-env is for one server, so that no other gets its key. Show each record by itself.")
     if asked.html:
         coloured.require_private(asked.html.expanduser(), [store.folder for store in stores])
     losses = [store.losses(record) for record, store in zip(records, stores, strict=True)]
     if any(each is None for each in losses):
         raise EvalkitError("Each token's loss is kept only where it was scored. Run the command again with --force.")
-    sides = zip(records, models * len(records), stores, strict=False)
-    scores = [sources.reopened(record, own, tokenizer, store, asked) for record, own, store in sides]
+    # Beside each other, a server and a local model each take the options that are for its kind.
+    of_kind = {True: asked.without(["memory", "device", "model_arg"]), False: asked.without(["key_env"])}
+    is_mixed = len({bool(record.model.server) for record in records}) > 1
+    scores = [
+        sources.reopened(record, own, tokenizer, store, of_kind[bool(record.model.server)] if is_mixed else asked)
+        for record, own, store in zip(records, models * len(records), stores, strict=False)
+    ]
 
     def documents() -> Iterator[Pieces]:
         return map(pieces_of, zip(*map(scored_documents, scores, losses, strict=True), strict=True))

@@ -58,11 +58,6 @@ class _NotByTokenError(Exception):
 
 
 def compare_set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> Comparison:
-    def score_alone(side: Score, changes: dict[str, Any]) -> ScoreRecord:
-        side.session.companions, side.session.runs_users_code = [], False
-        side.session.options = side.session.options.model_copy(update=changes)
-        return side.run()[0]
-
     sides = _sides(model, tokenizer, options)
 
     def attempt(changes: dict[str, Any], spare_bytes: int) -> None:
@@ -81,12 +76,25 @@ def compare_set_ups(model: Any, tokenizer: Any, options: CompareOptions) -> Comp
             return Compare(*sides).run()[0].comparison
         except _NotByTokenError as reason:
             log.info("No KL divergence: %s.", reason)
-        return compare_records(*budget.in_turn([partial(score_alone, side) for side in sides]))
+        return compare_records(*_scored_apart(sides))
     except BudgetError as refusal:
         if refusal.longest:  # It came before any loading, so a rehearsal sees what it saw.
             (remedies := Remedies(options.ctx, refusal.longest)).narrow(attempt)
             refusal.would_fit = remedies.as_flags()
         raise
+
+
+def _scored_apart(sides: tuple[Score, Score]) -> list[ScoreRecord]:
+    """A server goes last. Its work is never kept, so it would be wasted if the other side then did not fit."""
+
+    def score(side: Score, changes: dict[str, Any]) -> ScoreRecord:
+        side.session.companions, side.session.runs_users_code = [], False  # `Compare` had tied the two together.
+        side.session.options = side.session.options.model_copy(update=changes)
+        return side.run()[0]
+
+    local = [side for side in sides if not side.session.backend.info.server]
+    records = dict(zip(local, budget.in_turn([partial(score, side) for side in local]), strict=True))
+    return [records[side] if side in records else score(side, {}) for side in sides]
 
 
 def _sides(model: Any, tokenizer: Any, options: CompareOptions) -> tuple[Score, Score]:

@@ -38,6 +38,8 @@ class Rehearsed:
 
 class Session:
     def __init__(self, model: Any, tokenizer: Any, options: MeasureOptions, corpus: Corpus) -> None:
+        if is_address(model) and ranks.is_follower():  # Or every rank would send every request, and write a record.
+            raise EvalkitError("A server is asked by one process. Run this without torchrun, and see --concurrency.")
         self.options, self.corpus, self.text = options, corpus, TextInfo.of(corpus)
         store = Store(options.out.expanduser()) if options.out else None
         self._rehearsed = model if isinstance(model, Rehearsed) else None
