@@ -55,6 +55,18 @@ def test_a_greedy_continuation_is_marked_as_one(checkpoint):
     assert found[0] == found[1] and len(set(found[0])) == 2
 
 
+@pytest.mark.parametrize(
+    ("changes", "tolerance"),
+    [({"extend": "streaming", "weights": "q4_0"}, 1e-4), ({"extend": "yarn", "cache": "kivi:bits=8"}, 2e-3)],
+)
+def test_a_changed_model_gives_the_loss_that_score_does(changes, tolerance, checkpoint):
+    record = evalkit.score(checkpoint, data=TEXTS[2:], protocol="lm-eval", ctx=200, **changes)
+    model, tokens = EvalkitLM(checkpoint, ctx=200, **changes), record.metrics.tokens_scored
+    (rolled,) = model.loglikelihood_rolling([Instance("", {}, (TEXTS[2],), 0)])
+    ((continued, _),) = model.loglikelihood([Instance("", {}, ("", TEXTS[2]), 0)])
+    assert [-rolled / tokens, -continued / tokens] == pytest.approx([record.metrics.loss] * 2, abs=tolerance)
+
+
 def test_the_command_takes_a_method_and_a_budget_and_writes_lm_evals_files(checkpoint, folder, cli):
     words = "lm-eval", "--model", checkpoint, "--tasks", "choosing", "--include-path", folder, "--num-fewshot", 5
     assert "the model was trained to 64" in cli(*words)[2]

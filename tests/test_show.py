@@ -60,6 +60,18 @@ def test_the_worst_tokens_are_those_of_the_table_and_the_model_expected_its_like
     assert found.documents[0].name == record.document_names[hardest] and not found.notes
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"extend": "streaming:sinks=2", "cache": "q4_0:rotate=no"},
+        {"extend": "yarn", "weights": "q8_0", "dtype": "bf16"},
+    ],
+)
+def test_a_changed_model_is_set_up_again_from_its_record(changes, checkpoint, texts):
+    found = evalkit.show(evalkit.score(checkpoint, data=texts, ctx=100, **changes), top=1)
+    assert found.tokens[0].expected and not found.notes
+
+
 def test_it_finds_the_model_and_the_text_from_another_folder_and_prints_text_safely(texts, cli, monkeypatch):
     path = file_of(evalkit.score(save("./model"), data=texts, ctx=32))
     Path("elsewhere").mkdir()

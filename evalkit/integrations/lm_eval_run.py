@@ -26,7 +26,7 @@ def lm_eval(
     weights: str = "saved",
     **options: Unpack[LmEvalKeywords],
 ) -> dict[str, Any]:
-    """Run lm-eval's tasks. Returns what its `simple_evaluate` does."""
+    """Run lm-eval's tasks. Returns what its `simple_evaluate` does, which under `torchrun` is None after rank 0."""
     asked = LmEvalOptions.parse({**options, "extend": extend, "cache": cache, "weights": weights})
     if not find_spec("lm_eval"):
         raise EvalkitError("This needs lm-eval. Install evalkit with its `lm-eval` extra.")
