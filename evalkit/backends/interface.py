@@ -144,7 +144,7 @@ class Backend:
         return nullcontext(self)
 
     def staying_loaded(self) -> AbstractContextManager[None]:
-        """Round all of a measure's runs. What one `load` has prepared may be kept for the next."""
+        """It is entered once around all of a measure's runs. What one `load` has prepared may be kept for the next."""
         return nullcontext()
 
     def describe_run(self, seconds: float) -> Run:

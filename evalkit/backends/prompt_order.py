@@ -13,7 +13,8 @@ from evalkit.corpus.documents import Ids
 NEARBY = 64
 _LONGEST_BRANCH = 256  # With its right answer. A longer ending is read as quickly by itself.
 _MOST_SLOTS = 4096  # In one group. Its attention goes over all of them for each token, to mask those of other branches.
-_A_PASS, _MUCH_MORE = 48, 16  # In tokens. A small pass takes about as long as reading the first many.
+_A_PASS = 48  # One more pass through the model costs about as much as reading so many tokens.
+_MUCH_MORE = 16  # Prompts that share so many tokens beyond their group's trunk may be worth a group of their own.
 
 
 class Group(NamedTuple):

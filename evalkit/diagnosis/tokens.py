@@ -11,8 +11,8 @@ from evalkit.backends.requests import GenerateRequest
 from evalkit.corpus.documents import Ids
 from evalkit.diagnosis.findings import HardToken
 from evalkit.diagnosis.pieces import Pieces
-from evalkit.measures.protocols import protocol_of
 from evalkit.measures.score import Score
+from evalkit.measures.walk import bos_id_of
 from evalkit.measures.windows import Window
 
 _BYTES_BEFORE, _BYTES_AFTER = 60, 20
@@ -53,8 +53,7 @@ def _described(pieces: Pieces, index: int) -> Worst:
 def likeliest_after(score: Score, contexts: Sequence[tuple[Window, Ids]]) -> list[str]:
     """The model reads each context as it did when it was scored."""
     (set_up,), session = score.wanted, score.session
-    tokenizer, settings = session.backend.tokenizer, set_up.settings
-    bos_id = tokenizer.bos_id(or_eos=protocol_of(settings).bos == "always") if settings.bos else None
+    bos_id = bos_id_of(set_up.settings, tokenizer := session.backend.tokenizer)
     prompts = [window.request(ids, bos_id).tokens for window, ids in contexts]
     requests = [GenerateRequest(ids, len(ids) - 1, ids[:0], lambda _: True, 1) for ids in prompts]
     ((_, scoring),) = score.workloads([set_up])

@@ -54,9 +54,10 @@ class Asker:
             raise EvalkitError("A sample needs a reference, and none may be empty: their loss is measured.")
         prompt, marks = self.framer.frame(sample.prompt, sample.opening), self.framer.thought_marks
         context = self.framer.tokens_before(prompt, sample.opening, sample.question_length())
-        if is_control:
+        if is_control:  # Nothing is evicted from a control.
             context = 0
-        elif not sample.context and 4 * (context or 0) < len(prompt.ids):  # Its last line is more than a question.
+        elif not sample.context and 4 * (context or 0) < len(prompt.ids):
+            # The last line was taken for the question, but it is over 3/4 of the prompt. So the boundary is unknown.
             context = None
         before = marks.end + marks.then + sample.opening.lstrip() if marks else prompt.text
         aliases = [(text,) for text in sample.references] if sample.are_aliases else [sample.references]

@@ -206,6 +206,7 @@ class _Gaps:
     """Running totals of the divergence, and the tokens where it is largest."""
 
     def __init__(self, tokenizer: Tokenizer, names: list[str]) -> None:
+        """Intervals are over documents, or over windows where the documents are too few. Each gets a sum."""
         self._tokenizer, self._names, self._by_window = tokenizer, names, len(names) < ENOUGH_DOCUMENTS
         self._kl = SumsBuilder()
         self._agreeing = self._documents = 0
@@ -254,7 +255,8 @@ class _ByPosition:
 
     def add(self, unit: int, window: Window, found: Divergences) -> None:
         before = np.arange(len(found.kl)) + window.first_context
-        bins, self._longest = np.frexp(before // _FIRST_BIN)[1], max(self._longest, int(before[-1]))
+        bins = np.frexp(before // _FIRST_BIN)[1]  # The binary exponent: 0 under 128, 1 under 256, 2 under 512...
+        self._longest = max(self._longest, int(before[-1]))
         for number in np.unique(bins).tolist():
             sums, inside = self._sums[number], bins == number
             if not sums or sums[-4] != unit:

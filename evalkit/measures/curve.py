@@ -71,7 +71,7 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         return {"metrics": stored.metrics.model_copy(update={"key_model": self._key_model()})}
 
     def _key_model(self) -> str | None:
-        """As a command names it."""
+        """The key model's name, in the form that `--key-model` takes."""
         info = self._reference.backend.info if self._reference else None
         return None if info is None else (info.name if info.revision else as_folder(info.source))
 
@@ -88,7 +88,7 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         return [own, *((other, key_workload(other, contexts, host_bytes)) for other in self.session.companions)]
 
     def jobs_of(self, run: list[SetUp[CurveSettings]], scope: list[str], is_first: bool) -> list[Job]:
-        """The first line also pays for what all share."""
+        """The first set-up also does the work that all share: the baseline, and picking the key tokens."""
         lacks_baseline, jobs = is_first and not self.records, []
         if lacks_baseline and run[0] != self._unpatched:
             jobs.append(self._baseline_job())
@@ -153,7 +153,7 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         return [SpanLosses(ctx=ctx, span_nats=nats.round(6).tolist()) for ctx, nats in sums.items()]
 
     def measure(self, run: list[SetUp[CurveSettings]], scope: list[str]) -> list[CurveRecord]:
-        # The baseline comes from another line's record, from this line if it is the unpatched one, or from a run.
+        # The baseline comes from another set-up's record, from this one if it is unpatched, or from a run of its own.
         baseline = next((record.baseline for record in self.records.values()), None)
         if baseline is None and run[0] != self._unpatched:
             baseline = self._baseline(self._score(self._baseline_job())[0])

@@ -14,7 +14,7 @@ from evalkit.records.task_scores import CONTRARY_SAMPLES, Marks, correlation_in,
 _FIRST_HAYSTACKS = 2  # Of every task, before any is preferred.
 # Of a length, before its margin can end the sampling. A few that happen to agree would otherwise pass for certainty.
 _FEWEST_HAYSTACKS = 20
-_GROWTH = 0.08  # A round adds this share to a length's cost. The goal is passed by half as much on average.
+_GROWTH = 0.08  # A round adds this share to a length's cost, so a run overshoots by about half of it.
 # A task whose first haystacks happen to agree would get no more, and so keep its luck. To prevent that, this multiple
 # of the tasks' mean variance is added to each one's own.
 _EVENNESS = 1.5

@@ -28,7 +28,7 @@ _longest_documents: WeakKeyDictionary[Tokenizer, dict[tuple[str, Reading], int]]
 
 
 def corpus_of(options: ScoreOptions) -> Corpus:
-    """As the protocol wants it."""
+    """The text, with the protocol's default split and its way of cutting it into documents."""
     protocol = protocol_of(options)
     return open_corpus(options, protocol.view, protocol.split)
 
@@ -117,7 +117,7 @@ class Score(Measure[ScoreSettings, ScoreRecord]):
         return list(map(list, dict.fromkeys(runs)))
 
     def workloads(self, run: list[SetUp[ScoreSettings]], records: int = 0) -> list[tuple[Session, Workload]]:
-        """`records` is how many the command holds in the end, if not those of its set-ups."""
+        """`records` is how many records the budget must hold in memory. By default, one for each wanted set-up."""
         session, widest = self.session, max(run, key=lambda set_up: set_up.settings.window or 0)
         longest, strides = self._longest_input(widest.settings), [set_up.settings.stride for set_up in run]
         sizes = longest * session.ranks.size, strides, records or len(self.wanted)

@@ -61,7 +61,7 @@ class TaskAtLength:
         return cell
 
     def number(self, place: int) -> int:
-        """Of the haystack that comes at this place. A file may be sorted, so stopping early takes a random order."""
+        """Which haystack comes at this place. A file may be sorted, so a run that may stop early shuffles them."""
         return self._shuffled[place] if self.cells.stops_early and self.task.haystack_count() else place
 
     @cached_property
@@ -70,7 +70,7 @@ class TaskAtLength:
         return Random(f"order {self.cells.options.seed}").sample(range(count), count)
 
     def most_samples(self, asked: int) -> float:
-        """From its next haystack, after so many."""
+        """How many samples its next haystack may add, when `asked` have been taken already."""
         if (wanted := self.cells.options.samples) is None:
             return math.inf
         return min(wanted - asked, math.inf if self.task.haystack_count() else SAMPLES_A_HAYSTACK)
@@ -86,8 +86,8 @@ class TaskAtLength:
             forced = (len(each.answer_ids[0]) * each.sample.is_teacher_forced for each in questions)
             require_length(max(len(each.ids) + more for each, more in zip(questions, forced, strict=True)), cell.ctx)
         controls = (sample.without_context() for sample in samples[: _CONTROLS_A_HAYSTACK * (place < self.controlled)])
-        asked = (self.asker.question(each, True) for each in controls if each and (each.prompt or each.opening))
-        return questions, [replace(question, context=0) for question in asked]
+        askable = (each for each in controls if each and (each.prompt or each.opening))
+        return questions, [self.asker.question(each, is_control=True) for each in askable]
 
 
 class TaskCells:

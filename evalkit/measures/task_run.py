@@ -41,6 +41,11 @@ class Sampled:
     def cell(self) -> Cell:
         return self.source.new_cell()
 
+    @property
+    def takes_more(self) -> bool:
+        """False once it has the samples that `--samples` asks for, or the task has run out of haystacks."""
+        return bool(self.source.most_samples(self.samples)) and self.tally.count != self.places
+
 
 class Waiting(NamedTuple):
     """A haystack that is yet to be asked."""
@@ -85,12 +90,10 @@ class TaskRun:
                 return
 
     def _add(self, wanted: list[Tally], may_stop: bool) -> bool:
-        """False if the time ran out."""
+        """Add a haystack to each tally, for each time that it is listed. Gives False if the time ran out."""
         waiting, tokens, has_time = list[Waiting](), 0, True
         for sampled in map(self._sampled.__getitem__, wanted):
-            if not (sampled.source.most_samples(sampled.samples) and sampled.tally.count != sampled.places):
-                continue
-            if self._reuse(sampled):
+            if not sampled.takes_more or self._reuse(sampled):
                 continue
             if may_stop and not (has_time := self._has_time(sampled.tally.ctx, len(waiting) + 1)):
                 break
@@ -146,8 +149,7 @@ class TaskRun:
         whole = sum(count * sampled.tally.ctx for sampled, count in counts.items())
         for place in range(max(counts.values())):
             for sampled in (sampled for sampled, count in counts.items() if place < count):
-                is_wanted = sampled.source.most_samples(sampled.samples) and sampled.tally.count != sampled.places
-                new = self.next_haystack(sampled) if is_wanted and not self._reuse(sampled) else None
+                new = self.next_haystack(sampled) if sampled.takes_more and not self._reuse(sampled) else None
                 yield [each for asked in (new.requests() if new else []) for each in asked], sampled.tally.ctx / whole
 
     def _has_time(self, ctx: int, haystacks: int) -> bool:
@@ -168,7 +170,7 @@ class TaskRun:
         runner, requests = self._runner(), [haystack.requests() for haystack in waiting]
         start, flat = time.monotonic(), [each for own in requests for aliases in own for each in aliases]
         done = runner.generate(flat, self._share_of(waiting))
-        # Work that was resumed took no time now, and the next will take what that took then.
+        # Resumed work takes no time now. The time that it took at first is the better guide to the next haystacks'.
         seconds = max(
             time.monotonic() - start, sum({r.id: d.seconds for r, d in zip(flat, done, strict=True)}.values())
         )
@@ -179,7 +181,7 @@ class TaskRun:
             haystack.sampled.haystacks[haystack.place] = _graded(haystack, replies)
 
     def _share_of(self, waiting: list[Waiting]) -> float:
-        """Of the whole run. What is left of that is estimated afresh each time."""
+        """For the progress bar: these haystacks' share of the whole run, whose end is estimated afresh each time."""
         unrecorded = (max(0, len(each.haystacks) - len(each.tally.marks)) * each.tally.cost for each in self.cells)
         cost, left = sum(each.sampled.tally.cost for each in waiting), self.sampler.cost_left() - sum(unrecorded)
         part = cost / max(cost, left) if self.sampler.within != 0 else 0
@@ -194,7 +196,7 @@ class TaskRun:
 def _graded(haystack: Waiting, replies: list[list[Reply]]) -> Haystack:
     source, count, first = haystack.sampled.source, len(haystack.questions), haystack.questions[0]
     trials = list(map(source.asker.trial, (*haystack.questions, *haystack.controls), replies, strict=True))
-    # From the first sample alone, so that it is the same however many of the questions were taken.
+    # The cost comes from the first sample alone, so that it is the same however many of the questions were taken.
     written = len(replies[0][0].ids) + len(replies[0][0].thought)
     sample, asked = first.sample, haystack.size * (_QUESTION_TOKENS + len(first.answer_ids[0]))
     parts = (

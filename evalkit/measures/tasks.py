@@ -139,10 +139,9 @@ class Tasks(Measure[TasksSettings, TasksRecord]):
 
     def _earlier(self, set_up: SetUp[TasksSettings]) -> list[TasksRecord]:
         """Records of the same model and set-up, with any tasks, lengths and goal. Their samples are not asked again."""
-        session, free = (
-            self.session,
-            {"tasks", "ctx", "given_ctx", "chat", "max_new_tokens", "samples", "within", "seconds"},
-        )
+        session = self.session
+        # These may differ. `chat` and `max_new_tokens` are also in each task's facts, by which the pool is looked up.
+        free = {"tasks", "ctx", "given_ctx", "chat", "max_new_tokens", "samples", "within", "seconds"}
         if not (session.store and session.can_reuse(set_up.treatment)) or session.options.force:
             return []
         return [

@@ -12,7 +12,7 @@ from evalkit.backends.requests import ScoreRequest, Scores
 from evalkit.corpus.documents import as_bytes
 from evalkit.measures.protocols import protocol_of
 from evalkit.measures.windows import Window
-from evalkit.models.tokens import Encoded, Reading
+from evalkit.models.tokens import Encoded, Reading, Tokenizer
 from evalkit.records.schema import ScoreSettings
 from evalkit.run import budget
 from evalkit.run.runner import Done
@@ -30,6 +30,11 @@ class Step(NamedTuple):
 def reading_of(settings: ScoreSettings) -> Reading:
     marks_are_text = protocol_of(settings).marks_are_text
     return Reading(settings.bos, marks_are_text, settings.chat is not False, settings.score_on == "all")
+
+
+def bos_id_of(settings: ScoreSettings, tokenizer: Tokenizer) -> int | None:
+    """A protocol that always starts with a BOS takes the EOS from a tokenizer that has none."""
+    return tokenizer.bos_id(or_eos=protocol_of(settings).bos == "always") if settings.bos else None
 
 
 def windows_of(document: Encoded, settings: ScoreSettings) -> Iterator[Window]:
@@ -56,7 +61,7 @@ def walk[AnyResult: Scores](
 def rounds_of(session: Session, wanted: list[ScoreSettings]) -> Iterator[tuple[list[Step], list[ScoreRequest], float]]:
     """The steps that are taken together, their requests, and their share of the whole text."""
     tokenizer, first = session.backend.tokenizer, wanted[0]
-    bos_id = tokenizer.bos_id(or_eos=protocol_of(first).bos == "always") if first.bos else None
+    bos_id = bos_id_of(first, tokenizer)
     for chunk in session.corpus.chunks(budget.CHUNK_BYTES):
         share = sum(len(as_bytes(document)) for document in chunk) / session.text.bytes
         documents = tokenizer.encode(chunk, reading_of(first))
@@ -69,7 +74,7 @@ def rounds_of(session: Session, wanted: list[ScoreSettings]) -> Iterator[tuple[l
 def _steps(documents: list[Encoded], wanted: list[ScoreSettings]) -> Iterator[Step]:
     for document in documents:
         yield from (Step(document, place, None) for place in range(len(wanted)))
-        # Windows that start together stay together, so that the shorter can ride on the longer.
+        # Windows that start together stay together, so that one pass over the longer serves the shorter too.
         each = (map(partial(Step, document, place), windows_of(document, own)) for place, own in enumerate(wanted))
         yield from heapq.merge(*each, key=lambda step: step.window.start if step.window else 0)
 

@@ -34,7 +34,7 @@ class Command:
         self._measure, self.models, self._tokenizer, self._open_rehearsal = measure, models, tokenizer, open_rehearsal
         self._corpus: Corpus | None = None  # All the models read the same text.
         self._costs: dict[int, list[float]] = {}  # Of each job of the models that were looked ahead at.
-        # Of one model and its companions. No more are kept, because what the process holds counts against the budget.
+        # The rehearsal back ends of one model and its key model. Keeping more would count against the memory budget.
         self._backends: dict[Any, Backend] = {}
         self._open_model = self._running_model = 0
 
@@ -111,7 +111,8 @@ class Command:
                 self._admitted(number, {"progress": False})
             except BudgetError as own:
                 refusal.enough = max(refusal.enough, own.enough)
-                # If the refused model passes here, loading showed a need that no rehearsal sees. So none is named.
+                # Remedies are tried by rehearsal, so they are sought only if a rehearsal refuses this model too.
+                # Otherwise its need showed only at loading, and no rehearsal could vouch for a remedy.
                 if number == refused:
                     remedies = Remedies(self.models[number][1].ctx, own.longest)
             except EvalkitError:  # Its own turn will report that. Until then no remedy is sure to work.

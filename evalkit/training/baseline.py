@@ -62,9 +62,8 @@ def _train_baseline(name: str, options: TrainOptions, training: Corpus, validati
     shared = options.model_dump(include={"revision", "tokenizer", "trust_remote_code", "device"})
     spec = ModelSpec(name, None, ScoreOptions(**shared), None)
     ctx = options.ctx or default_ctx(spec.info, ScoreOptions(), _DEFAULT_CTX)
-    bos = resolve(
-        spec.info, Target(ctx, None, None), Treatment(), "f32", "auto"
-    ).settings.bos  # Or refuses the context.
+    # This also refuses a context that is longer than the model has positions for.
+    bos = resolve(spec.info, Target(ctx, None, None), Treatment(), "f32", "auto").settings.bos
     tokenizer = spec.tokenizer
     run_name = options.name or f"{spec.info.name}-{'continued' if options.pretrained else 'scratch'}"
     folder = run_folder(options, run_name, training, validation, model=spec.info.fingerprint)

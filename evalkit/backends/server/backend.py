@@ -206,7 +206,10 @@ class ServerBackend(Backend):
         return Reply(np.empty(0, np.float32), *(np.array(each, np.int32) for each in (ids, thought, likeliest)))
 
     def _likeliest(self, prompt: list[int], targets: list[int]) -> list[int]:
-        """A greedy reply shows them up to its first mistake. The next one starts after the right token there."""
+        """The likeliest token in each target's place, given the right ones before it.
+
+        A greedy reply shows those up to its first mistake. The next request goes on after the right token there.
+        """
         found: list[int] = []
         while left := targets[len(found) :]:
             most = min(len(left), _FORCED_AT_ONCE if self._gives_ids else 1)
