@@ -41,6 +41,7 @@ from evalkit.report import pictures
 from evalkit.run.command import Command
 from evalkit.run.lifecycle import Measure
 from evalkit.run.ranks import is_follower
+from evalkit.units import parse_path
 lazy from evalkit.measures.token_losses import token_table
 
 log = logging.getLogger(__name__)
@@ -355,7 +356,7 @@ def _save_plots(options: opts.MeasureOptions, wanted: list[pictures.Picture]) ->
     if options.out and not is_follower():
         for picture in wanted:
             try:
-                log.info("Plot: %s", picture.save(options.out.expanduser()))
+                log.info("Plot: %s", picture.save(parse_path(options.out)))
             except OSError as error:  # The results stand, as from a folder that is read-only.
                 log.warning("No plot: %s (%s).", error.strerror, error.filename)
 
@@ -370,7 +371,7 @@ def _compare_stored(*given: Any) -> Comparison | LengthComparison:
 def _record(given: Any) -> Any:
     record = given
     if isinstance(given, str | Path):
-        path = Path(given).expanduser()
+        path = parse_path(given)
         record = Store(path.parent).whole(read_record(path))
     if not isinstance(record, ScoreRecord | LengthRecord):
         raise EvalkitError(

@@ -27,6 +27,7 @@ from evalkit.records.statistics import Resampled
 from evalkit.records.store import Store, read_record
 from evalkit.report import describe, pictures
 from evalkit.suite.lock import Lock
+from evalkit.units import parse_path
 lazy from evalkit.report.contents import Contents
 lazy from evalkit.report.rankings import family_of
 
@@ -54,7 +55,7 @@ def load(path: str | Path = "results", *, kind: Kind | None = None) -> list[Any]
     They have their private parts, if those are on this machine. As in the tables, a folder's records of weights or
     texts that its suite has since replaced are left out.
     """
-    path = Path(path).expanduser()
+    path = parse_path(path)
     if kind not in (None, *get_args(Kind)):
         raise EvalkitError(f"There are no records of the kind {kind!r}. Choose {', '.join(get_args(Kind))}.")
     if path.is_dir():

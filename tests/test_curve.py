@@ -43,6 +43,14 @@ def test_gain_ends_where_the_context_covers_the_repeat():
     assert [point.gain.is_significant for point in record.points] == [False, False, True, True, True]
 
 
+def test_a_key_model_that_auto_runs_in_bf16_does_not_answer_for_f32(checkpoint, monkeypatch):
+    large = tiny_model(num_hidden_layers=4)
+    monkeypatch.setattr("evalkit.backends.local.backend._BF16_FROM_PARAMETERS", large.num_parameters() - 1000)
+    asked = {"data": TEXTS, "ctx": "16,48", "spans": 1, "key_model": save("./large", large)}
+    auto, exact = (evalkit.curve(checkpoint, dtype=dtype, **asked) for dtype in ("auto", "f32"))
+    assert auto.settings.dtype == "f32" and auto.key != exact.key
+
+
 def test_long_ppl_is_over_the_references_key_tokens(tmp_path):
     (tmp_path / "reference.py").write_text(
         "from tests.stand_ins import Copier\nfrom tests.tiny import tiny_tokenizer\n"

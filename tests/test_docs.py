@@ -52,6 +52,8 @@ def readers_files():
     Path("held.txt").write_text(" ".join(f"Sentence number {number} is held out." for number in range(9)))
     turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), TEXTS, strict=False)]
     Path("chats.jsonl").write_text(json.dumps({"messages": turns}))
+    (ruler := Path("ruler-data/128/vt")).mkdir(parents=True)
+    (ruler / "validation.jsonl").write_text(json.dumps({"index": 0, "input": TEXTS[0][:300], "outputs": ["A"]}))
     Path("my-suite.toml").write_text('title = "Mine"')
     shutil.copytree(ROOT / "docs/examples", "docs/examples")
     for name, ctx in (("FIRST", 32), ("SECOND", 64)):
@@ -67,6 +69,7 @@ def server():
 
 def at_a_small_size(command, *words):
     changes = dict(SMALL.get(command, {}))
+    changes = {} if "ruler-data/" in words else changes
     reads_text = command in ("score", "curve", "train") or (command == "compare" and "--model" in words)
     if reads_text and "chats.jsonl" not in words:
         changes["--data"] = "book.txt" if command == "curve" else "my-texts"
@@ -95,8 +98,10 @@ def test_the_commands_run(page, cli, readers_files, from_hub, server, monkeypatc
         if words[0] == "make":
             assert subprocess.run([*words, "--dry-run"], cwd=ROOT, capture_output=True).returncode == 0, line
         elif line != ". .venv/bin/activate":  # test_crossed.py covers launchers; here their command runs alone.
+            words, saved_as = (words[:-2], words[-1]) if words[-2] == ">" else (words, "printed")
             status, out, err = cli(*at_a_small_size(*words[words.index("evalkit") + 1 :]))
             assert status == 0 and out, (line, err)
+            Path(saved_as).write_text(out)
 
 
 @pytest.mark.parametrize("page", pages_with("toml"))

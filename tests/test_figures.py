@@ -134,7 +134,9 @@ def readme_block(name):
 
 def test_the_readmes_methods_have_each_ones_loss_and_score_on_one_line(site):
     evalkit.tasks("model0", name="plain", task="copying", ctx="512,640", samples=2, extend="window:window=32")
-    evalkit.curve("model0", name="plain", data="texts.jsonl", ctx="32,64,128", spans=6, targets=8, extend="window:window=32")
+    evalkit.curve(
+        "model0", name="plain", data="texts.jsonl", ctx="32,64,128", spans=6, targets=8, extend="window:window=32"
+    )
     (title, *_), rows = readme_block("methods")
     assert title.startswith("plain. Loss by length") and "F32" in title
     assert [row["Extension"].split(":")[0] for row in rows] == ["none", "self-extend", "window"]

@@ -256,6 +256,16 @@ def test_a_users_own_needles_in_their_own_haystack():
         needle(Copier(), task="mine.csv", data=["Zorba dances. " * 200], ctx=300)
 
 
+def test_a_needles_opening_that_pandas_left_empty_is_no_word_of_the_prompt(checkpoint):
+    row = {"needle": "The cat is called Zorba.", "question": "Who is the cat?", "answer": "Zorba"}
+    for name, more in (("gap", {"opening": float("nan")}), ("none", {})):
+        Path(f"{name}.jsonl").write_text(json.dumps(row | more))
+    gap, none = (
+        evalkit.needle_prompt(checkpoint, at=(300, 50, 1), ctx=300, task=f"{n}.jsonl") for n in ("gap", "none")
+    )
+    assert gap == none
+
+
 def test_rulers_samples_are_scored_by_its_rule_too():
     rows = [
         {

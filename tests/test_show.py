@@ -195,7 +195,9 @@ def test_the_gate_refuses_records_of_other_windows_unless_those_are_what_is_comp
     short, long = (file_of(evalkit.score(checkpoint, data=texts, ctx=ctx)) for ctx in (8, 64))
     status, _, err = cli("compare", short, long, "--fail-above=9")
     assert status == 2 and "--ctx 8 --stride 4" in err and cli("compare", short, long)[0] == 0
-    assert cli("compare", "--model", checkpoint, "--data", texts, "--ctx=8", "--against=ctx=64", "--fail-above=9")[0] == 0
+    assert (
+        cli("compare", "--model", checkpoint, "--data", texts, "--ctx=8", "--against=ctx=64", "--fail-above=9")[0] == 0
+    )
 
 
 def test_the_gate_takes_the_worst_length_in_points_and_needs_them_all(cli):

@@ -90,7 +90,11 @@ def curve(record: CurveRecord) -> str:
     else:
         lines += grid(rows, headers)
     octaves = [f"{part.loss:.2f} at {part.start}-{part.stop - 1}" for part in record.positions[::-2][:6][::-1]]
-    lines += [f"Loss at some positions of the longest window: {', '.join(octaves)}", *_verdicts(record), past_trained(settings, settings.ctx[-1])]
+    lines += [
+        f"Loss at some positions of the longest window: {', '.join(octaves)}",
+        *_verdicts(record),
+        past_trained(settings, settings.ctx[-1]),
+    ]
     return block(f"{record.model.name} on {record.text.label}: {set_up(settings, record.model)}", lines)
 
 
@@ -175,7 +179,7 @@ def needle(record: NeedleRecord) -> str:
         lines.append(f"Mean grade, with partial credit: {metrics.score:.3f}.")
     cut_off = f"{metrics.cut_off} answers were cut off at {settings.max_new_tokens} tokens." if metrics.cut_off else ""
     if unfinished := sum(trial.thought_was_cut for cell in record.cells for trial in cell.trials):
-        lines.append(f"{counted(unfinished, 'thought')} ran to {settings.think} tokens, and were ended for the model.")
+        lines.append(f"{counted(unfinished, 'thought')} ran to {settings.think} tokens, and had to be ended.")
     title = f"{record.model.name}: {settings.task_title}" + (f" in {record.text.label}" if settings.depths else "")
     return block(title, [*lines, cut_off, past_trained(settings, settings.ctx[-1])])
 

@@ -109,7 +109,7 @@ def _shortfalls(record: TasksRecord) -> list[str]:
         lines.append(one_line(f"The margins of {', '.join(alone)} are over the questions on one or two contexts only."))
     trials = [trial for cell in record.cells for haystack in cell.haystacks for trial in haystack.trials]
     if unfinished := sum(trial.thought_was_cut for trial in trials):
-        lines.append(f"{counted(unfinished, 'thought')} ran to {settings.think} tokens, and were ended for the model.")
+        lines.append(f"{counted(unfinished, 'thought')} ran to {settings.think} tokens, and had to be ended.")
     return lines
 
 

@@ -29,6 +29,8 @@ from evalkit.records.schema import (
 from evalkit.records.store import Store, read_record
 from evalkit.report import describe
 from evalkit.report.grids import CONTROL, grid_of
+from evalkit.report.task_tables import tasks_title
+from evalkit.units import parse_path
 lazy from evalkit.diagnosis import coloured, sources
 lazy from evalkit.diagnosis.pieces import Pieces, pieces_of
 lazy from evalkit.diagnosis.tokens import likeliest_after, worst_tokens
@@ -74,11 +76,11 @@ def show(
 def _opened(given: Any, asked: ShowOptions) -> tuple[Any, Store]:
     if isinstance(given, str | Path):
         asked.refuse(["out"], "for a record's file, whose own folder counts")
-        path = Path(given).expanduser()
+        path = parse_path(given)
         return (store := Store(path.parent)).whole(read_record(path)), store
     if not isinstance(given, BaseRecord):
         raise EvalkitError("`show` takes one or two records, or their files.")
-    return given, Store(asked.out.expanduser())
+    return given, Store(parse_path(asked.out))
 
 
 def _title(records: tuple[Any, ...]) -> str:
@@ -89,7 +91,8 @@ def _title(records: tuple[Any, ...]) -> str:
     else:
         always = ["model", "precision", "context", *["changes"] * (not first.settings.is_unchanged)]
         names = [", ".join(own.values()) for own in describe.differing_conditions(records, always)]
-    return (f"B ({names[1]}) against A ({names[0]})" if names[1:] else names[0]) + f", on {first.text.label}"
+    subject = tasks_title(first) if first.kind == "tasks" else first.text.label
+    return (f"B ({names[1]}) against A ({names[0]})" if names[1:] else names[0]) + f", on {subject}"
 
 
 def _of_scores(
@@ -135,7 +138,7 @@ def _tokens(
     if asked.key_env and len(set(filter(is_address, models))) > 1:
         raise EvalkitError("--key-env is for one server, so that no other gets its key. Show each record by itself.")
     if asked.html:
-        coloured.require_private(asked.html.expanduser(), [store.folder for store in stores])
+        coloured.require_private(parse_path(asked.html), [store.folder for store in stores])
     losses = [store.losses(record) for record, store in zip(records, stores, strict=True)]
     if any(each is None for each in losses):
         raise EvalkitError("Each token's loss is kept only where it was scored. Run the command again with --force.")
@@ -153,7 +156,7 @@ def _tokens(
     worst = worst_tokens(documents(), asked.top)
     if asked.html:
         left_out = coloured.write_coloured(
-            asked.html.expanduser(), _title(records), documents(), order, records[0].documents.tokens
+            parse_path(asked.html), _title(records), documents(), order, records[0].documents.tokens
         )
         notes.append(f"The text is in {asked.html}. {left_out}".strip())
     tokens = [each.token for each in worst]

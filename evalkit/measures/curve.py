@@ -57,9 +57,17 @@ class Curve(Measure[CurveSettings, CurveRecord]):
         if getattr(treatment.cache, "question", False):
             raise EvalkitError("A curve has no question for an eviction to see. Leave out the cache's question=yes.")
         options, shared = self._options, self.session.set_up(treatment, self._options.ctx[-1])
-        key_model = self._reference.backend.info.fingerprint if self._reference else None
+        key_model = self._key_model_hash(shared.settings.dtype)
         own = {"ctx": options.ctx, "spans": options.spans, "targets": self._targets, "seed": options.seed or None}
         return SetUp(CurveSettings(**dict(shared.settings) | own, key_model=key_model), shared.treatment)
+
+    def _key_model_hash(self, dtype: str) -> str | None:
+        """Under `--dtype auto`, a large key model runs in another dtype than a small model, and may pick other keys."""
+        if self._reference is None:
+            return None
+        fingerprint = self._reference.backend.info.fingerprint
+        own = key_workload(self._reference, self._options.ctx, 0).set_up.settings.dtype
+        return fingerprint if own == dtype else schema.digest(fingerprint, own)
 
     def shared_scopes(self) -> list[list[str]]:
         return [self._scope("baseline"), self._scope("key tokens")]

@@ -308,7 +308,7 @@ class CurveSettings(Settings):
     ctx: tuple[int, ...]
     spans: int
     targets: Count
-    key_model: str | None = None  # Its fingerprint.
+    key_model: str | None = None  # Its fingerprint, hashed with its dtype if that is not the model's.
     seed: int | None = None  # None for the default, 0.
 
 

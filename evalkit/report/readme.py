@@ -77,10 +77,7 @@ def _tasks(contents: Contents) -> Block:
     table, own = found
     first = next(iter(table.lengths))
     columns = ["Model", "Trained to", *table.lengths, "Effective length", "Precision", "Notes"]
-    rows = [
-        _cells(table, row, columns)
-        for row, _ in sorted(own, key=lambda pair: -(pair[0][first] or 0))
-    ]
+    rows = [_cells(table, row, columns) for row, _ in sorted(own, key=lambda pair: -(pair[0][first] or 0))]
     narrow = _narrow(table.title, "Points of 100, with 95% margins.", rows, columns[1:-2])
     return Block(narrow, [each for each in pictures.of_table(table) if each.name.startswith("tasks-")][:1])
 

@@ -22,6 +22,7 @@ from evalkit.run import budget, ranks
 from evalkit.run.journal import Journal
 from evalkit.run.progress import Progress
 from evalkit.run.runner import Runner
+from evalkit.units import parse_path
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Session:
         if is_address(model) and ranks.is_follower():  # Or every rank would send every request, and write a record.
             raise EvalkitError("A server is asked by one process. Run this without torchrun, and see --concurrency.")
         self.options, self.corpus, self.text = options, corpus, TextInfo.of(corpus)
-        store = Store(options.out.expanduser()) if options.out else None
+        store = Store(parse_path(options.out)) if options.out else None
         self._rehearsed = model if isinstance(model, Rehearsed) else None
         if self._rehearsed:
             self.backend = self._rehearsed.open_backend(self._rehearsed.model, tokenizer, options, store)
@@ -103,14 +104,15 @@ class Session:
             return None
         if self._rehearsed:
             return record
-        log.info("Using the stored record of %s; --force measures again.", info.name)
         # It may be of the same content by another name, or of an older version whose faults it is free of.
         model = info.model_copy(update={"asked_revision": record.model.asked_revision})
         names = {"model": model, "text": self.text, "scoring_version": SCORING_VERSION}
         current = record.model_copy(update=names | renamed(record))
         if self.store and not (current == record and self.store.has(current, self._quotes_text)):
             with suppress(OSError):  # A read-only folder still answers.
-                self.save(current, treatment)
+                self._write(current)
+        place = f", {self.store.path(current)}" if self.store else ""
+        log.info("Using the stored record of %s%s; --force measures again.", info.name, place)
         return current
 
     @property
@@ -121,10 +123,15 @@ class Session:
         """Returns it as it was stored."""
         if self.store:
             record = record if self.can_reuse(treatment) else self.store.beside_earlier(record)
-            self.store.save(record, self._quotes_text)
-            if record.kind in ("score", "curve") and (paths := self._paths()):
-                self.store.note_paths(record, paths)
+            self._write(record)
+            log.info("Record: %s", self.store.path(record))
         return record
+
+    def _write(self, record: BaseRecord) -> None:
+        assert self.store
+        self.store.save(record, self._quotes_text)
+        if record.kind in ("score", "curve") and (paths := self._paths()):
+            self.store.note_paths(record, paths)
 
     def _paths(self) -> dict[str, str]:
         """For `evalkit show`, which reads the text again and may be run from another folder."""

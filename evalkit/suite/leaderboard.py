@@ -20,6 +20,7 @@ from evalkit.records.store import Store
 from evalkit.report.site import Site
 from evalkit.suite.entries import Entry, Suite, read_suite
 from evalkit.suite.lock import Lock, Outcome
+from evalkit.units import parse_path
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def leaderboard(suite: str | Path | None = None, **options: Unpack[LeaderboardKe
     An entry that fails raises nothing, so that the others still run: see the result's `failed`.
     """
     asked = LeaderboardOptions.parse(options)
-    out, listed = asked.out.expanduser(), read_suite(Path(suite)) if suite is not None else None
+    out, listed = parse_path(asked.out), read_suite(Path(suite)) if suite is not None else None
     if listed is None or asked.check:
         asked.refuse(["force"], "with --check" if asked.check else "without a suite")
         if not out.is_dir():
@@ -128,5 +129,5 @@ def _run(entry: Entry, hashes: dict[str, str], out: Path, force: bool) -> Outcom
 def _environment() -> dict[str, str]:
     environment = dict(os.environ)
     if folder := environment.get("EVALKIT_DATA_DIR"):  # An entry runs in its suite's folder, not in this one.
-        environment["EVALKIT_DATA_DIR"] = str(Path(folder).expanduser().resolve())
+        environment["EVALKIT_DATA_DIR"] = str(parse_path(folder).resolve())
     return environment | ({DEBUG: "1"} if log.isEnabledFor(logging.DEBUG) else {})

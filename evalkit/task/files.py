@@ -179,7 +179,8 @@ class OwnNeedles(_FileTask, NeedleTask):
 
     def _checked(self, number: int, given: dict[str, Any]) -> dict[str, str]:
         fields = ("needle", "question", "answer", "opening")
-        row = {name: "" if given.get(name) is None else str(given[name]).strip() for name in fields}
+        filled = {name: value for name, value in given.items() if value is not None and value == value}  # Not NaN.
+        row = {name: str(filled.get(name, "")).strip() for name in fields}
         self._require_whole(number, *row.values())
         place = f"{self.path.name}, row {number}"
         drawn = _PLACEHOLDER in row["needle"]

@@ -22,6 +22,7 @@ from evalkit.options import TrainOptions
 from evalkit.records.store import UNFINISHED, slug, write_atomically
 from evalkit.report import figures, plots
 from evalkit.run.progress import Progress
+from evalkit.units import parse_path
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def learning_rate(step: int, options: TrainOptions) -> float:
 
 def run_folder(options: TrainOptions, name: str, training: Corpus, validation: Corpus, model: str) -> Path:
     """A folder belongs to one run, so that no other resumes from it or overwrites it."""
-    folder = (options.run_dir or Path("runs", slug(name))).expanduser()
+    folder = parse_path(options.run_dir or Path("runs", slug(name)))
     inputs = {"model": model, "data": training.sha256, "validation": validation.sha256}
     recipe = options.model_dump(include=_RECIPE) | inputs
     path = folder / "recipe.json"

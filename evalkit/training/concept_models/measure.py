@@ -26,6 +26,7 @@ from evalkit.records.schema import ConceptMetrics, ConceptRecord, ConceptSetting
 from evalkit.records.store import Store
 from evalkit.training.concept_models.model import ConceptModel, concept_losses
 from evalkit.training.concept_models.sentences import Embeddings, Encoder
+from evalkit.units import parse_path
 from evalkit.usercode import names_function, without_folders
 
 DEFAULT_CTX = 32
@@ -45,7 +46,7 @@ def concepts(model: Any, **options: Unpack[ConceptKeywords]) -> ConceptRecord:
     else:
         asked.refuse(["model_arg"], "without a factory")
         if isinstance(model, str | Path):
-            model = ConceptModel.load(Path(model).expanduser().resolve())
+            model = ConceptModel.load(parse_path(model).resolve())
             source = model.source
     own = model.settings if isinstance(model, ConceptModel) else None
     device = devices.choose_devices(asked.device)[0]
@@ -98,7 +99,7 @@ def record_of(
         baselines=baselines,
     )
     if options.out:
-        store = Store(options.out.expanduser())
+        store = Store(parse_path(options.out))
         store.save(record := record if own else store.beside_earlier(record))
     return record
 
