@@ -10,7 +10,7 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from benchmarks.common import run_parts, show
-from benchmarks.processes import EVALKIT, run_measured
+from benchmarks.processes import EVALKIT, run_evalkit, run_measured
 from benchmarks.shapes import SHAPES
 from evalkit.corpus import wikitext
 from evalkit.options import flag_of
@@ -21,6 +21,11 @@ from evalkit.units import MIB
 
 _API = "import json, sys, evalkit; getattr(evalkit, sys.argv[1])(**json.loads(sys.argv[2]))"
 _MODEL = {"model": "pythia-14m"}
+
+
+def _cost(way: str, command: list) -> dict[str, str]:
+    run = run_measured(command)
+    return {f"{way}, s": f"{run.seconds:.1f}", f"{way}, MiB": f"{run.peak_bytes / MIB:,.0f}"}
 
 
 def _time(
@@ -38,12 +43,8 @@ def _time(
             its |= {"run_dir": str(out / "run")} if command == "train" else {}
             flags = [f"{flag_of(name)}={value}" for name, value in its.items()]
             keywords = {"first" if (command, name) == ("compare", "model") else name: its[name] for name in its}
-            run = run_measured(
-                [*EVALKIT, command, *flags]
-                if way == "CLI"
-                else [sys.executable, "-c", _API, command, json.dumps(keywords)]
-            )
-            row |= {f"{way}, s": f"{run.seconds:.1f}", f"{way}, MiB": f"{run.peak_bytes / MIB:,.0f}"}
+            by_api = [sys.executable, "-c", _API, command, json.dumps(keywords)]
+            row |= _cost(way, [*EVALKIT, command, *flags] if way == "CLI" else by_api)
         rows.append(row)
     show(f"evalkit {command}", rows)
 
@@ -77,6 +78,18 @@ def compare(given: Namespace) -> None:
     _time(given, "compare", {f"{limit} articles": shared | {"limit": limit} for limit in (1, 60)})
 
 
+def show_worst(given: Namespace) -> None:
+    """`show` takes its record as an argument, not as a flag."""
+    rows = []
+    for limit in (1, 60):
+        run_evalkit("score", out := given.scratch / f"shown-{limit}", limit=limit, **_MODEL)
+        (path,), html = out.glob("*.json"), given.scratch / "coloured.html"
+        by_cli = [*EVALKIT, "show", path, f"--html={html}"]
+        by_api = [sys.executable, "-c", _API, "show", json.dumps({"record": str(path), "html": str(html)})]
+        rows.append({"Command": "show", "Job": f"{limit} articles"} | _cost("CLI", by_cli) | _cost("API", by_api))
+    show("evalkit show", rows)
+
+
 def plan(given: Namespace) -> None:
     AutoConfig.for_model(**SHAPES["mistral-7b"]).save_pretrained(folder := given.scratch / "mistral-7b-shape")
     large = {"model": str(folder), "ctx": "320k", "memory": "80GiB", "device": "cuda"}
@@ -108,4 +121,4 @@ def concepts(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_parts([score, curve, needle, tasks, compare, plan, leaderboard, train, concepts], __doc__)
+    run_parts([score, curve, needle, tasks, compare, show_worst, plan, leaderboard, train, concepts], __doc__)

@@ -163,3 +163,14 @@ def test_a_readmes_block_shows_a_plot_is_emptied_or_is_refused(site):
     assert readme_block("tasks") == ([], [])
     with pytest.raises(EvalkitError, match="named task\\. The names are tasks"):
         readme_block("task")
+
+
+def test_the_sizes_of_one_cache_are_one_line(site):
+    evalkit.curve(
+        "model0", name="plain", data="texts.jsonl", ctx="32,64,128", spans=6, targets=8, cache="recent:keep=0.5"
+    )
+    (figure,) = (
+        each for name, each in evalkit.plot(evalkit.load("results", kind="curve")).items() if "-cache-" in name
+    )
+    lines = {bars.get_label(): len(bars.lines[0].get_xdata()) for bars in figure.axes[0].containers}
+    assert [name for name, points in lines.items() if points == 2] == ["cache recent:keep=0.5,0.25"]

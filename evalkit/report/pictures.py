@@ -19,7 +19,7 @@ FOLDER = "plots"
 FORMS = ("png", "svg", "pdf")
 MOST_LINES = 16
 _STAMP = "evalkit plot "  # Goes into a file's metadata, with a hash of the records that it shows.
-_LOOK = 4  # Raise this when plots are drawn otherwise, so that stored ones are drawn again.
+_LOOK = 5  # Raise this when plots are drawn otherwise, so that stored ones are drawn again.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Plots of records."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +20,7 @@ from evalkit.report.scales import COLOURS
 from evalkit.units import counted, format_length
 
 _MOST_LABELS = 25
+_CACHE_SIZE = re.compile(r"(?<=keep=|bits=)([0-9.]+)")
 
 
 def _labels(records: Sequence[Any]) -> list[str]:
@@ -128,11 +131,16 @@ def scores_by_length(records: Sequence[TasksRecord], title: str) -> Figure:
 
 
 def against_cache(records: Sequence[Any], points: Sequence[Sequence[float]], label: str, title: str) -> Figure:
-    """Each point has the cache's bytes a token, a value and its margin."""
+    """Each point has the cache's bytes a token, a value and its margin. A line joins the sizes of one kind of cache."""
     drawing, (axes,) = figure(width=7.2, height=4.0)
-    for index, ((size, value, margin), name) in enumerate(zip(points, _labels(records), strict=True)):
-        look: dict[str, Any] = style(index) | {"linestyle": "none", "markersize": 7}
-        axes.errorbar(size, value, margin or None, capsize=2, elinewidth=0.8, label=plain(name), **look)
+    lines = defaultdict(list)
+    for point, name in sorted(zip(points, _labels(records), strict=True), key=lambda pair: -pair[0][0]):
+        start, setting, end = parts if len(parts := _CACHE_SIZE.split(name, 1)) == 3 else (name, "", "")
+        lines[start, end].append((setting, *point))
+    for index, ((start, end), own) in enumerate(lines.items()):
+        settings, sizes, values, margins = zip(*own, strict=True)
+        look: dict[str, Any] = style(index) | {"markersize": 7, "label": plain(start + ",".join(settings) + end)}
+        axes.errorbar(sizes, values, margins if any(margins) else None, capsize=2, elinewidth=0.8, **look)
     axes.set_xscale("log")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
     axes.xaxis.set_minor_locator(NullLocator())
