@@ -103,3 +103,11 @@ def test_examples_and_each_question_are_read_once_for_all_choices(checkpoint, mo
     model.loglikelihood([Instance("", {}, (text, letter), 0) for text in questions for letter in "ABCD"])
     examples, question = (len(model.tok_encode(text)) for text in TEXTS[:2])
     assert sum(read) < examples + 6 * (question + 12) + 200  # The checks at loading read the last.
+
+
+def test_logits_that_are_not_finite_never_become_an_empty_reply(tmp_path):
+    """These prompts have no right answer, so there is no loss that would show it."""
+    model = tiny_model()
+    model.lm_head.weight.data[7] = float("nan")
+    with pytest.raises(EvalkitError, match="not finite"):
+        EvalkitLM(save(tmp_path / "model", model)).generate_until([Instance("", {}, ("The", {"max_gen_toks": 2}), 0)])

@@ -15,6 +15,7 @@ from evalkit.backends.local.prefix_cache import Branch, PrefixCache, read_togeth
 from evalkit.backends.prompt_order import Group, groups_of, places_to_bookmark, reading_order, shared_length
 from evalkit.backends.requests import Batch, GenerateRequest, Losses, Reply
 from evalkit.corpus.documents import Ids
+from evalkit.errors import EvalkitError
 from evalkit.kernels.operators import upload
 
 _DECODING_COST = 256  # Writing a reply takes about as long as reading this many tokens of a prompt.
@@ -92,8 +93,13 @@ class Generator:
     def run(self, requests: Sequence[GenerateRequest]) -> list[Reply]:
         try:
             return self._replies(requests)
-        except FloatingPointError:  # Said in the way that every measure says it: by losses that are not finite.
-            return [Reply(np.full(len(each.targets), np.nan, np.float32), _NOTHING, _NOTHING) for each in requests]
+        except FloatingPointError:
+            if self.engine.plan.kernel_dtype == torch.float16:  # A NaN makes the worker try again with F32 kernels.
+                return [Reply(np.full(1, np.nan, np.float32), _NOTHING, _NOTHING) for _ in requests]
+            raise EvalkitError(
+                "The model's logits are not finite, so it can write no reply. The weights may hold NaN or infinity; "
+                "if they do not, try --dtype f32."
+            ) from None
 
     def _replies(self, requests: Sequence[GenerateRequest]) -> list[Reply]:
         """Prompts are read one after another, and then their replies are decoded together."""
