@@ -222,3 +222,11 @@ def test_a_rule_that_is_unsound_is_refused(regions, cause, checkpoint):
 def test_what_a_rule_cannot_serve_is_refused(model_type, rule, cause):
     with pytest.raises(EvalkitError, match=cause):
         evalkit.score(tiny_model(model_type), tiny_tokenizer(), data=TEXTS, extend=rule)
+
+
+def test_another_trained_length_is_refused_inside_the_block():
+    model = tiny_model()
+    with evalkit.extend(model, "streaming"):
+        assert token_losses(model, trained_ctx=TRAINED) == pytest.approx(token_losses(model))
+        with pytest.raises(EvalkitError, match="trained length of 64"):
+            token_losses(model, trained_ctx=32)

@@ -49,9 +49,15 @@ class LocalBackend(Backend):
     def set_up(self, options: MeasureOptions, treatment: Treatment, ctx: int, reply: int = 0) -> SetUp[Settings]:
         if self._active and treatment.method != NoMethod():
             raise EvalkitError("The model is already under `self_extend` or `extend`. Leave out `extend=`.")
-        return super().set_up(
-            options, replace(treatment, method=self._active[0]) if self._active else treatment, ctx, reply
-        )
+        if self._active:
+            method, target = self._active
+            if options.trained_ctx not in (None, target.trained_ctx):
+                raise EvalkitError(
+                    f"The model is under a rule that was made for a trained length of {target.trained_ctx}. "
+                    "Give `trained_ctx=` to `self_extend` or `extend` instead."
+                )
+            treatment = replace(treatment, method=method)
+        return super().set_up(options, treatment, ctx, reply)
 
     def target(self, options: MeasureOptions, ctx: int) -> Target:
         """Inside `evalkit.extend` a model's sliding window is lifted, so what it was before is taken from there."""
