@@ -170,6 +170,11 @@ def test_no_weights_are_hashed_fetched_or_loaded(verb, checkpoint, monkeypatch):
         evalkit.plan("nobody/nothing/model.gguf", for_=verb, **SMALL[verb])
 
 
+def test_a_gguf_file_in_the_home_of_no_user_is_a_wrong_path():
+    with pytest.raises(EvalkitError):
+        evalkit.plan("~nobody-at-all/model.gguf")
+
+
 @pytest.mark.parametrize("verb", PLANNED)
 def test_a_config_alone_will_do_and_what_was_assumed_is_said(verb, config_only, monkeypatch):
     monkeypatch.setenv("EVALKIT_DATA_DIR", "nowhere")

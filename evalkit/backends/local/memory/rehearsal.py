@@ -18,6 +18,7 @@ from evalkit.models.tokens import Tokenizer
 from evalkit.options import MeasureOptions
 from evalkit.records.schema import ModelFacts, digest
 from evalkit.records.store import Store, read_record, slug
+from evalkit.units import parse_path
 from evalkit.usercode import names_function
 lazy from evalkit.backends.local import devices
 lazy from evalkit.backends.local.memory.expected import Allowance
@@ -46,9 +47,8 @@ def open_rehearsal(
 
 def _is_here(gguf: str, revision: str | None) -> bool:
     parts = Path(gguf).parts
-    if (
-        Path(gguf).expanduser().exists() or len(parts) < 3 or not parts[0][0].isalnum()
-    ):  # A path, if perhaps a wrong one.
+    is_hub_file = len(parts) >= 3 and parts[0][0].isalnum() and not parse_path(gguf).exists()
+    if not is_hub_file:  # A wrong path is refused when it is opened.
         return True
     return isinstance(try_to_load_from_cache("/".join(parts[:2]), "/".join(parts[2:]), revision=revision), str)
 
