@@ -179,3 +179,11 @@ def test_what_cannot_be_rounded_is_refused():
             evalkit.score(model, tiny_tokenizer(), data=TEXTS, ctx=48, cache=cache)
     with pytest.raises(EvalkitError, match="Did you mean q4_0"):
         parse_cache("q4")
+
+
+@pytest.mark.parametrize(
+    ("width", "cache", "warns"), [(32, "q4_0", True), (32, "q4_0:rotate=no", False), (64, "q8_0", False)]
+)
+def test_a_run_says_if_its_heads_cannot_be_rotated(width, cache, warns, caplog):
+    evalkit.score(tiny_model(head_dim=width), tiny_tokenizer(), data=TEXTS[1:2], ctx=48, cache=cache, out=None)
+    assert ("32 channels are not rotated" in caplog.text) == ("not rotated" in caplog.text) == warns

@@ -8,7 +8,7 @@ from pydantic import Field
 from evalkit.plugins import Plugin
 lazy from evalkit.kernels.bands import Rounding
 lazy from evalkit.kernels.eviction import Evictor
-lazy from evalkit.kernels.rounding import BLOCK, GGML_TYPES, Round, by_channel, by_token, in_pairs, rotated
+lazy from evalkit.kernels.rounding import BLOCK, GGML_TYPES, Round, by_channel, by_token, can_rotate, in_pairs, rotated
 
 PLAIN_BITS = 16  # What a deployment keeps of each number, whatever dtype evalkit runs in.
 _SCALE_BITS = 16 / 32  # One such number for each block.
@@ -26,6 +26,10 @@ class Cache(Plugin):
 
     def rounding(self, model_type: str = "") -> Rounding | None:
         """`model_type` is the config's."""
+        return None
+
+    def remark_on_heads(self, widths: set[int]) -> str | None:
+        """What its settings promise, and it cannot do to keys or values with so many channels a head."""
         return None
 
     def evictor(self, in_sliding_layers: bool) -> Evictor | None:
@@ -56,6 +60,12 @@ class Q8(Cache):
         if self.rotate:
             keys, values = partial(rotated, keys, True), partial(rotated, values, False)
         return Rounding(partial(in_pairs, keys) if model_type in _PAIRED_IN_GGUF else keys, values)
+
+    def remark_on_heads(self, widths: set[int]) -> str | None:
+        unrotated = " or ".join(str(width) for width in sorted(widths) if self.rotate and not can_rotate(width))
+        if not unrotated:
+            return None
+        return f"as in llama.cpp, heads of {unrotated} channels are not rotated, although the record says rotate=yes"
 
 
 class Q4(Q8):

@@ -19,13 +19,15 @@ class AttentionLayer(NamedTuple):
     name: str
     mask: Mask
     numbers: int  # Of keys and values, for each token. 0 if it reads another layer's.
+    widths: tuple[int, int]  # Of a head's keys, and of its values.
 
 
 def layers_of(observed: Observed, model: nn.Module) -> list[AttentionLayer]:
     names, layers, earlier = {module: name for name, module in model.named_modules()}, [], set()
     for module, call in observed:  # The calls are all still held, so tensors with one address are the same.
         numbers = sum(part.shape[1] * part.shape[3] for part in (call.key, call.value))
-        layers.append(AttentionLayer(names[module], call.mask, 0 if call.key.data_ptr() in earlier else numbers))
+        is_shared, widths = call.key.data_ptr() in earlier, (call.key.shape[3], call.value.shape[3])
+        layers.append(AttentionLayer(names[module], call.mask, 0 if is_shared else numbers, widths))
         earlier.add(call.key.data_ptr())
     return layers
 
@@ -37,7 +39,8 @@ class CacheLayout:
         # For each layer: whether it slides of itself, its numbers a token, and the most tokens that it keeps.
         self._layers: list[tuple[bool, int, int | None]] = []
         self.has_attender = False  # A user's method has replaced some layer's attention altogether.
-        for name, mask, numbers in layers:
+        self.head_widths = {width for layer in layers for width in layer.widths}
+        for name, mask, numbers, _ in layers:
             options = interface.options_of(model.get_submodule(name))
             self.has_attender |= options.attender is not None
             kept = tokens_kept(options.bands(mask, 1))

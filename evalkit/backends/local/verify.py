@@ -141,6 +141,8 @@ class Verifier:
             raise EvalkitError(f"{flag} keeps the latest {rounding.group} tokens exact, and no layer sees more.")
         if cache.evicts and generates and not (fast_paths.stores_keys and fast_paths.cache >= CacheSupport.PIECES):
             raise EvalkitError(f"{flag} needs evalkit's own cache, read in pieces, which this {kind} cannot use.")
+        if remark := cache.remark_on_heads(self.layout.head_widths):
+            log.warning("%s: %s.", flag, remark)
         if fast_paths.branches and rounding and rounding.group:
             reason = "reading a haystack's questions together: the cache rounds keys in groups of tokens"
             return replace(fast_paths, branches=False, dropped=(*fast_paths.dropped, reason))
