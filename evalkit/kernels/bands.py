@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from evalkit.kernels.attention import Attended, CausalWindow, attend
 from evalkit.kernels.masks import Mask
 
 # Takes [batch, heads, positions, width] vectors, and their positions as a range or a tuple.
@@ -28,9 +27,6 @@ class AttentionCall(NamedTuple):
     scale: float
     mask: Mask
     cap: float | None  # Scores are soft-capped to this, as in Gemma 2.
-
-    def plainly(self, visible: CausalWindow | None = None) -> Attended:
-        return attend(self.query, self.key, self.value, self.scale, visible or self.mask.visible, self.cap)
 
     @property
     def stop(self) -> int:

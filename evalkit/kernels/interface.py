@@ -15,7 +15,6 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from evalkit.errors import EvalkitError
-from evalkit.kernels.attention import Attended
 from evalkit.kernels.banded import Evicted, attend_in_bands
 from evalkit.kernels.bands import AttentionCall, Band, Bands, Rounding, plain_band, with_rounding
 from evalkit.kernels.branches import BranchLayer, attend_from_branches
@@ -31,15 +30,11 @@ _OPTIONS = "_evalkit_attention"
 _INERT = {"position_ids", "cache_position", "position_embeddings", "input_ids", "logits_to_keep"}
 
 
-Attender = Callable[[AttentionCall], Attended]
-
-
 @dataclass(frozen=True)
 class LayerOptions:
     """What is fixed for one attention layer. transformers hands its function the module, so they are kept on that."""
 
     bands: Bands = plain_band  # A method may show the model other positions than the true ones.
-    attender: Attender | None = None  # Or it may replace the attention altogether.
     is_last: bool = False  # No layer reads this one's output, so it need not compute positions that are not scored.
     dtype: torch.dtype | None = None  # Compute in this, whatever comes in.
     layer: int | None = None  # The decoder layer that it is in.
@@ -155,8 +150,6 @@ def _attend_rows(
     call = AttentionCall(query, key, value, call.scale, call.mask.for_token_at(latest), call.cap)
     if isinstance(cache, LayerCache):
         return _attend_layer(options, sinks, None, call, cache)
-    if options.attender:
-        raise EvalkitError("A method's own attention cannot read branches.")
     is_evicted = options.evicted(call, cache.trunk) is not None
     output = _with_sinks(*attend_from_branches(call, options.rounded_bands, options.dtype, cache, is_evicted), sinks)
     return output.permute(2, 0, 1, 3).to(query.dtype)
@@ -182,13 +175,7 @@ def _attend_layer(
             skipped = min(skipped, max(0, evicted.context - OBSERVED - call.queries.start))
         mask = replace(mask, visible=replace(mask.visible, offset=mask.visible.offset + skipped))
         call = call._replace(query=query[:, :, skipped:], mask=mask)
-    log_sum: Tensor | None
-    if options.attender:
-        if cache:
-            call = call._replace(key=cache.extend("keys", call.key), value=cache.extend("values", call.value))
-        output, log_sum = options.attender(call)
-    else:
-        output, log_sum = attend_in_bands(call, options.rounded_bands, options.dtype, cache, sinks is not None, evicted)
+    output, log_sum = attend_in_bands(call, options.rounded_bands, options.dtype, cache, sinks is not None, evicted)
     output = _with_sinks(output, log_sum, sinks).transpose(1, 2).to(query.dtype)
     return nn.functional.pad(output, (0, 0, 0, 0, skipped, 0)) if skipped else output.contiguous()
 

@@ -51,7 +51,7 @@ class Method(Plugin):
     # only changes configs, buffers or weights needs neither.
     supports_cache: ClassVar[bool] = False  # Reading in pieces, through the cache, equals reading in one pass.
     supports_padding: ClassVar[bool] = False  # A position depends neither on later tokens nor on other rows.
-    replaces_attention: ClassVar[bool] = False  # It sets `bands` or an `attender`: see `kernels/interface.py`.
+    replaces_attention: ClassVar[bool] = False  # It sets its layers' `bands`: see `kernels/interface.py`.
     varies_with_length: ClassVar[bool] = False  # It makes RoPE depend on the length, so prompts are read in one pass.
 
     def resolve(self, target: Target) -> Self:

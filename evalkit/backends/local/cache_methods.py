@@ -38,11 +38,9 @@ class CacheLayout:
     def __init__(self, layers: list[AttentionLayer], model: nn.Module) -> None:
         # For each layer: whether it slides of itself, its numbers a token, and the most tokens that it keeps.
         self._layers: list[tuple[bool, int, int | None]] = []
-        self.has_attender = False  # A user's method has replaced some layer's attention altogether.
         self.head_widths = {width for layer in layers for width in layer.widths}
         for name, mask, numbers, _ in layers:
             options = interface.options_of(model.get_submodule(name))
-            self.has_attender |= options.attender is not None
             kept = tokens_kept(options.bands(mask, 1))
             self._layers.append(
                 (mask.visible.window is not None, numbers, kept if kept and kept < LONGEST_CONTEXT else None)

@@ -134,7 +134,7 @@ class Verifier:
         flag, kind = f"--cache {cache.describe().method}", type(self.loaded.structure).__name__
         if expanded_width(self.loaded.structure):
             raise EvalkitError(f"{flag} is for keys and values, and {kind} caches a latent form of them.")
-        if not self.layout or self.layout.has_attender:
+        if not self.layout:
             raise EvalkitError(f"{flag} lives in evalkit's attention, which this {kind} does not run on.")
         self.require_reachable(fast_paths, flag)
         if (rounding := cache.rounding()) and rounding.group and not self.layout.keeps_more_than(rounding.group):

@@ -80,8 +80,7 @@ def with_fast_paths(footprint: Footprint, fast_paths: FastPaths, model: nn.Modul
     """Where RoPE depends on the input's length, a prompt must be read in one pass and decoded by itself."""
     if not footprint.generates or method.varies_with_length or frequency_class(model, footprint.longest):
         fast_paths = replace(fast_paths, chunks=False, decodes_together=False, branches=False)
-    # A user's attender is given keys in F32, and so is attention with a cap.
-    keeps_f32 = footprint.shape.caps_scores or (method.adds_users_code and method.replaces_attention)
+    keeps_f32 = footprint.shape.caps_scores  # See `kernels.forms.kernel_dtype`.
     return replace(footprint, fast_paths=fast_paths, narrows_cache=fast_paths.stores_keys and not keeps_f32)
 
 

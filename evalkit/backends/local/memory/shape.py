@@ -61,7 +61,7 @@ class Shape:
         return sum(track.width for track in self.tracks)
 
     @classmethod
-    def of(cls, model: nn.Module, vocabulary: int | None = None) -> Self:
+    def of(cls, model: nn.Module) -> Self:
         config, layers, name = text_config(model), decoder_layers(model), head_name(model)
         head: Any = model.get_submodule(name).weight if name else torch.empty(0, 0)
         widest = max((p.shape[-1] for p in model.parameters() if p.ndim), default=1)
@@ -81,7 +81,7 @@ class Shape:
         has_scan = any(name.endswith("A_log") for name, _ in model.named_parameters())
         return cls(
             width=width,
-            vocabulary=vocabulary or len(head) or _first_count(config, "vocab_size") or 0,
+            vocabulary=len(head) or _first_count(config, "vocab_size") or 0,
             heads=heads,
             layers=counts,
             head=head.numel(),
