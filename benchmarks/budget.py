@@ -1,12 +1,11 @@
 """Budgets on the CPU, with each peak measured from outside a fresh process."""
 
 import json
-import re
 from argparse import Namespace
 from itertools import islice
 
 from benchmarks.common import run_parts, show
-from benchmarks.processes import run_evalkit
+from benchmarks.processes import run_evalkit, smallest_budget
 from benchmarks.shapes import write_checkpoint
 from evalkit.corpus import wikitext
 from evalkit.units import MIB, parse_size
@@ -69,12 +68,7 @@ def pythia_1b(given: Namespace) -> None:
 
 
 def _smallest_budget(given: Namespace, **options: object) -> int:
-    """In MiB, as the refusal of an impossible one gives it."""
-    try:
-        run_evalkit("score", given.scratch, device="cpu", memory="1MiB", **options)
-    except RuntimeError as refusal:
-        return int(re.findall(r"works is --memory (\d+)MiB", str(refusal))[0])
-    raise AssertionError("1 MiB was not refused.")
+    return smallest_budget(lambda memory: run_evalkit("score", given.scratch, device="cpu", memory=memory, **options))
 
 
 def mixes(given: Namespace) -> None:

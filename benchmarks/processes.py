@@ -1,9 +1,11 @@
 """Runs a command, and measures its time and peak memory from outside."""
 
 import json
+import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from evalkit.options import flag_of
@@ -37,6 +39,17 @@ def run_measured(command: list) -> Measured:
         raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
     stdout, _, peak = done.stdout.rstrip().rpartition("\n")
     return Measured(stdout, done.stderr, time.perf_counter() - start, int(peak))
+
+
+def smallest_budget(run: Callable[[str], object]) -> int:
+    """In MiB, as the refusal of an impossible one names it. `run` runs a command under the `--memory` that it gets."""
+    try:
+        run("1MiB")
+    except RuntimeError as refusal:
+        if named := re.search(r"works is --memory (\d+)MiB", str(refusal)):
+            return int(named[1])
+        raise
+    raise AssertionError("1 MiB was not refused.")
 
 
 def run_evalkit(command: str, out: object, afresh: bool = True, **options: object) -> Measured:

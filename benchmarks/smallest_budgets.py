@@ -5,7 +5,6 @@ Peaks are measured from outside a fresh process. It fails if one is over its bud
 
 import json
 import random
-import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -15,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 
 from benchmarks.common import run_parts, show
-from benchmarks.processes import EVALKIT, run_measured
+from benchmarks.processes import EVALKIT, run_measured, smallest_budget
 from evalkit.corpus import wikitext
 from evalkit.units import MIB
 from tests.tiny import save, tiny_model
@@ -25,13 +24,8 @@ _OVER: list[str] = []
 
 def _row(given: Namespace, label: str, command: str) -> dict:
     words = [*EVALKIT, *command.split(), "--device=cpu", "--force", f"--out={given.scratch / 'out'}"]
-    try:
-        run_measured([*words, "--memory=1MiB"])
-        raise AssertionError("1 MiB was not refused.")
-    except RuntimeError as refusal:
-        if not (named := re.search(r"works is --memory (\d+)MiB", str(refusal))):
-            raise
-    measured, budget = run_measured([*words, f"--memory={named[1]}MiB"]), int(named[1])
+    budget = smallest_budget(lambda memory: run_measured([*words, f"--memory={memory}"]))
+    measured = run_measured([*words, f"--memory={budget}MiB"])
     if measured.peak_bytes > budget * MIB:
         _OVER.append(label)
     row = {

@@ -189,6 +189,10 @@ class Engine:
         capacity = capacity or self.workload.longest
         return PrefixCache(self.body, self.body.fast_paths, capacity, self.footprint.tokens(self.plan))
 
+    def context_of(self, request: ScoreRequest) -> int:
+        """After how many of its tokens the cache evicts; 0 if it never does. Requests in one pass must agree in it."""
+        return self.workload.set_up.treatment.cache.context_of(request.context, len(request.tokens))
+
     def require_known_tokens(self, request: ScoreRequest) -> None:
         if (largest := max(request.tokens.max(), request.targets.max(initial=0))) >= (known := self.head.vocabulary):
             raise EvalkitError(

@@ -81,7 +81,7 @@ class Generator:
             self._bookmarks.setdefault(requests[index].id, place)
         costs = [len(prompt) - known for prompt, known in zip(prompts, shared, strict=True)]
         batches: list[list[Group]] = []
-        for group in groups_of([requests[index] for index in order], plan.branch_tokens, self._context_of):
+        for group in groups_of([requests[index] for index in order], plan.branch_tokens, self.engine.context_of):
             fuller = [*batches[-1], group] if batches else []
             if fuller and len(fuller) <= plan.replies and sum(each.slots for each in fuller) <= plan.branch_tokens:
                 batches[-1] = fuller
@@ -106,7 +106,7 @@ class Generator:
         # The engine keeps the caches between batches, so that a step down frees them. They are taken out meanwhile:
         # after a failure midway, they must not be used again.
         engine, rows, caches = self.engine, dict[int, _Row](), list[PrefixCache]()
-        groups = list(groups_of(requests, engine.plan.branch_tokens, self._context_of))
+        groups = list(groups_of(requests, engine.plan.branch_tokens, engine.context_of))
         # Start where most is remembered: this batch may ask more about a haystack of the last one.
         starts = product(engine.caches[::-1] or [engine.new_cache()], range(len(groups)))
         cache, first = max(starts, key=lambda pair: pair[0].knows(requests[groups[pair[1]].members.start].tokens))
@@ -132,7 +132,7 @@ class Generator:
         if length_class != self._length_class or body.fast_paths.depends_on_length:
             cache.forget()
         self._length_class = length_class
-        cache.evict_after(self._context_of(requests[0]))
+        cache.evict_after(self.engine.context_of(requests[0]))
         if len(requests) > 1:
             cache.read(prompt[:trunk], trunk - 1, bookmark)
             return list(map(_Row, cache.branches(len(requests)), map(self._write, requests), strict=True))
@@ -140,9 +140,6 @@ class Generator:
         while not (row.reply or row.read.is_step):
             self._read_alone(row)
         return [row]
-
-    def _context_of(self, request: GenerateRequest) -> int:
-        return self.engine.workload.set_up.treatment.cache.context_of(request.context, len(request.tokens))
 
     def _write(self, request: GenerateRequest) -> _Writer:
         prompt, right, thought = request.tokens, request.targets, list[int]()

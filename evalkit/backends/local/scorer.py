@@ -52,14 +52,10 @@ class Scorer:
         distinct, places = np.unique(np.concatenate(codes), return_inverse=True)
         flat, targets = upload(torch.from_numpy(np.stack(np.divmod(distinct, vocabulary))), self.engine.plan.device)
 
-        with evicting_after(self._context_of(requests[0])):
+        with evicting_after(self.engine.context_of(requests[0])):
             hidden = self.engine.body.hidden(torch.from_numpy(ids), first)  # [rows, length - first, width]
         wanted = hidden[flat // length, flat % length - first]  # [predictions, width]
         return wanted, targets, np.split(places, np.cumsum([len(part) for part in codes])[:-1])
-
-    def _context_of(self, request: ScoreRequest) -> int:
-        """The tokens after which the cache evicts. Only requests that agree in it share a pass."""
-        return self.engine.workload.set_up.treatment.cache.context_of(request.context, len(request.tokens))
 
     def batches(self, requests: Sequence[ScoreRequest]) -> list[Batch]:
         """Rows go in from the longest down. A batch ends when it is full, or the next row would be mostly padding."""
@@ -86,7 +82,7 @@ class Scorer:
         body = self.engine.body
         classes = {length: body.length_class(length) for length in {len(request.tokens) for request in requests}}
         keys = [
-            ((classes[len(request.tokens)], self._context_of(request)), request.tokens.tobytes(), index)
+            ((classes[len(request.tokens)], self.engine.context_of(request)), request.tokens.tobytes(), index)
             for index, request in enumerate(requests)
         ]
         rows: list[_Row] = []

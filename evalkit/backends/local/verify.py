@@ -75,6 +75,8 @@ class Verifier:
         self._observed: list[AttentionLayer] = []
         self._ids = torch.randint(tokens, (2, _LENGTH + _EXTRA), generator=torch.Generator().manual_seed(0))
         self._short = self._ids[:1, :_LENGTH]
+        self._sequence = self._short[0].numpy().astype("int32")  # The same, as a cache reads it.
+        self._detour = np.append(self._sequence[:_FIRST], self._sequence[:_EXTRA])  # It goes another way at `_FIRST`.
 
     def verify(
         self, method: Method, wants_cache: bool = False, generates: bool = False, shares_haystacks: bool = False
@@ -157,7 +159,7 @@ class Verifier:
         if self.layout:
             self.layout.install(kind, body.module)
         if cache.keys:
-            cache.read(self._short[0, :2].numpy().astype("int32"), 0)
+            cache.read(self._sequence[:2], 0)
         return body.module, Track.of(cache.keys) if cache.keys else None
 
     def _rebuild(self, fast_paths: FastPaths) -> Body:
@@ -303,12 +305,12 @@ class Verifier:
         """The best support that holds. Why a better one does not is added to `dropped`."""
         if has_own_state(self.loaded.structure):  # It defines what reading in pieces means: there is nothing to check.
             return replace(fast_paths, cache=CacheSupport.PIECES)
-        body, tokens = self._rebuild(fast_paths), self._short[0].numpy().astype("int32")
+        body, tokens = self._rebuild(fast_paths), self._sequence
 
         def read_in_pieces(cache: PrefixCache, detours: bool) -> Tensor:
             cache.read(tokens[:-_EXTRA], 0)
             if detours:  # The next call must undo this one.
-                cache.read(np.append(tokens[:_FIRST], tokens[:_EXTRA]), _FIRST)
+                cache.read(self._detour, _FIRST)
             return cache.read(tokens, _LENGTH - _EXTRA)
 
         for support in (CacheSupport.REWINDS, CacheSupport.PIECES, CacheSupport.TOKENS):
@@ -330,7 +332,7 @@ class Verifier:
     def _try_decoding_together(self, fast_paths: FastPaths, dropped: dict[str, str]) -> FastPaths:
         """Two rows of different lengths, the second on a copy of the first's cache."""
         cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
-        tokens, lengths = self._short[0].numpy().astype("int32"), [_FIRST, _LENGTH]
+        tokens, lengths = self._sequence, [_FIRST, _LENGTH]
 
         def decode() -> Tensor:
             cache.read(tokens, 0)
@@ -343,13 +345,13 @@ class Verifier:
 
     def _try_snapshots(self, fast_paths: FastPaths, dropped: dict[str, str]) -> FastPaths:
         """Some models keep state in their modules, where a copy of the cache misses it."""
-        model, tokens = self.loaded.structure, self._short[0].numpy().astype("int32")
+        model, tokens = self.loaded.structure, self._sequence
         cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
 
         def read() -> Tensor:
             cache.snapshot(tokens[:_FIRST])
             for _ in range(2):  # The second would see what the first did to the copy.
-                cache.read(np.append(tokens[:_FIRST], tokens[:_EXTRA]), _FIRST)
+                cache.read(self._detour, _FIRST)
             return cache.read(tokens, _FIRST)
 
         # Where the state holds all the keys too, a copy of it would break the budget.
@@ -361,12 +363,12 @@ class Verifier:
     def _try_branches(self, fast_paths: FastPaths, dropped: dict[str, str]) -> FastPaths:
         """The reference's last tokens as a branch, after one of other tokens that it must not see."""
         cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
-        tokens = self._short[0].numpy().astype("int32")
+        tokens = self._sequence
 
         def read() -> Tensor:
             cache.read(tokens[:_FIRST], 0)
-            (other, own), detour = cache.branches(2), np.append(tokens[:_FIRST], tokens[:_EXTRA])
-            return read_together(cache.body, [(other, detour, _FIRST), (own, tokens, _FIRST)])[_EXTRA:]
+            other, own = cache.branches(2)
+            return read_together(cache.body, [(other, self._detour, _FIRST), (own, tokens, _FIRST)])[_EXTRA:]
 
         # A mask that is more than a window, such as one of chunks, may show that only on long inputs.
         fault = "its attention goes by chunks" if attends_in_chunks(self.loaded.structure) else None
