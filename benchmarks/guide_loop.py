@@ -24,7 +24,7 @@ def main() -> None:
         hub_id(given.model), dtype=given.dtype or "float32", device_map=given.device, use_kernels=False
     )
     with torch.no_grad():
-        model(torch.ones(1, 16, dtype=torch.long, device=given.device))  # evalkit's probe warms it up, too.
+        model(torch.ones(1, 16, dtype=torch.long, device=given.device))  # As evalkit's checks warm it up.
         start, nats, tokens = time.perf_counter(), 0.0, 0
         for text in texts:
             ids = tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids

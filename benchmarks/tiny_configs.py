@@ -7,7 +7,8 @@ from transformers import AutoConfig
 
 from tests.tiny import TRAINED, VOCABULARY
 
-# Longer than the probe's input, as in real models: what starts only past it must come out right too.
+# Windows and chunks are longer than the input of the checks at loading, as in real models. So the sweep also tests
+# what those checks cannot see.
 _LOCAL = 24
 _LAYER_COUNTS = (
     "num_hidden_layers",

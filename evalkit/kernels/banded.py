@@ -42,7 +42,7 @@ def attend_in_bands(
     if call.mask.real is not None and bands_of(call.mask, 0) != plain_band(call.mask, 0):
         return _attend_padded(call, call.mask.real, bands_of, dtype)
     bands, queries = bands_of(call.mask, call.stop), call.queries
-    # Rounding all of a model's own cache for one token gains nothing.
+    # One token on transformers' own cache: converting all its keys to 16 bits would cost more than it saves.
     dtype = kernel_dtype(call, None if cache is None and len(queries) == 1 else dtype)
     held, kept, after = hold(call, bands, dtype, cache), None, range(call.stop, call.stop)
     if evicted and call.stop >= evicted.context:

@@ -143,7 +143,7 @@ class KeyValueCache:
 
     @property
     def may_slide(self) -> bool:
-        """Before the first pass, that is not known."""
+        """Whether some layer drops its oldest keys. True before the first pass, when that is not yet known."""
         return not self.tracks or bool(self._sliding())
 
     def bookmark(self) -> None:

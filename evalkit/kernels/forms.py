@@ -53,13 +53,20 @@ def forms_of(bands: list[Band]) -> dict[Form, list[Band]]:
 
 
 def reach_of(form: Form, readers: list[Band]) -> int | None:
-    """How far back a cache must keep it. An unfinished group is rounded afresh, so that counts from its start."""
+    """How many of the latest tokens a cache must keep in this form; None for all.
+
+    Keys that are rounded in groups need up to a group more, since an unfinished one is rounded again from its start.
+    """
     reaches = [band.reach or 0 for band in readers]
     return max(reaches) + form.group - 1 if all(reaches) and not form.sinks else None
 
 
 def kernel_dtype(call: AttentionCall, wanted: torch.dtype | None) -> torch.dtype:
-    """A cap is not blind to the centring of keys, so capped attention is never narrowed."""
+    """Soft-capped attention keeps the queries' dtype.
+
+    Keys lose their mean before they are narrowed (see `prepared`), which shifts all of a query's scores alike.
+    Softmax ignores such a shift, but the cap's tanh does not.
+    """
     return call.query.dtype if wanted is None or call.cap else wanted
 
 

@@ -108,7 +108,7 @@ def placed(place: Place | None, positions: Positions) -> NDArray[np.float64]:
 
 
 def _shown_distances(regions: list[Region], query: int) -> NDArray[np.float64]:
-    """At which a query sees its keys, from the nearest on."""
+    """The distances at which the query at this position sees its keys, from the nearest key on."""
     shown, stop = [], query + 1
     for region in regions:
         size = region.chunk or 1

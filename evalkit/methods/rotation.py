@@ -79,7 +79,7 @@ def find_layers(
 def _best_rotation(
     call: AttentionCall, candidates: list[tuple[float, ...]], positions: Tensor
 ) -> tuple[Rotation | None, bool]:
-    """And whether it explains both the queries and the keys."""
+    """The rotation that fits the keys best, or None if they do not move; and whether it explains the queries too."""
     tolerance = 2e-3 if call.key.dtype == torch.float32 else 0.1  # Rounding in 16 bits adds up from layer to layer.
     query, key = (part[:, :, 0].transpose(0, 1).float().cpu() for part in call[:2])  # [heads, positions, width]
     options = [None, *_options(candidates, key.shape[-1])]

@@ -160,14 +160,17 @@ class Engine:
             self.use_f32_kernels(fault)
 
     def use_f32_kernels(self, reason: str) -> None:
-        """They give the same number, more slowly."""
+        """Rebuild without the device's 16-bit kernels. F32 kernels give the same number, more slowly."""
         self._dropped.append(f"the device's 16-bit kernels: {reason}")
         self.footprint = replace(self.footprint, f32_kernels=True)
         self._plan()
         self._build()
 
     def learn(self, working_bytes: int, longest: int) -> bool:
-        """Correct the estimate by what a batch took, and change plan if that matters. False if it was too small."""
+        """Correct the estimate by the memory that a batch took, and change plan if that matters.
+
+        Returns False if the batch was too small to learn from.
+        """
         footprint, plan, tokens = self.footprint, self.plan, self.body.most_tokens
         if 2 * tokens < footprint.tokens(plan):
             return False

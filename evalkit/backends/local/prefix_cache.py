@@ -98,7 +98,7 @@ class PrefixCache:
         return self.keys is not None and self._support is CacheSupport.REWINDS and self.keys.may_slide
 
     def knows(self, tokens: Ids) -> int:
-        """How many of these it has read, in whole stretches. A few tokens more are not worth another order of work."""
+        """How many of these it has read, rounded down: to save a few tokens, a batch is not worth reordering."""
         return shared_length(self._read, tokens) // _STRETCH * _STRETCH
 
     def forget(self) -> None:
@@ -150,9 +150,11 @@ class PrefixCache:
             steps = [self._go_on(tokens[: at + 1], at) for at in range(len(self._read), len(tokens))]
             return torch.cat(steps[first - len(tokens) :])
         if self._chunk:
-            # If nothing is known, and keys that this one shares with the last had slid out, the next may want them too.
+            # A sliding layer drops old keys, so those at the place to which the next sequence will rewind are saved.
+            # Without a `bookmark`, that place is guessed to be where this sequence parts from the last.
             place = min(bookmark, first) or shared // NEARBY * NEARBY
-            # A very short start is not worth keeping, and its keys would be too few to give the others' centre.
+            # A very short start is not worth saving. It would also be the first pass, whose keys' mean is taken from
+            # all later keys in 16 bits (see `LayerCache.centre`), and a few keys give a poor mean.
             if self._slides and place > max(NEARBY - 1, len(self._read)):
                 self._catch_up(tokens[:place])
                 self.keys.bookmark()  # type: ignore[union-attr]

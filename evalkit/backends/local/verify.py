@@ -250,12 +250,17 @@ class Verifier:
         return plain
 
     def _barred(self, plain: FastPaths, own_code: str | None) -> dict[str, str]:
-        """Fast paths that a few tokens cannot prove, each with the reason. An empty one: there is nothing to gain."""
+        """Fast paths that a few tokens cannot prove, each with the reason.
+
+        The reason is empty, and so not shown, where the model has nothing to gain from the fast path.
+        """
         model, barred = self.loaded.structure, dict[str, str]()
         if own_code:
             reason = f"the model has {own_code}, which may depend on the length"
             barred |= dict.fromkeys(("skips_unscored", "pads"), reason)
-        if picks_keys(model):  # It keeps only the best keys of a long input, and how many there are decides ties.
+        # Sparse attention keeps the keys that score highest, but only in inputs longer than these checks'. Which of two
+        # equal keys it keeps depends on the length of the pass, which padding, a batch or a cache would change.
+        if picks_keys(model):
             barred |= dict.fromkeys(("batches", "pads", "cache"), "the model's attention is sparse")
         if plain.keeps_attention:
             barred["attention"] = "the model is set to an attention function of its own"
@@ -268,7 +273,8 @@ class Verifier:
         """All at once, which usually holds. If not, one at a time, and those that fail are added to `barred`."""
         wanted: dict[str, Any] = {name: True for name in _IN_WORDS if name not in barred}
         failed = self._fault(fast_paths := replace(plain, **wanted))
-        if failed or not fast_paths.pads:  # Padding that changes nothing has shown causality already.
+        # If tokens that were added at the end changed no earlier output, the model is causal and needs no such test.
+        if failed or not fast_paths.pads:
             self._require_causal(self._rebuild(plain))
         if failed:
             fast_paths = plain

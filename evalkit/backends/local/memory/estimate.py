@@ -109,7 +109,7 @@ class Footprint:
         return plan.replies * total + plan.branch_tokens * sum(self.track_bytes(plan, track, 1) for track in own)
 
     def offloaded_bytes(self, plan: Plan) -> int:
-        """In host memory."""
+        """Of the caches that the plan keeps in host memory."""
         offloaded = set(plan.offloaded_caches)
         return sum(self.track_bytes(plan, t, self.cached_tokens) for t in self.shape.tracks if t.layer in offloaded)
 

@@ -110,7 +110,7 @@ def _on_cpu(footprint: Footprint, plan: Plan) -> Iterator[Plan]:
     if widened := _widened(footprint, plan):
         yield replace(widened, slice_tokens=2048)
         yield (plan := widened)
-    # In the order of the weights that are read for each token: more windows at once make up for more layers.
+    # Those come first that read the fewest streamed weights a token. A batch reads them once, whatever its size.
     plans = [
         replace(each, batch_tokens=size)
         for each in _streamed(plan, len(footprint.shape.layers))
