@@ -100,7 +100,7 @@ def test_a_t4_has_fused_attention_and_never_multiplies_in_bf16(dtype, tmp_path):
     assert seen.batches[0]["launches"] < 300 and not seen.engine.dropped
 
 
-def test_values_too_large_for_fp16_are_scored_with_f32_kernels(caplog):
+def too_large_for_fp16():
     """Only one token of the text makes them so, which the check at loading does not meet."""
     model, rare = tiny_model(), tiny_tokenizer()(TEXTS[1])["input_ids"][9]
     with torch.no_grad():
@@ -109,10 +109,26 @@ def test_values_too_large_for_fp16_are_scored_with_f32_kernels(caplog):
         model.model.layers[0].input_layernorm.weight[0] = 1e5
         for projection in ("q_proj", "k_proj", "v_proj"):
             model.model.layers[0].self_attn.get_submodule(projection).weight[:, 0] *= 1e-5
+    return model
+
+
+def test_values_too_large_for_fp16_are_scored_with_f32_kernels(caplog):
+    model = too_large_for_fp16()
     expected = pytest.approx(token_losses(model, data=TEXTS[1:2]), abs=0.08)
     with simulated(**CARDS["T4"]):
         assert token_losses(model, data=TEXTS[1:2], device="cuda", dtype="bf16", out="results") == expected
     assert "too large for FP16" in caplog.text and "too large for FP16" in evalkit.load()[0].run.dropped[0]
+
+
+def test_a_prompt_without_a_right_answer_also_goes_on_with_f32_kernels(caplog):
+    from lm_eval.api.instance import Instance
+
+    from evalkit.integrations.lm_eval import EvalkitLM
+
+    folder, requests = save("model", too_large_for_fp16()), [Instance("", {}, (TEXTS[1], {"max_gen_toks": 2}), 0)]
+    with simulated(**CARDS["T4"]):
+        (reply,) = EvalkitLM(folder, device="cuda", dtype="bf16").generate_until(requests)
+    assert reply and "too large for FP16" in caplog.text
 
 
 PLANS = [
