@@ -75,6 +75,8 @@ class Verifier:
         self._observed: list[AttentionLayer] = []
         self._ids = torch.randint(tokens, (2, _LENGTH + _EXTRA), generator=torch.Generator().manual_seed(0))
         self._short = self._ids[:1, :_LENGTH]
+        self._sequence = self._short[0].numpy().astype("int32")  # The same, as a cache reads it.
+        self._detour = np.append(self._sequence[:_FIRST], self._sequence[:_EXTRA])  # It goes another way at `_FIRST`.
 
     def verify(
         self, method: Method, wants_cache: bool = False, generates: bool = False, shares_haystacks: bool = False
@@ -134,13 +136,15 @@ class Verifier:
         flag, kind = f"--cache {cache.describe().method}", type(self.loaded.structure).__name__
         if expanded_width(self.loaded.structure):
             raise EvalkitError(f"{flag} is for keys and values, and {kind} caches a latent form of them.")
-        if not self.layout or self.layout.has_attender:
+        if not self.layout:
             raise EvalkitError(f"{flag} lives in evalkit's attention, which this {kind} does not run on.")
         self.require_reachable(fast_paths, flag)
         if (rounding := cache.rounding()) and rounding.group and not self.layout.keeps_more_than(rounding.group):
             raise EvalkitError(f"{flag} keeps the latest {rounding.group} tokens exact, and no layer sees more.")
         if cache.evicts and generates and not (fast_paths.stores_keys and fast_paths.cache >= CacheSupport.PIECES):
             raise EvalkitError(f"{flag} needs evalkit's own cache, read in pieces, which this {kind} cannot use.")
+        if remark := cache.remark_on_heads(self.layout.head_widths):
+            log.warning("%s: %s.", flag, remark)
         if fast_paths.branches and rounding and rounding.group:
             reason = "reading a haystack's questions together: the cache rounds keys in groups of tokens"
             return replace(fast_paths, branches=False, dropped=(*fast_paths.dropped, reason))
@@ -155,7 +159,7 @@ class Verifier:
         if self.layout:
             self.layout.install(kind, body.module)
         if cache.keys:
-            cache.read(self._short[0, :2].numpy().astype("int32"), 0)
+            cache.read(self._sequence[:2], 0)
         return body.module, Track.of(cache.keys) if cache.keys else None
 
     def _rebuild(self, fast_paths: FastPaths) -> Body:
@@ -246,12 +250,17 @@ class Verifier:
         return plain
 
     def _barred(self, plain: FastPaths, own_code: str | None) -> dict[str, str]:
-        """Fast paths that a few tokens cannot prove, each with the reason. An empty one: there is nothing to gain."""
+        """Fast paths that a few tokens cannot prove, each with the reason.
+
+        The reason is empty, and so not shown, where the model has nothing to gain from the fast path.
+        """
         model, barred = self.loaded.structure, dict[str, str]()
         if own_code:
             reason = f"the model has {own_code}, which may depend on the length"
             barred |= dict.fromkeys(("skips_unscored", "pads"), reason)
-        if picks_keys(model):  # It keeps only the best keys of a long input, and how many there are decides ties.
+        # Sparse attention keeps the keys that score highest, but only in inputs longer than these checks'. Which of two
+        # equal keys it keeps depends on the length of the pass, which padding, a batch or a cache would change.
+        if picks_keys(model):
             barred |= dict.fromkeys(("batches", "pads", "cache"), "the model's attention is sparse")
         if plain.keeps_attention:
             barred["attention"] = "the model is set to an attention function of its own"
@@ -264,7 +273,8 @@ class Verifier:
         """All at once, which usually holds. If not, one at a time, and those that fail are added to `barred`."""
         wanted: dict[str, Any] = {name: True for name in _IN_WORDS if name not in barred}
         failed = self._fault(fast_paths := replace(plain, **wanted))
-        if failed or not fast_paths.pads:  # Padding that changes nothing has shown causality already.
+        # If tokens that were added at the end changed no earlier output, the model is causal and needs no such test.
+        if failed or not fast_paths.pads:
             self._require_causal(self._rebuild(plain))
         if failed:
             fast_paths = plain
@@ -301,12 +311,12 @@ class Verifier:
         """The best support that holds. Why a better one does not is added to `dropped`."""
         if has_own_state(self.loaded.structure):  # It defines what reading in pieces means: there is nothing to check.
             return replace(fast_paths, cache=CacheSupport.PIECES)
-        body, tokens = self._rebuild(fast_paths), self._short[0].numpy().astype("int32")
+        body, tokens = self._rebuild(fast_paths), self._sequence
 
         def read_in_pieces(cache: PrefixCache, detours: bool) -> Tensor:
             cache.read(tokens[:-_EXTRA], 0)
             if detours:  # The next call must undo this one.
-                cache.read(np.append(tokens[:_FIRST], tokens[:_EXTRA]), _FIRST)
+                cache.read(self._detour, _FIRST)
             return cache.read(tokens, _LENGTH - _EXTRA)
 
         for support in (CacheSupport.REWINDS, CacheSupport.PIECES, CacheSupport.TOKENS):
@@ -328,7 +338,7 @@ class Verifier:
     def _try_decoding_together(self, fast_paths: FastPaths, dropped: dict[str, str]) -> FastPaths:
         """Two rows of different lengths, the second on a copy of the first's cache."""
         cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
-        tokens, lengths = self._short[0].numpy().astype("int32"), [_FIRST, _LENGTH]
+        tokens, lengths = self._sequence, [_FIRST, _LENGTH]
 
         def decode() -> Tensor:
             cache.read(tokens, 0)
@@ -341,13 +351,13 @@ class Verifier:
 
     def _try_snapshots(self, fast_paths: FastPaths, dropped: dict[str, str]) -> FastPaths:
         """Some models keep state in their modules, where a copy of the cache misses it."""
-        model, tokens = self.loaded.structure, self._short[0].numpy().astype("int32")
+        model, tokens = self.loaded.structure, self._sequence
         cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
 
         def read() -> Tensor:
             cache.snapshot(tokens[:_FIRST])
             for _ in range(2):  # The second would see what the first did to the copy.
-                cache.read(np.append(tokens[:_FIRST], tokens[:_EXTRA]), _FIRST)
+                cache.read(self._detour, _FIRST)
             return cache.read(tokens, _FIRST)
 
         # Where the state holds all the keys too, a copy of it would break the budget.
@@ -359,12 +369,12 @@ class Verifier:
     def _try_branches(self, fast_paths: FastPaths, dropped: dict[str, str]) -> FastPaths:
         """The reference's last tokens as a branch, after one of other tokens that it must not see."""
         cache = PrefixCache(self._rebuild(fast_paths), fast_paths, _LENGTH, _LENGTH)
-        tokens = self._short[0].numpy().astype("int32")
+        tokens = self._sequence
 
         def read() -> Tensor:
             cache.read(tokens[:_FIRST], 0)
-            (other, own), detour = cache.branches(2), np.append(tokens[:_FIRST], tokens[:_EXTRA])
-            return read_together(cache.body, [(other, detour, _FIRST), (own, tokens, _FIRST)])[_EXTRA:]
+            other, own = cache.branches(2)
+            return read_together(cache.body, [(other, self._detour, _FIRST), (own, tokens, _FIRST)])[_EXTRA:]
 
         # A mask that is more than a window, such as one of chunks, may show that only on long inputs.
         fault = "its attention goes by chunks" if attends_in_chunks(self.loaded.structure) else None
