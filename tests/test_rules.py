@@ -12,6 +12,8 @@ from transformers import DynamicCache
 import evalkit
 from evalkit import EvalkitError, Region
 from evalkit.kernels.bands import Band, Chunks
+from evalkit.methods.rope_scaling import DynamicNtk
+from evalkit.methods.self_extend import SelfExtend
 from evalkit.report import describe
 from tests.conftest import ROOT
 from tests.dense_rules import dense
@@ -230,3 +232,16 @@ def test_another_trained_length_is_refused_inside_the_block():
         assert token_losses(model, trained_ctx=TRAINED) == pytest.approx(token_losses(model))
         with pytest.raises(EvalkitError, match="trained length of 64"):
             token_losses(model, trained_ctx=32)
+
+
+@pytest.mark.parametrize(
+    ("method", "ctx", "remark"),
+    [
+        (SelfExtend(group=1, window=16), 64, "no effect at this length"),
+        (SelfExtend(group=1, window=16), 70, "only lifts the sliding window"),
+        (DynamicNtk(factor=1), 128, "no effect at this length"),
+        (DynamicNtk(factor=1), 129, None),
+    ],
+)
+def test_no_effect_is_said_only_where_the_number_is_the_unchanged_models(method, ctx, remark):
+    assert method.remark(evalkit.Target(ctx, 128, "default", 64 if isinstance(method, SelfExtend) else None)) == remark

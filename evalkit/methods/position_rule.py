@@ -72,14 +72,12 @@ class PositionRule(Method):
         return self
 
     def remark(self, target: Target) -> str | None:
+        lifts_window = target.ctx > (target.sliding_window or target.ctx)
         if not (target.ctx and target.trained_ctx and self.has_effect):
-            return super().remark(target)
+            return "only lifts the sliding window" if lifts_window and not self.has_effect else super().remark(target)
         ctx, trained = target.ctx, target.longest_distance(self.describe().method)
         shown = _shown_distances(self.regions(trained), ctx - 1)
-        lifts_window, scales = (
-            ctx > (target.sliding_window or ctx),
-            np.any(self.query_scale(np.arange(ctx), trained) != np.float64(1)),
-        )
+        scales = np.any(self.query_scale(np.arange(ctx), trained) != np.float64(1))
         if np.array_equal(shown, np.arange(ctx)) and not (lifts_window or scales):
             return "no effect at this length"
         return "past its reach" if shown.max() > trained else None

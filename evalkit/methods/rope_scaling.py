@@ -69,6 +69,9 @@ class DynamicNtk(RopeScaling):
     def has_effect(self) -> bool:
         return True
 
+    def remark(self, target: Target) -> str | None:
+        return "no effect at this length" if 0 < target.ctx <= (target.trained_ctx or 0) else None
+
     def resolve(self, target: Target) -> Self:
         return super().resolve(target).with_settings(factor=self.factor or 1.0)
 
