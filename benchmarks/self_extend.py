@@ -1,4 +1,4 @@
-"""Self-Extend's time and memory beside stock attention and the dense form, and the choice of its defaults."""
+"""Self-Extend's time and memory beside stock attention and the dense form."""
 
 import time
 from argparse import Namespace
@@ -13,7 +13,6 @@ import evalkit
 from benchmarks.common import run_parts, show
 from benchmarks.processes import run_evalkit
 from evalkit.corpus import wikitext
-from evalkit.methods.self_extend import reach
 from evalkit.models.names import hub_id
 from evalkit.units import MIB
 from tests.dense_rules import dense_self_extend
@@ -92,35 +91,5 @@ def budget(given: Namespace) -> None:
     show("One window of 8,192 tokens of pythia-70m-deduped through `evalkit score`", rows)
 
 
-def rule(given: Namespace) -> None:
-    """Loss and retrieval at twice the trained length, for each window and group."""
-    model, length, rows = (given.models or ["pythia-160m"])[0], 2 * _TRAINED, []
-    shared = {"device": given.device, "out": None, "progress": False}
-    for window, group in [(256, 4), (512, 3), (512, 4), (512, 7), (1024, 4)]:
-        assert reach(group, window, _TRAINED) > length
-        extend = f"self-extend:group={group},window={window}"
-        curve = evalkit.curve(model, ctx=[256, length], targets=255, spans=3, extend=extend, **shared)
-        grid = evalkit.needle(
-            model,
-            ctx=length,
-            depths="40,70",
-            trials=3,
-            max_new_tokens=8,
-            extend=extend,
-            **shared | {"out": given.scratch},
-        )
-        rows.append(
-            {
-                "Window": window,
-                "Group": group,
-                "Largest distance": f"{(window + (length - window) / group) / _TRAINED:.0%}",
-                "Loss": f"{curve.points[-1].loss.value:.4f}",
-                "Pass keys found": f"{grid.metrics.accuracy:.0%}",
-                "Answer loss": f"{np.mean([cell.answer_loss for cell in grid.cells]):.2f}",
-            }
-        )
-    show(f"{model} at {length} tokens", rows)
-
-
 if __name__ == "__main__":
-    run_parts([speed, memory, budget, rule], __doc__)
+    run_parts([speed, memory, budget], __doc__)

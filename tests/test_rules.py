@@ -163,8 +163,8 @@ def test_defaults_come_from_the_trained_length_and_idle_or_stretched_rules_are_m
         *("window:window=2048 (no effect at this length)", "window:window=2048"),
         *("streaming:sinks=4,window=2044 (no effect at this length)", "streaming:sinks=4,window=2044"),
         *("lm-infinite:sinks=10,window=2048 (no effect at this length)", "lm-infinite:sinks=10,window=2048"),
-        *["rerope:window=512"] * 2,
-        *["leaky-rerope:window=256,factor=16"] * 2,
+        *["rerope:window=1024"] * 2,
+        *["leaky-rerope:window=512,factor=16"] * 2,
         *["dual-chunk:chunk=1536,window=256"] * 2,
         *("string:window=128,shift=682", "string:window=128,shift=682 (past its reach)"),
     ]

@@ -1,4 +1,8 @@
-"""The published position rules besides Self-Extend. Each default is its authors', as a share of the trained length."""
+"""The published position rules besides Self-Extend.
+
+Each default is its authors', as a share of the trained length, except the two ReRoPEs' windows. Those are twice as
+wide, for the reason in docs/long-context.md.
+"""
 
 import math
 from typing import Annotated, Self
@@ -79,7 +83,7 @@ class Rerope(_Windowed):
     name = "rerope"
 
     def defaults(self, trained: int, wanted: int) -> dict[str, float]:
-        return {"window": trained // 4}
+        return {"window": trained // 2}
 
     def regions(self, trained_ctx: int) -> list[Region]:
         return [Region(stop=self.window), Region(query=lambda i: self.width, key=lambda j: 0)]
@@ -96,7 +100,7 @@ class LeakyRerope(Rerope):
     factor: Annotated[float, Field(ge=1, le=1e6)] | None = None
 
     def defaults(self, trained: int, wanted: int) -> dict[str, float]:
-        window = self.window or trained // 8
+        window = self.window or trained // 4
         return {"window": window, "factor": max(16, math.ceil((wanted - window) / max(1, trained - window)))}
 
     def regions(self, trained_ctx: int) -> list[Region]:
