@@ -38,7 +38,7 @@ keywords: $(READY)
 	$(BIN)/python scripts/write_keywords.py
 
 leaderboard: $(CORE)
-	$(BIN)/evalkit leaderboard suites/small.toml
+	for suite in small methods caches; do $(BIN)/evalkit leaderboard suites/$$suite.toml || exit; done
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed

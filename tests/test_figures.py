@@ -43,6 +43,8 @@ def test_each_cell_is_the_records_value_and_its_mark_is_what_compare_says(site):
     with Path("results/long-context.csv").open(encoding="utf-8") as file:
         assert {"128", "± 128", "Δ 128", "± Δ 128"} <= set(next(csv.reader(file)))
     latex = Path("results/leaderboard.tex").read_text()
+    comment, _, _, header, *_ = tables[1].to_latex().splitlines()
+    assert "Model: plain. Precision: F32." in comment and header.split()[:3] == ["Extension", "&", "32"]
     assert "arrow$" in latex and all(line.isascii() for line in latex.splitlines() if not line.startswith("%"))
 
 
@@ -143,7 +145,7 @@ def test_the_readmes_methods_have_each_ones_loss_and_score_on_one_line(site):
     tasks, losses = evalkit.leaderboard().others[:2]
     for side, table, column in (("Loss", losses, "128"), ("Score", tasks, "640")):
         full = {row["Extension"]: table.shown(row, column) for row in table.rows}
-        assert [row[f"{side} {column}"] for row in rows] == [full.get(row["Extension"], MISSING) for row in rows]
+        assert [row[f"{side} at {column}"] for row in rows] == [full.get(row["Extension"], MISSING) for row in rows]
 
 
 def test_the_readmes_tasks_are_of_the_unchanged_models_and_keep_their_notes(site):

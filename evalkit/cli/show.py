@@ -75,7 +75,12 @@ def leaderboard(site: Site) -> str:
 def curve(record: CurveRecord) -> str:
     settings, metrics = record.settings, record.metrics
     units = metrics.spans if metrics.documents < ENOUGH_DOCUMENTS else metrics.documents
-    headers = ["context", "loss", f"gain over {settings.ctx[0]}", "loss over the unpatched best"]
+    headers = [
+        "context",
+        "loss",
+        f"gain over {settings.ctx[0]}",
+        "loss over the unpatched best within its trained length",
+    ]
     over = {ctx: f"{found.nats:+.4f} (best at {found.baseline_ctx})" for ctx, found in excesses(record).items()}
     rows = [[point.ctx, f"{point.loss:.4f}", f"{point.gain:+.4f}", over.get(point.ctx, "")] for point in record.points]
     lines = [
@@ -106,7 +111,8 @@ def _verdicts(record: CurveRecord) -> list[str]:
     verdict, over, contexts = loss_verdict(record), excesses(record), record.settings.ctx
     enough, within = record.metrics.saturation_ctx, f"within {TOLERANCE} nats of the unpatched model's best"
     still_gains = enough >= contexts[-1]
-    lines = ["It still gains at the longest." if still_gains else f"No longer context is shown to beat {enough}."]
+    no_gain = f"No longer context is shown to beat {enough}, in a test that allows for the number of pairs."
+    lines = ["It still gains at the longest." if still_gains else no_gain]
     if verdict.holds_to in over:
         tested = ", the longest tested" if verdict.holds_to == contexts[-1] else ""
         lines.append(f"It holds to {verdict.holds_to}{tested}: the loss is shown to be {within}.")

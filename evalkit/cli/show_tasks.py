@@ -7,10 +7,9 @@ from evalkit.records import abilities
 from evalkit.records.retrieval import KEPT_SHARE
 from evalkit.records.schema import Mean, TaskCell, TasksRecord
 from evalkit.report.table import one_line
-from evalkit.report.task_tables import effective_length, tasks_title
+from evalkit.report.task_tables import effective_length, lacks_of_ruler, tasks_title
 from evalkit.units import counted, format_duration, format_length
 
-_RULER_TASKS = 13
 _LEGEND = "Scores are from 0 to 100, with 95% margins. n counts the samples"
 
 
@@ -58,10 +57,9 @@ def _effective_length(record: TasksRecord) -> str:
         return f"Effective length: undefined, as the unpatched model is not shown to beat its control at {shortest}."
     verdict = found.verdict
     if abilities.follows_ruler(record):
-        tasks = len(record.cells) // len(record.lengths)
         line = f"Effective length by RULER's rule, the longest over 85.6: {effective_length(record)}."
         line += f" At {verdict.unclear_at} the margin reaches across 85.6." if verdict.unclear_at else ""
-        return line + (f" RULER's own mean has {_RULER_TASKS} tasks, not {tasks}." if tasks != _RULER_TASKS else "")
+        return line + "".join(f" {note}." for note in lacks_of_ruler(record))
     if len(record.lengths) == 1 and record.settings.is_unchanged:
         return "For an effective length, give several lengths, of which the model handles the shortest well."
     line = f"Effective length: {verdict.summary}"

@@ -66,7 +66,7 @@ def _needle_title(needle: NeedleRecord) -> str:
 
 _LOSSES = Measure(
     belongs_with=_spans,
-    title=lambda record: f"Loss by length: {record.metrics.tokens_scored:,} tokens of {record.text.label}",
+    title=lambda record: f"Loss by length, on the same {record.metrics.tokens_scored:,} tokens of {record.text.label}",
     note=lambda _: _LOSS_NOTE,
     values=lambda record: {point.ctx: point.loss for point in record.points},
     other_columns=lambda record: {"Loss holds to": loss_verdict(record).summary},

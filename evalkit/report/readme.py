@@ -1,5 +1,6 @@
 """The blocks of a README that follow the records. Their tables are cut down to fit a page of prose."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,7 +13,10 @@ from evalkit.report.length_tables import MARKS
 from evalkit.report.rendering import render
 from evalkit.report.table import LengthTable, Table
 
+log = logging.getLogger(__name__)
+
 _BLOCK = re.compile(r"(<!-- leaderboard(?: ([\w-]+))? -->\n).*?(?=<!-- /leaderboard -->)", re.DOTALL)
+_UNITS = {"Loss": "Losses are in nats a token: lower is better.", "Score": "Scores are of 100, with 95% margins."}
 _Rows = list[tuple[dict[str, Any], Any]]  # A table's rows, each with its record.
 
 
@@ -29,8 +33,10 @@ def filled(text: str, contents: Contents, results: str) -> str:
             known = ", ".join(filter(None, _BLOCKS))
             raise EvalkitError(f"README.md has a leaderboard block named {found[2]}. The names are {known}, or none.")
         block = _BLOCKS[found[2]](contents)
-        shown = render("readme.md", **block._asdict(), results=results, plots=pictures.FOLDER) if any(block) else ""
-        return found[1] + shown
+        if not any(block):
+            log.warning("README.md's block %s is empty: no records are of its kind.", found[1].strip())
+            return found[1]
+        return found[1] + render("readme.md", **block._asdict(), results=results, plots=pictures.FOLDER)
 
     return _BLOCK.sub(fill, text)
 
@@ -78,7 +84,7 @@ def _tasks(contents: Contents) -> Block:
     first = next(iter(table.lengths))
     columns = ["Model", "Trained to", *table.lengths, "Effective length", "Precision", "Notes"]
     rows = [_cells(table, row, columns) for row, _ in sorted(own, key=lambda pair: -(pair[0][first] or 0))]
-    narrow = _narrow(table.title, "Points of 100, with 95% margins.", rows, columns[1:-2])
+    narrow = _narrow(table.title, _UNITS["Score"], rows, columns[1:-2])
     return Block(narrow, [each for each in pictures.of_table(table) if each.name.startswith("tasks-")][:1])
 
 
@@ -89,19 +95,19 @@ def _methods(contents: Contents) -> Block:
     if model is None or not (sides := of_model[model]):
         return Block()
     lines: dict[tuple[Any, ...], dict[str, Any]] = defaultdict(dict)
-    columns = [f"{side} {length}" for side, (table, _) in sides.items() for length in table.lengths]
+    columns = [f"{side} at {length}" for side, (table, _) in sides.items() for length in table.lengths]
     for side, (table, own) in sides.items():
         # Of runs that differ only in their seed or way of prompting, one is shown, with its notes.
         for set_up, row in {(row["Extension"], row["Precision"], r.settings.bos): row for row, r in own}.items():
             line = lines[set_up]
-            line |= {f"{side} {length}": text for length, text in _cells(table, row, list(table.lengths)).items()}
+            line |= {f"{side} at {length}": text for length, text in _cells(table, row, list(table.lengths)).items()}
             line["Notes"] = "; ".join(filter(None, [line.get("Notes"), row["Notes"]]))
     rows = [
         {"Extension": extension, **dict.fromkeys(columns), "Precision": precision} | line
         for (extension, precision, _), line in lines.items()
     ]
     title = ". ".join([contents.names[model], *(table.title for table, _ in sides.values())])
-    return Block(_narrow(title, MARKS, rows, columns))
+    return Block(_narrow(title, " ".join([*map(_UNITS.__getitem__, sides), MARKS]), rows, columns))
 
 
 def _methods_of(model: tuple[str, str], contents: Contents) -> dict[str, tuple[LengthTable, _Rows]]:

@@ -18,7 +18,7 @@ from evalkit.report import cards, describe, pictures, rankings, readme
 from evalkit.report.contents import Contents
 from evalkit.report.page import page_data
 from evalkit.report.rendering import render
-from evalkit.report.table import Table, one_line, to_csv
+from evalkit.report.table import Table, to_csv
 
 log = logging.getLogger(__name__)
 
@@ -64,10 +64,7 @@ class Site:
                 files[self.out / f"{name}.csv"] = to_csv(tables)
         latex, as_json = self.out / "leaderboard.tex", self.out / "leaderboard.json"
         if "latex" in formats or _is_generated(latex):
-            parts = (
-                f"% {one_line(f'{table.title}. {table.note}').strip()}\n{table.to_latex()}" for table in self.tables
-            )
-            files[latex] = "\n".join([_OPENINGS[".tex"], *parts])
+            files[latex] = "\n".join([_OPENINGS[".tex"], *(table.to_latex() for table in self.tables)])
         if "json" in formats or _is_generated(as_json):
             listed = [{"title": table.title, "rows": table.rows} for table in self.tables]
             files[as_json] = json.dumps(listed, indent=1) + "\n"

@@ -12,6 +12,7 @@ from evalkit.records.schema import BaseRecord
 
 MISSING = "–"  # noqa: RUF001
 HIGHER, LOWER = "↑", "↓"
+_SETTINGS = ("Model", "Context", "Precision", "Trained to", "Cache bytes a token", "Notes")
 _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -72,10 +73,16 @@ class Table:
         return self._tabulate("pipe", markdown_text)
 
     def to_latex(self) -> str:
-        return self._tabulate("latex_raw", lambda text: "".join(_LATEX.get(mark, mark) for mark in text)) + "\n"
+        """A setting that all rows share would take room on the page, so it goes into the comment above."""
+        values = {column: {self.shown(row, column) for row in self.rows} for column in self.shown_columns}
+        same = {name: values[name].pop() for name in _SETTINGS if len(values.get(name, ())) == 1 < len(self.rows)}
+        comment = " ".join([f"{self.title}.", *(f"{column}: {text}." for column, text in same.items()), self.note])
+        columns = [column for column in values if column not in same]
+        body = self._tabulate("latex_raw", lambda text: "".join(_LATEX.get(mark, mark) for mark in text), columns)
+        return f"% {one_line(comment).strip()}\n{body}\n"
 
-    def _tabulate(self, form: str, escape: Callable[[str], str]) -> str:
-        columns = self.shown_columns
+    def _tabulate(self, form: str, escape: Callable[[str], str], columns: list[str] | None = None) -> str:
+        columns = columns or self.shown_columns
         cells = [[escape(self.shown(row, column)) for column in columns] for row in self.rows]
         sides = ["right" if column in self.formats else "left" for column in columns]
         return tabulate(cells, list(map(escape, columns)), form, disable_numparse=True, colalign=sides)

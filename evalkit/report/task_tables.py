@@ -12,6 +12,7 @@ from evalkit.report.rankings import Names
 from evalkit.report.table import LengthTable
 from evalkit.units import counted, format_length
 
+_RULER_TASKS = 13
 _NOTE = (
     "Each score is the mean of the tasks at that length, in points from 0 to 100, with its 95% margin. The effective "
     "length is the longest up to which the mean is shown to keep 85% of the unchanged model's lead over guessing "
@@ -36,6 +37,13 @@ def effective_length(record: TasksRecord) -> int | str | None:
     return found.verdict.summary
 
 
+def lacks_of_ruler(record: TasksRecord) -> list[str]:
+    """A note, if its mean is not the one that RULER publishes."""
+    tasks = len(record.cells) // len(record.lengths)
+    is_partial = abilities.follows_ruler(record) and tasks != _RULER_TASKS
+    return [f"RULER's own mean has {_RULER_TASKS} tasks, not {tasks}"] * is_partial
+
+
 def _other_columns(record: TasksRecord) -> dict[str, Any]:
     first, families = abilities.first_to_fail(record)
     fails_first = f"{', '.join(families)}, at {format_length(first)}" if first else None
@@ -46,7 +54,9 @@ def _notes(record: TasksRecord) -> list[str]:
     notes = describe.prompting(any(task.chat for task in record.settings.tasks), record.settings)
     if abilities.follows_ruler(record) and (found := abilities.reach(record)) and found.verdict.unclear_at:
         notes.append(f"at {format_length(found.verdict.unclear_at)} the margin reaches across 85.6")
-    return notes + ["its lengths have different tasks"] * (not abilities.has_same_tasks(record))
+    return (
+        notes + lacks_of_ruler(record) + ["its lengths have different tasks"] * (not abilities.has_same_tasks(record))
+    )
 
 
 _SCORES = Measure(

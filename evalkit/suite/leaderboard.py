@@ -39,7 +39,7 @@ def leaderboard(suite: str | Path | None = None, **options: Unpack[LeaderboardKe
     if asked.check:
         site = _site(out, Lock.read(out), [])
         if stale := site.stale(asked.format):
-            files = ", ".join(map(str, stale[:5]))
+            files = ", ".join(map(str, stale[:5])) + f" and {len(stale) - 5} more" * (len(stale) > 5)
             raise EvalkitError(f"Out of step with the records: {files}. Run `evalkit leaderboard`.")
         return site
     failed = _run_suite(listed, out, asked.force) if listed else []
