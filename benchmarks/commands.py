@@ -70,7 +70,7 @@ def needle(given: Namespace) -> None:
 
 
 def tasks(given: Namespace) -> None:
-    _time(given, "tasks", {f"within {points}": _MODEL | {"ctx": "1k,2k", "within": points} for points in (10, 1)})
+    _time(given, "tasks", {f"within {points}": _MODEL | {"ctx": "1k", "within": points} for points in (5, 1)})
 
 
 def compare(given: Namespace) -> None:
