@@ -135,6 +135,7 @@ def against_cache(records: Sequence[Any], points: Sequence[Sequence[float]], lab
     drawing, (axes,) = figure(width=7.2, height=4.0)
     lines = defaultdict(list)
     for point, name in sorted(zip(points, _labels(records), strict=True), key=lambda pair: -pair[0][0]):
+        # Names that differ only in that number share a line, whose label lists the numbers: `keep=0.5,0.25`.
         start, setting, end = parts if len(parts := _CACHE_SIZE.split(name, 1)) == 3 else (name, "", "")
         lines[start, end].append((setting, *point))
     for index, ((start, end), own) in enumerate(lines.items()):

@@ -9,10 +9,11 @@ from tabulate import tabulate
 lazy import pandas as pd
 
 from evalkit.records.schema import BaseRecord
+from evalkit.report.describe import CACHE_COLUMN
 
 MISSING = "–"  # noqa: RUF001
 HIGHER, LOWER = "↑", "↓"
-_SETTINGS = ("Model", "Context", "Precision", "Trained to", "Cache bytes a token", "Notes")
+_SETTINGS = ("Model", "Context", "Precision", "Trained to", CACHE_COLUMN, "Notes")
 _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
