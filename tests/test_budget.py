@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -28,11 +29,12 @@ from evalkit.backends.local.memory.estimate import Footprint
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.planner import fitting_plans
 from evalkit.backends.local.scorer import Scorer
+from evalkit.kernels import operators
 from evalkit.models.tokens import Tokenizer
 from evalkit.records.store import Store
 from evalkit.units import GIB, MIB, parse_size
 from tests.tensor_meter import TensorMeter
-from tests.tiny import TEXTS, assert_close_in_bf16, save, tiny_model, tiny_tokenizer, token_losses
+from tests.tiny import TEXTS, assert_close_in_bf16, each_token_of, save, tiny_model, tiny_tokenizer, token_losses
 
 STEPS = {
     "small batches": {"batch_tokens": 1},
@@ -290,6 +292,30 @@ def test_a_scored_model_is_not_kept_alive():
 def bf16_products(monkeypatch):
     """Says whether the processor has instructions for them, whatever this one has."""
     return lambda has: monkeypatch.setattr("evalkit.backends.local.memory.plan.has_bf16_products", lambda _: has)
+
+
+@pytest.mark.skipif(not operators.has_onednn(torch.device("cpu"), torch.float32), reason="there is only one library")
+@pytest.mark.parametrize("model_type", ["gpt2", "llama"])
+@pytest.mark.parametrize("mkl_wins", [False, True])
+def test_scoring_multiplies_with_the_faster_library_and_keeps_its_losses(model_type, mkl_wins, monkeypatch):
+    monkeypatch.setattr(operators, "_mkl_wins_trial", lambda: mkl_wins)
+    monkeypatch.setattr(operators, "_MKL_FROM_WIDTH", 1)
+    monkeypatch.setattr(operators, "_MKL_FROM_ROWS", 40)
+    for name in ("pack", "portable_linear"):
+        monkeypatch.setattr(operators, name, Mock(wraps=getattr(operators, name)))
+    model = tiny_model(model_type)
+    assert token_losses(model) == each_token_of(model)
+    assert (operators.portable_linear.called, operators.pack.called) == (mkl_wins, not mkl_wins)
+    if model_type == "llama":  # Its positions reach past the shortest prompt.
+        evalkit.needle(model, tiny_tokenizer(), ctx=200, depths=50, trials=1, max_new_tokens=2, out=None)
+        assert operators.pack.called
+
+
+@pytest.mark.parametrize("slow", ["portable_linear", "linear"])
+def test_the_trial_finds_the_faster_library(slow, monkeypatch):
+    monkeypatch.setattr(operators, "pack", torch.clone)
+    monkeypatch.setattr(operators, "timeit", lambda route, number: 1 + (route.func is getattr(operators, slow)))
+    assert operators._mkl_wins_trial.__wrapped__() == (slow == "linear")
 
 
 @pytest.mark.parametrize("keep", Keep)

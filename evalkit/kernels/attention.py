@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from itertools import product
-from timeit import timeit
 from typing import NamedTuple
 
 import torch
@@ -220,8 +219,8 @@ def _by_head_wins_trial() -> bool:
     routes = partial(_attend_explicitly, *arguments, cap=None, by_head=True), partial(_attend_fused, *arguments)
     if not has_fused(query.device, query.dtype, 64):
         return True
-    by_head, fused = zip(*([timeit(route, number=1) for route in routes] for _ in range(3)), strict=True)
-    return min(by_head) < min(fused)
+    by_head, fused = operators.fastest_times(*routes, repeats=3)
+    return by_head < fused
 
 
 def _empty_result(query: Tensor, value: Tensor) -> Attended:

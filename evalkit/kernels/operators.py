@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from functools import cache, partial
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ _POST_OPS: dict[str | None, tuple[str, list[float], str]] = {
 _HALVES = (torch.bfloat16, torch.float16)
 _TYPICAL_ROWS = 1024
 _BYTES_A_KERNEL = 480_000
+# MKL lays a weight out anew for each product, which only large ones repay.
+_MKL_FROM_ROWS, _MKL_FROM_WIDTH = 384, 256
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -96,6 +99,25 @@ def kernel_cache_bytes(device: torch.device) -> int:
     return int(os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY", 1024)) * _BYTES_A_KERNEL
 
 
+def mkl_is_faster(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """Whether torch's own product beats oneDNN's here, given many rows of this width. It takes no packed weights."""
+    return dtype == torch.float32 and width >= _MKL_FROM_WIDTH and has_onednn(device, dtype) and _mkl_wins_trial()
+
+
+@cache
+def _mkl_wins_trial() -> bool:
+    """It is a fifth faster on some processors and half as fast on others, and that changes with its version."""
+    x = torch.ones(_TYPICAL_ROWS, 768, dtype=torch.float32, device="cpu")
+    mkl, onednn = fastest_times(partial(portable_linear, x, x), partial(linear, x, pack(x)), repeats=4)
+    return mkl < 0.95 * onednn  # Where they are level, chance should not decide.
+
+
+def fastest_times(*routes: Callable[[], object], repeats: int) -> list[float]:
+    """Each one's best, which other programs disturbed least. They take turns, so that all meet the same load."""
+    rounds = [[timeit(route, number=1) for route in routes] for _ in range(repeats)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 def pack(weight: Tensor) -> Tensor:
     """A copy of an [out, in] weight in oneDNN's blocked layout."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
@@ -105,7 +127,9 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, times: Tensor | None = None
 ) -> Tensor:
     """`activation(x @ weight.T + bias) * times`, in one pass over the output where the machine can."""
-    if not has_onednn(x.device, x.dtype) or x.numel() == 0:
+    suits_mkl = x.numel() >= _MKL_FROM_ROWS * x.shape[-1] and not weight.is_mkldnn
+    by_mkl = suits_mkl and mkl_is_faster(x.device, x.dtype, min(weight.shape))
+    if by_mkl or not has_onednn(x.device, x.dtype) or x.numel() == 0:
         return portable_linear(x, weight.to_dense(), bias, activation, times)
     if times is not None and activation is None and times.dtype == x.dtype == (x if bias is None else bias).dtype:
         return torch.ops.mkldnn._linear_pointwise.binary(x, times, weight, bias, "mul")

@@ -61,7 +61,7 @@ class Weight:
             else:
                 self._fetch = fetch().to(device, dtype, copy=plan.copies_weights).detach
         elif keep is Keep.READY:
-            packs = pack and operators.has_onednn(device, self.dtype)
+            packs = pack and plan.packs and operators.has_onednn(device, self.dtype)
             ready = self._converted(copy=plan.copies_weights and device.type == "cpu" and not packs)
             self._ready, self._holders = operators.pack(ready) if packs else ready, 1
 

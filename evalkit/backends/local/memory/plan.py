@@ -28,6 +28,7 @@ class Plan:
     # Weights come as views of a mapped file. The system maps whole megabytes round each view and counts them all as
     # resident, so a weight that stays in memory is copied out of its view.
     copies_weights: bool = False
+    packs: bool = True  # Weights that stay on the CPU are laid out for oneDNN, where that is in use.
     step: str = "full speed"
 
     def device_of(self, layer: int | None) -> torch.device:

@@ -11,6 +11,7 @@ from evalkit.backends.local.memory.estimate import SCATTER, Footprint
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.errors import BudgetError
 from evalkit.host import Limit
+from evalkit.kernels.operators import mkl_is_faster
 from evalkit.options import Dtype
 from evalkit.units import GIB, MIB, format_size
 
@@ -54,6 +55,9 @@ def fastest_plan(dtype: Dtype, device: torch.device) -> Plan:
 def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]) -> Iterator[Plan]:
     plan = fastest_plan(dtype, devices[0])
     plan = replace(plan, copies_weights=footprint.storage.on_disk, f32_kernels=footprint.f32_kernels)
+    # Replies are decoded a few rows at a time, where packed weights are twice as fast as any other form.
+    if not footprint.generates and mkl_is_faster(plan.device, plan.kernel_dtype, footprint.shape.width):
+        plan = replace(plan, packs=False)
     if footprint.cached_tokens:
         plan = replace(plan, batch_tokens=min(plan.batch_tokens, _GPU_CHUNK))
     if len(devices) > 1:

@@ -109,14 +109,14 @@ def _idle_experts(model: nn.Module) -> float:
 def measure_rates(shape: Shape, plan: Plan) -> Rates:
     """At the model's own widths, because narrow products fall well short of a device's peak rate."""
     width = min(shape.width, 1024 if plan.device.type == "cpu" else 4096)
-    attention_dtype = plan.attention_dtype or plan.stream_dtype
+    attention_dtype, head_width = plan.attention_dtype or plan.stream_dtype, max(8, shape.width // shape.heads)
     with devices.exact_arithmetic(plan.device):
-        return _trial(plan.device, plan.kernel_dtype, attention_dtype, width, max(8, shape.width // shape.heads))
+        return _trial(plan.device, plan.kernel_dtype, attention_dtype, width, head_width, plan.packs)
 
 
 @cache
 def _trial(
-    device: torch.device, dtype: torch.dtype, attention_dtype: torch.dtype, width: int, head_width: int
+    device: torch.device, dtype: torch.dtype, attention_dtype: torch.dtype, width: int, head_width: int, packs: bool
 ) -> Rates:
     rows, columns, heads = (1024, 1024, 2) if device.type == "cpu" else (8192, 8192, 16)
 
@@ -135,8 +135,8 @@ def _trial(
         return amount / min(times)
 
     stream, weight, tile = random(rows, width), random(2 * width, width), random(columns, width)
-    pack = operators.pack if operators.has_onednn(device, dtype) else torch.clone
-    packed = pack(weight)
+    pack = operators.pack if packs and operators.has_onednn(device, dtype) else torch.clone
+    packed, tile = pack(weight), pack(tile)
     query, small = random(1, heads, 2 * rows, head_width, dtype=attention_dtype), random(8)
     part = torch.ones(_BUFFER_BYTES // 8 // 4096 // dtype.itemsize, 4096, dtype=dtype, device=device)
     large, token = [pack(part) for _ in range(8)], random(1, 4096)
