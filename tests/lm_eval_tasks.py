@@ -11,7 +11,7 @@ KINDS = {
     "writing": "output_type: generate_until\ndoc_to_text: question\ndoc_to_target: '{{choices[0]}}'\n"
     "generation_kwargs: {until: [e, ' t'], max_gen_toks: 9}\nmetric_list: [{metric: exact_match}]",
     "rolling": "output_type: loglikelihood_rolling\ndoc_to_text: ''\ndoc_to_target: text\n"
-    "metric_list: [{metric: bits_per_byte}]",
+    "num_fewshot: 0\nmetric_list: [{metric: bits_per_byte}]",
 }
 
 

@@ -44,6 +44,11 @@ def test_all_three_kinds_of_request_equal_hfs(adds_bos, ctx, chat, folder, tmp_p
     assert ("cut_prompts" in ours["config"]["evalkit"]) == (ctx == 40)
 
 
+def test_a_task_that_takes_no_examples_is_named(checkpoint, folder, caplog):
+    evalkit.lm_eval(checkpoint, tasks="choosing,rolling", include_path=folder, num_fewshot=1, limit=1, ctx=64)
+    assert "--num-fewshot did not apply to rolling:" in caplog.text
+
+
 def test_a_greedy_continuation_is_marked_as_one(checkpoint):
     ours = lm_eval.api.registry.get_model("evalkit").create_from_arg_string(
         f"pretrained={checkpoint}", {"batch_size": 1}

@@ -1,6 +1,7 @@
 """`evalkit lm-eval`: lm-eval's own tasks, scores and files, with evalkit's engine as the model."""
 
 import json
+import logging
 import tempfile
 from importlib.util import find_spec
 from typing import Any, Unpack
@@ -15,6 +16,8 @@ from evalkit.keywords import LmEvalKeywords
 from evalkit.options import EngineOptions, LmEvalOptions
 from evalkit.run.ranks import is_follower
 lazy from evalkit.integrations.lm_eval import EvalkitLM
+
+log = logging.getLogger(__name__)
 
 
 def lm_eval(
@@ -62,6 +65,8 @@ def lm_eval(
         raise
     except Exception as error:  # Its tasks fetch data and run code of their own, which can raise anything.
         raise EvalkitError(f"lm-eval failed with {type(error).__name__}: {first_line(error)}.") from error
+    if results and asked.num_fewshot and (fixed := [task for task, shots in results["n-shot"].items() if shots == 0]):
+        log.warning("--num-fewshot did not apply to %s: lm-eval keeps a task's own setting of 0.", ", ".join(fixed))
     if tracker:
         tracker.save_results_aggregated(
             {name: results[name] for name in results if name != "samples"}, results["samples"]
