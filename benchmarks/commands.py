@@ -5,6 +5,7 @@ import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from itertools import batched
 from pathlib import Path
 
 from transformers import AutoConfig
@@ -18,6 +19,8 @@ from evalkit.records.schema import ScoreRecord
 from evalkit.records.store import Store
 from evalkit.training.concept_models.model import ConceptConfig, ConceptModel
 from evalkit.units import MIB
+from tests.gguf_files import write_gguf
+from tests.llama_server import llama_server
 
 _API = "import json, sys, evalkit; getattr(evalkit, sys.argv[1])(**json.loads(sys.argv[2]))"
 _MODEL = {"model": "pythia-14m"}
@@ -39,11 +42,11 @@ def _time(
             shutil.rmtree(out, ignore_errors=True)
             if before:
                 before(out, size)
-            its = options | ({} if command == "plan" else {"out": str(out)})
+            its = options | ({} if command in ("plan", "lm-eval") else {"out": str(out)})
             its |= {"run_dir": str(out / "run")} if command == "train" else {}
             flags = [f"{flag_of(name)}={value}" for name, value in its.items()]
             keywords = {"first" if (command, name) == ("compare", "model") else name: its[name] for name in its}
-            by_api = [sys.executable, "-c", _API, command, json.dumps(keywords)]
+            by_api = [sys.executable, "-c", _API, command.replace("-", "_"), json.dumps(keywords)]
             row |= _cost(way, [*EVALKIT, command, *flags] if way == "CLI" else by_api)
         rows.append(row)
     show(f"evalkit {command}", rows)
@@ -76,6 +79,30 @@ def tasks(given: Namespace) -> None:
 def compare(given: Namespace) -> None:
     shared = _MODEL | {"against": "dtype=bf16-native"}
     _time(given, "compare", {f"{limit} articles": shared | {"limit": limit} for limit in (1, 60)})
+
+
+def served(given: Namespace) -> None:
+    """The peaks are without the server's."""
+    if not shutil.which("llama-server"):
+        return print("\nllama-server is not on PATH.")
+    write_gguf("smollm2-135m-instruct", file := given.scratch / "served.gguf", half=True)
+    with llama_server(file, "--ctx-size", 1024, "--parallel", 1) as address:
+        shared = {"model": address, "ctx": 256, "depths": "10,90"}
+        return _time(given, "needle", {f"served, {trials} trials": shared | {"trials": trials} for trials in (1, 10)})
+
+
+def lm_eval(given: Namespace) -> None:
+    """Each question asks which of four stretches of WikiText follows another."""
+    words, rows = "".join(wikitext.articles("validation")).split(), given.scratch / "questions.jsonl"
+    phrases = [" ".join(phrase) for phrase in batched(words[: 2000 * 60], 5, strict=True)]
+    questions = ({"text": " ".join(own[:8]), "choices": own[8:]} for own in batched(phrases, 12, strict=True))
+    rows.write_text("".join(json.dumps(question) + "\n" for question in questions))
+    task = {"task": "following", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(rows)}}}
+    task |= {"test_split": "test", "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
+    task |= {"doc_to_text": "text", "doc_to_choice": "choices", "doc_to_target": 0}
+    (given.scratch / "following.yaml").write_text(json.dumps(task))
+    shared = _MODEL | {"tasks": "following", "include_path": str(given.scratch)}
+    _time(given, "lm-eval", {f"{limit} questions": shared | {"limit": limit} for limit in (20, 2000)})
 
 
 def show_worst(given: Namespace) -> None:
@@ -121,4 +148,5 @@ def concepts(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_parts([score, curve, needle, tasks, compare, show_worst, plan, leaderboard, train, concepts], __doc__)
+    measures = [score, curve, needle, tasks, compare, served, lm_eval]
+    run_parts([*measures, show_worst, plan, leaderboard, train, concepts], __doc__)

@@ -2,15 +2,11 @@
 
 import logging
 import shutil
-import socket
-import subprocess
 import time
-from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from threading import Thread
 
-import httpx2
 import pytest
 import torch
 from hypothesis import given
@@ -24,6 +20,7 @@ from evalkit.backends.server.programs import public_name
 from evalkit.backends.server.tokenizer import spans_in
 from tests.conftest import skip_outside_ci
 from tests.gguf_files import write_gguf
+from tests.llama_server import llama_server
 from tests.stand_in_servers import Ollama, OpenAi, Sglang, Vllm
 from tests.tiny import TEXTS, save, tiny_model, tiny_tokenizer
 
@@ -283,23 +280,6 @@ def test_the_ends_of_a_servers_tokens_are_the_tokenizers_own(text):
     spans = spans_in(text, [(0, None if "\ufffd" in piece else piece) for piece in pieces])
     for piece, span, expected in zip(pieces, spans, encoded["offset_mapping"], strict=True):
         assert span == expected or ("\ufffd" in piece and span[0] <= expected[0] < expected[1] <= span[1])
-
-
-@contextmanager
-def llama_server(file, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", port, "-t", torch.get_num_threads(), *flags]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                with suppress(httpx2.TransportError):
-                    if httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
-                        break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            process.kill()
 
 
 @pytest.mark.parametrize("trials", [1, pytest.param(10, marks=pytest.mark.slow)])
