@@ -5,7 +5,7 @@ from argparse import Namespace
 from itertools import islice
 
 from benchmarks.common import run_parts, show
-from benchmarks.processes import run_evalkit, smallest_budget
+from benchmarks.processes import for_this_torch, run_evalkit, smallest_budget
 from benchmarks.shapes import write_checkpoint
 from evalkit.corpus import wikitext
 from evalkit.units import MIB, parse_size
@@ -42,7 +42,7 @@ def _run(given: Namespace, unbounded: dict | None, **options: object) -> tuple[d
 
 def _with_and_without(given: Namespace, budgets: list[str], **options: object) -> list[dict]:
     unbounded, first = _run(given, None, **options)
-    return [first, *(_run(given, unbounded, memory=budget, **options)[1] for budget in budgets)]
+    return [first, *(_run(given, unbounded, memory=for_this_torch(budget), **options)[1] for budget in budgets)]
 
 
 def _text(given: Namespace, *sizes: int) -> str:

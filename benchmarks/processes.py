@@ -8,7 +8,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from evalkit.options import flag_of
+from evalkit.units import MIB, parse_size
 
 EVALKIT = [sys.executable, "-m", "evalkit"]
 # A child's peak starts from its parent's size, so a small process in between starts it and reports.
@@ -39,6 +42,11 @@ def run_measured(command: list) -> Measured:
         raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
     stdout, _, peak = done.stdout.rstrip().rpartition("\n")
     return Measured(stdout, done.stderr, time.perf_counter() - start, int(peak))
+
+
+def for_this_torch(budget: str) -> str:
+    """A budget that was chosen under torch's CPU build, with room for what its CUDA build takes more."""
+    return f"{parse_size(budget) // MIB + 380}MiB" if torch.version.cuda else budget
 
 
 def smallest_budget(run: Callable[[str], object]) -> int:

@@ -2,8 +2,9 @@
 
 import tempfile
 
-from benchmarks.processes import EVALKIT, run_measured
+from benchmarks.processes import EVALKIT, for_this_torch, run_measured
 
+_TIGHT = for_this_torch("800MiB")
 COMMANDS = [
     "score --model pythia-14m --limit 8",
     "curve --model pythia-14m --ctx 256,1k,8k --spans 3",
@@ -15,10 +16,10 @@ COMMANDS = [
     "score --model smollm2-135m-instruct --limit 1 --ctx 512",
     "score --model smollm2-135m-instruct --limit 1 --ctx 512 --dtype bf16",
     "needle --model smollm2-135m-instruct --ctx 1k --trials 1",
-    "needle --model smollm2-135m-instruct --ctx 256 --trials 2 --memory 800MiB",
+    f"needle --model smollm2-135m-instruct --ctx 256 --trials 2 --memory {_TIGHT}",
     # These had no part in fitting the constants.
     "score --model gpt2 --limit 2",
-    "score --model pythia-160m --limit 2 --ctx 1k --memory 800MiB",
+    f"score --model pythia-160m --limit 2 --ctx 1k --memory {_TIGHT}",
     "needle --model pythia-160m --ctx 1k --trials 2 --task multi-key",
     "tasks --model pythia-70m-deduped --ctx 1k --samples 10",
 ]
