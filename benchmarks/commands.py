@@ -94,7 +94,8 @@ def served(given: Namespace) -> None:
 def lm_eval(given: Namespace) -> None:
     """Each question asks which of four stretches of WikiText follows another."""
     words, rows = "".join(wikitext.articles("validation")).split(), given.scratch / "questions.jsonl"
-    phrases = [" ".join(phrase) for phrase in batched(words[: 2000 * 60], 5, strict=True)]
+    # A question takes 12 phrases of 5 words: 8 for its text, then the right choice and three wrong ones.
+    phrases = [" ".join(phrase) for phrase in batched(words[: 2000 * 12 * 5], 5, strict=True)]
     questions = ({"text": " ".join(own[:8]), "choices": own[8:]} for own in batched(phrases, 12, strict=True))
     rows.write_text("".join(json.dumps(question) + "\n" for question in questions))
     task = {"task": "following", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(rows)}}}

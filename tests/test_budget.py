@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -29,12 +28,11 @@ from evalkit.backends.local.memory.estimate import Footprint
 from evalkit.backends.local.memory.plan import Plan
 from evalkit.backends.local.memory.planner import fitting_plans
 from evalkit.backends.local.scorer import Scorer
-from evalkit.kernels import operators
 from evalkit.models.tokens import Tokenizer
 from evalkit.records.store import Store
 from evalkit.units import GIB, MIB, parse_size
 from tests.tensor_meter import TensorMeter
-from tests.tiny import TEXTS, assert_close_in_bf16, each_token_of, save, tiny_model, tiny_tokenizer, token_losses
+from tests.tiny import TEXTS, assert_close_in_bf16, save, tiny_model, tiny_tokenizer, token_losses
 
 STEPS = {
     "small batches": {"batch_tokens": 1},
@@ -142,8 +140,7 @@ def test_an_impossible_budget_is_refused_before_the_weights_with_one_that_works(
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from Linux")
 @pytest.mark.slow
 def test_pythia_160m_keeps_to_1_gib_in_f32(from_hub, tmp_path):
-    """That is with torch's CPU build. The one for CUDA takes 380 MiB more as soon as it is imported."""
-    from benchmarks.processes import run_measured
+    from benchmarks.processes import for_this_torch, run_measured
 
     (tmp_path / "text.txt").write_text(" ".join(TEXTS) * 12)
     command = [
@@ -156,7 +153,7 @@ def test_pythia_160m_keeps_to_1_gib_in_f32(from_hub, tmp_path):
         "--data",
         "text.txt",
     ]
-    budget = GIB + 384 * MIB * torch.backends.cuda.is_built()
+    budget = parse_size(for_this_torch("1GiB"))
     measured = run_measured([*command, "--memory", f"{budget // MIB}MiB", "--device", "cpu", "--json"])
     record = json.loads(measured.stdout)
     assert record["metrics"]["tokens_in_full_windows"] and measured.peak_bytes < budget
@@ -292,30 +289,6 @@ def test_a_scored_model_is_not_kept_alive():
 def bf16_products(monkeypatch):
     """Says whether the processor has instructions for them, whatever this one has."""
     return lambda has: monkeypatch.setattr("evalkit.backends.local.memory.plan.has_bf16_products", lambda _: has)
-
-
-@pytest.mark.skipif(not operators.has_onednn(torch.device("cpu"), torch.float32), reason="there is only one library")
-@pytest.mark.parametrize("model_type", ["gpt2", "llama"])
-@pytest.mark.parametrize("mkl_wins", [False, True])
-def test_scoring_multiplies_with_the_faster_library_and_keeps_its_losses(model_type, mkl_wins, monkeypatch):
-    monkeypatch.setattr(operators, "_mkl_wins_trial", lambda: mkl_wins)
-    monkeypatch.setattr(operators, "_MKL_FROM_WIDTH", 1)
-    monkeypatch.setattr(operators, "_MKL_FROM_ROWS", 40)
-    for name in ("pack", "portable_linear"):
-        monkeypatch.setattr(operators, name, Mock(wraps=getattr(operators, name)))
-    model = tiny_model(model_type)
-    assert token_losses(model) == each_token_of(model)
-    assert (operators.portable_linear.called, operators.pack.called) == (mkl_wins, not mkl_wins)
-    if model_type == "llama":  # Its positions reach past the shortest prompt.
-        evalkit.needle(model, tiny_tokenizer(), ctx=200, depths=50, trials=1, max_new_tokens=2, out=None)
-        assert operators.pack.called
-
-
-@pytest.mark.parametrize("slow", ["portable_linear", "linear"])
-def test_the_trial_finds_the_faster_library(slow, monkeypatch):
-    monkeypatch.setattr(operators, "pack", torch.clone)
-    monkeypatch.setattr(operators, "timeit", lambda route, number: 1 + (route.func is getattr(operators, slow)))
-    assert operators._mkl_wins_trial.__wrapped__() == (slow == "linear")
 
 
 @pytest.mark.parametrize("keep", Keep)

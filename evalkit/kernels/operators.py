@@ -29,6 +29,7 @@ _POST_OPS: dict[str | None, tuple[str, list[float], str]] = {
 _HALVES = (torch.bfloat16, torch.float16)
 _TYPICAL_ROWS = 1024
 _BYTES_A_KERNEL = 480_000
+# torch has two libraries for products on the CPU: MKL, which `F.linear` uses, and oneDNN, which takes `pack`ed weights.
 # MKL lays a weight out anew for each product, which only large ones repay.
 _MKL_FROM_ROWS, _MKL_FROM_WIDTH = 384, 256
 
@@ -100,13 +101,13 @@ def kernel_cache_bytes(device: torch.device) -> int:
 
 
 def mkl_is_faster(device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    """Whether torch's own product beats oneDNN's here, given many rows of this width. It takes no packed weights."""
+    """Whether MKL beats oneDNN here, given many rows of this width. MKL takes no packed weights."""
     return dtype == torch.float32 and width >= _MKL_FROM_WIDTH and has_onednn(device, dtype) and _mkl_wins_trial()
 
 
 @cache
 def _mkl_wins_trial() -> bool:
-    """It is a fifth faster on some processors and half as fast on others, and that changes with its version."""
+    """MKL is a fifth faster on some processors and half as fast on others, and that changes with its version."""
     x = torch.ones(_TYPICAL_ROWS, 768, dtype=torch.float32, device="cpu")
     mkl, onednn = fastest_times(partial(portable_linear, x, x), partial(linear, x, pack(x)), repeats=4)
     return mkl < 0.95 * onednn  # Where they are level, chance should not decide.

@@ -55,7 +55,7 @@ def fastest_plan(dtype: Dtype, device: torch.device) -> Plan:
 def ladder(footprint: Footprint, dtype: Dtype, devices: tuple[torch.device, ...]) -> Iterator[Plan]:
     plan = fastest_plan(dtype, devices[0])
     plan = replace(plan, copies_weights=footprint.storage.on_disk, f32_kernels=footprint.f32_kernels)
-    # Replies are decoded a few rows at a time, where packed weights are twice as fast as any other form.
+    # Replies are decoded a few rows at a time, where packed weights are up to twice as fast as plain ones.
     if not footprint.generates and mkl_is_faster(plan.device, plan.kernel_dtype, footprint.shape.width):
         plan = replace(plan, packs=False)
     if footprint.cached_tokens:
